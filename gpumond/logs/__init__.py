@@ -1,0 +1,1 @@
+"""The log directory: the only code that knows the format in docs/log-format.md."""

@@ -1,0 +1,49 @@
+"""Making directories below a log directory that other users may share."""
+
+import errno
+import os
+import stat
+from pathlib import Path, PurePath
+
+from gpumond.model.errors import GpumondError
+
+
+def check_writable(logdir: Path) -> None:
+    """Raise if `logdir` can neither be written nor made. Creates nothing."""
+    nearest = next(path for path in (logdir, *logdir.parents) if os.path.lexists(path))
+    if not os.path.isdir(nearest):
+        problem = f"{nearest} is not a directory"
+    elif not os.access(nearest, os.W_OK | os.X_OK):
+        problem = f"{nearest} is not writable"
+    else:
+        return
+    raise GpumondError(f"Cannot write logs to {logdir}: {problem}. Choose another log directory.")
+
+
+def make_directory(logdir: Path, below: PurePath, *, exist_ok: bool = True) -> Path:
+    """Make `logdir / below`, refusing any step of the way that another user has planted.
+
+    With `exist_ok=False` the last step must be new, which claims it for one writer.
+    """
+    logdir.mkdir(parents=True, exist_ok=True)
+    path = logdir
+    for part in below.parts:
+        path = path / part
+        try:
+            path.mkdir(0o755)
+        except FileExistsError:
+            if not exist_ok and path == logdir / below:
+                raise
+            _refuse_if_planted(path)
+    return path
+
+
+def _refuse_if_planted(path: Path) -> None:
+    if not hasattr(os, "geteuid"):
+        return
+    found, parent = path.lstat(), path.parent.stat()
+    if found.st_uid in (0, os.geteuid()):
+        return
+    open_to_all = parent.st_mode & stat.S_IWOTH and found.st_uid != parent.st_uid
+    if open_to_all or stat.S_ISLNK(found.st_mode):
+        raise PermissionError(errno.EACCES, "It belongs to another user", str(path))

@@ -1,0 +1,122 @@
+"""Entries as TensorBoard's Event messages, and back."""
+
+import dataclasses
+import json
+import re
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
+from tensorboard.plugins.custom_scalar import layout_pb2
+
+from gpumond.logs.entries import Entry, Header, Layout, Note, Record, Text
+from gpumond.logs.framing import frame
+
+Describe = Callable[[str], str]
+"""Gives the description that TensorBoard shows for a scalar's tag, or an empty string."""
+
+HEADER_KIND = "header"
+_RECORD_PREFIX = "gpumond/"
+_LAYOUT_TAG = "custom_scalars__config__"
+_COMPRESS_ABOVE_BYTES = 200
+_MAX_RECORD_BYTES = 64 << 20
+
+
+class FileEncoder:
+    """Encodes the entries of one file, remembering what that file has been told already."""
+
+    def __init__(self, describe: Describe) -> None:
+        self._describe = describe
+        self._tags: set[str] = set()
+        self._standing: Sequence[Note] = ()
+
+    def opening(self, header: Header, first: Entry) -> bytes:
+        version = event_pb2.Event(wall_time=first.wall_time, file_version="brain.Event:2")
+        fields = {k: v for k, v in dataclasses.asdict(header).items() if v is not None}
+        entry = Entry(first.step, first.wall_time, notes=[Record(HEADER_KIND, fields)])
+        return frame(version.SerializeToString()) + self.encode(entry)
+
+    def encode(self, entry: Entry) -> bytes:
+        event = event_pb2.Event(wall_time=entry.wall_time, step=entry.step)
+        add_value = event.summary.value.add
+        for tag, scalar in entry.scalars.items():
+            value = add_value(tag=tag, simple_value=scalar)
+            if tag not in self._tags:
+                self._introduce(value, "scalars", summary_pb2.DATA_CLASS_SCALAR)
+                value.metadata.summary_description = self._describe(tag)
+        for note in (*self._changed(entry.standing), *entry.notes):
+            self._fill(add_value(), note)
+        return frame(event.SerializeToString())
+
+    def _changed(self, standing: Sequence[Note]) -> list[Note]:
+        before, self._standing = self._standing, standing
+        return [] if standing is before else [note for note in standing if note not in before]
+
+    def _fill(self, value: Any, note: Note) -> None:
+        data_class = summary_pb2.DATA_CLASS_TENSOR
+        if isinstance(note, Record):
+            # With no data class, TensorBoard neither shows a value nor keeps it in memory.
+            plugin, data_class = "gpumond", summary_pb2.DATA_CLASS_UNKNOWN
+            value.tag, content = _RECORD_PREFIX + note.kind, _pack(note.data)
+        elif isinstance(note, Text):
+            plugin = "text"
+            value.tag, content = note.tag, note.markdown.encode(errors="replace")
+        else:
+            plugin = "custom_scalars"
+            value.tag, content = _LAYOUT_TAG, _layout_message(note)
+        value.tensor.dtype = types_pb2.DT_STRING
+        value.tensor.string_val.append(content)
+        if value.tag not in self._tags:
+            self._introduce(value, plugin, data_class)
+
+    def _introduce(self, value: Any, plugin: str, data_class: int) -> None:
+        self._tags.add(value.tag)
+        value.metadata.plugin_data.plugin_name = plugin
+        value.metadata.data_class = data_class
+
+
+def decode(payload: bytes) -> Entry | None:
+    """The scalars and records of an Event, or None if it has no summary. Raises ValueError."""
+    try:
+        event = event_pb2.Event.FromString(payload)
+    except DecodeError as error:
+        raise ValueError("not an Event") from error
+    if not event.HasField("summary"):
+        return None
+    scalars, records = {}, []
+    for value in event.summary.value:
+        tag = value.tag
+        if value.HasField("simple_value"):
+            scalars[tag] = value.simple_value
+        elif tag.startswith(_RECORD_PREFIX) and value.tensor.string_val:
+            kind = tag.removeprefix(_RECORD_PREFIX)
+            records.append(Record(kind, _unpack(value.tensor.string_val[0])))
+    return Entry(event.step, event.wall_time, scalars, records)
+
+
+def _pack(data: Mapping[str, Any]) -> bytes:
+    text = json.dumps(data, separators=(",", ":")).encode()
+    return zlib.compress(text) if len(text) > _COMPRESS_ABOVE_BYTES else text
+
+
+def _unpack(content: bytes) -> dict[str, Any]:
+    try:
+        if not content.startswith(b"{"):
+            content = zlib.decompressobj().decompress(content, _MAX_RECORD_BYTES)
+        data = json.loads(content)
+    except (zlib.error, ValueError, RecursionError) as error:
+        raise ValueError("a record is not JSON") from error
+    if not isinstance(data, dict):
+        raise ValueError("a record is not a JSON object")
+    return data
+
+
+def _layout_message(layout: Layout) -> bytes:
+    message = layout_pb2.Layout()
+    for section, charts in layout.sections.items():
+        category = message.category.add(title=section)
+        for title, tags in charts.items():
+            category.chart.add(title=title).multiline.tag.extend(f"^{re.escape(t)}$" for t in tags)
+    return bytes(message.SerializeToString())

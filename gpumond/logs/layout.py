@@ -1,0 +1,69 @@
+"""The names in a log directory."""
+
+import os
+import re
+import socket
+from pathlib import Path, PurePath
+
+from gpumond.model.errors import SettingError
+
+DEFAULT_LOGDIR = "runs"
+HOST_RUN = PurePath("host")
+JOBS = PurePath("jobs")
+STATE = PurePath(".gpumond")
+
+_GPU_RUN = re.compile(r"gpu_([0-9]+)")
+_EVENT_FILE = re.compile(r"events\.out\.tfevents\.([0-9]{10})\..*\.gpumond")
+_MAX_NAME_BYTES = 120
+
+
+def host_name() -> str:
+    return socket.gethostname()
+
+
+def resolve_logdir(logdir: str | os.PathLike[str]) -> Path:
+    """The absolute path for what a user typed, with `~` and `{host}` filled in."""
+    text = os.fspath(logdir)
+    if not text.strip() or "\0" in text:
+        raise SettingError(f"The log directory {text!r} is not a path. Give one, such as runs/.")
+    text = os.path.expanduser(text).replace("{host}", safe_name(host_name()))
+    return Path(text).absolute()
+
+
+def safe_name(text: str) -> str:
+    """`text` as one file name that every platform takes and TensorBoard does not misread."""
+    name = re.sub(r"[^\w.+=@-]+", "_", text).replace("tfevents", "tf_events")
+    return name.encode()[:_MAX_NAME_BYTES].decode(errors="ignore").strip(".") or "_"
+
+
+def gpu_run(index: int) -> PurePath:
+    return PurePath(f"gpu_{index}")
+
+
+def gpu_runs(logdir: Path) -> dict[int, Path]:
+    """The daemon's GPU directories that exist, by number."""
+    matches = filter(None, map(_GPU_RUN.fullmatch, _names_in(logdir)))
+    return {int(match[1]): logdir / match[0] for match in matches}
+
+
+def event_files(directory: Path) -> list[Path]:
+    """The event files that gpumond wrote in one directory, oldest first."""
+    return [directory / name for name in sorted(filter(is_event_file, _names_in(directory)))]
+
+
+def is_event_file(name: str) -> bool:
+    return _EVENT_FILE.fullmatch(name) is not None
+
+
+def next_event_file(existing: list[str], wall_time: float, host: str) -> str:
+    """A name that sorts after all those in `existing`, even if the clock was set back."""
+    stamps = (int(match[1]) + 1 for match in map(_EVENT_FILE.fullmatch, existing) if match)
+    stamp = max(int(wall_time), max(stamps, default=0))
+    return f"events.out.tfevents.{stamp:010d}.{safe_name(host)}.gpumond"
+
+
+def _names_in(directory: Path) -> list[str]:
+    try:
+        return os.listdir(directory)
+    except OSError:
+        return []

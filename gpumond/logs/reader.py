@@ -1,0 +1,100 @@
+"""Reading event files back, in constant memory, past any damage."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from gpumond.logs import layout
+from gpumond.logs.entries import FORMAT_VERSION, Entry, Header
+from gpumond.logs.events import HEADER_KIND, decode
+from gpumond.logs.framing import Skipped, unframe
+from gpumond.model.errors import GpumondError
+
+OnSkip = Callable[[Path, Skipped], None]
+
+_HEADER_FIELDS = {field.name for field in dataclasses.fields(Header)}
+_TAIL_BYTES = 1 << 16
+
+
+class NewerFormatError(GpumondError):
+    """A file was written in a format that this version does not know."""
+
+
+def _ignore(path: Path, skipped: Skipped) -> None:
+    pass
+
+
+def find_runs(logdir: Path) -> list[Path]:
+    """Every directory at or below `logdir` that holds our event files."""
+    walk = os.walk(logdir)
+    return sorted(Path(root) for root, _, names in walk if any(map(layout.is_event_file, names)))
+
+
+def read_header(path: Path) -> Header | None:
+    """The header of a file; None if it is damaged or not ours."""
+    first = next(_entries(path, 0, _ignore), None)
+    for fields in first.records(HEADER_KIND) if first else ():
+        version = fields.get("format")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise NewerFormatError(f"{path} is in log format {version}. Upgrade gpumond.")
+        if {"format", "role", "host"} <= fields.keys():
+            return Header(**{key: fields[key] for key in fields.keys() & _HEADER_FIELDS})
+    return None
+
+
+def read_file(path: Path, on_skip: OnSkip = _ignore) -> Iterator[Entry]:
+    """Every intact entry after the header. Of an entry's notes, the records come back."""
+    read_header(path)  # refuses a newer format
+    return (entry for entry in _entries(path, 0, on_skip) if not entry.records(HEADER_KIND))
+
+
+def read_run(directory: Path, on_skip: OnSkip = _ignore) -> Iterator[Entry]:
+    for path in layout.event_files(directory):
+        yield from read_file(path, on_skip)
+
+
+def last_entry(directory: Path) -> Entry | None:
+    """The newest intact entry of a run, found by reading as little of its end as will do."""
+    for path in reversed(layout.event_files(directory)):
+        start, tail_bytes = path.stat().st_size, _TAIL_BYTES
+        while start > 0:
+            start, tail_bytes = max(0, start - tail_bytes), tail_bytes * 4
+            if entries := list(_entries(path, start, _ignore)):
+                return entries[-1]
+    return None
+
+
+def last_header(directory: Path) -> Header | None:
+    headers = map(read_header, reversed(layout.event_files(directory)))
+    return next(filter(None, headers), None)
+
+
+def gpu_numbers(logdir: Path) -> dict[str, int]:
+    """The number that the daemon last gave to each GPU of this log directory, by UUID."""
+    found = []
+    for index, directory in layout.gpu_runs(logdir).items():
+        try:
+            header = last_header(directory)
+            if header and header.gpu_uuid:
+                found.append((layout.event_files(directory)[-1].name, header.gpu_uuid, index))
+        except (OSError, NewerFormatError):
+            continue
+    return {uuid: index for _, uuid, index in sorted(found)}
+
+
+def _entries(path: Path, start: int, on_skip: OnSkip) -> Iterator[Entry]:
+    with path.open("rb") as file:
+        file.seek(start)
+        for item in unframe(file):
+            if isinstance(item, Skipped):
+                on_skip(path, item)
+                continue
+            offset, payload = item
+            try:
+                entry = decode(payload)
+            except ValueError as error:
+                on_skip(path, Skipped(offset, len(payload), str(error)))
+                continue
+            if entry is not None:
+                yield entry

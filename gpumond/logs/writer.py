@@ -1,0 +1,109 @@
+"""Writing one run's event files."""
+
+import contextlib
+import io
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpumond.logs.directories import make_directory
+from gpumond.logs.entries import Entry, Run
+from gpumond.logs.events import Describe, FileEncoder
+from gpumond.logs.layout import next_event_file
+
+# A file takes its real name once its first entry is in it. So a full disk leaves no empty
+# files, and TensorBoard never sees one that is then deleted, which would break it.
+_DRAFT_NAME = ".opening"
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """When a file has grown big or old enough for the next to begin."""
+
+    max_bytes: int = 256 << 20
+    max_age_s: float = 7 * 86_400
+
+
+@dataclass
+class _OpenFile:
+    run: Run
+    path: Path
+    stream: io.FileIO
+    encoder: FileEncoder
+    first_wall_time: float
+    size: int
+
+
+class RunWriter:
+    """Appends entries to a run, unbuffered. It blocks on the disk: see Spool."""
+
+    def __init__(
+        self, logdir: Path, describe: Describe = lambda tag: "", rotation: Rotation | None = None
+    ) -> None:
+        self._logdir = logdir
+        self._describe = describe
+        self._rotation = rotation or Rotation()
+        self._file: _OpenFile | None = None
+
+    def write(self, run: Run, entry: Entry) -> None:
+        """Write `entry`, or raise. The write after a failure goes to a new file."""
+        try:
+            if self._file is not None and self._continues(self._file, run, entry):
+                self._file.size += _write_all(self._file.stream, self._file.encoder.encode(entry))
+            else:
+                self.close()
+                self._file = self._begin_file(run, entry)
+        except BaseException:
+            self.close()  # readers lose whatever follows a torn record
+            raise
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            with contextlib.suppress(OSError):
+                file.stream.close()
+
+    def _continues(self, file: _OpenFile, run: Run, entry: Entry) -> bool:
+        return (
+            file.run == run
+            and file.size < self._rotation.max_bytes
+            and entry.wall_time - file.first_wall_time < self._rotation.max_age_s
+            and _is_as_left(file)
+        )
+
+    def _begin_file(self, run: Run, entry: Entry) -> _OpenFile:
+        directory = make_directory(self._logdir, run.path)
+        path = directory / next_event_file(os.listdir(directory), entry.wall_time, run.header.host)
+        encoder = FileEncoder(self._describe)
+        draft = directory / _DRAFT_NAME
+        draft.unlink(missing_ok=True)
+        try:
+            with io.FileIO(draft, "x", opener=_open_unlinked) as stream:
+                size = _write_all(
+                    stream, encoder.opening(run.header, entry) + encoder.encode(entry)
+                )
+            draft.rename(path)  # Windows renames only a closed file
+        finally:
+            draft.unlink(missing_ok=True)
+        stream = io.FileIO(path, "a", opener=_open_unlinked)
+        return _OpenFile(run, path, stream, encoder, entry.wall_time, size)
+
+
+def _open_unlinked(path: str, flags: int) -> int:
+    return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0), 0o644)
+
+
+def _is_as_left(file: _OpenFile) -> bool:
+    """Writing to a file that was deleted, moved or truncated succeeds, and loses the data."""
+    try:
+        return file.path.stat().st_size == file.size
+    except OSError:
+        return False
+
+
+def _write_all(stream: io.FileIO, data: bytes) -> int:
+    """A write to a full disk comes up short; only the next one raises."""
+    written = 0
+    while written < len(data):
+        written += stream.write(data[written:])
+    return written

@@ -1,0 +1,17 @@
+"""Keeping other people's text, such as labels and process names, as mere text."""
+
+import re
+
+_MARKDOWN_SYNTAX = re.compile(r"[^\w ]|_")
+
+
+def printable(text: str) -> str:
+    """Replace what a terminal would obey, or UTF-8 cannot hold, with its escape."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def markdown_literal(text: str) -> str:
+    """Markdown that shows `text` as it is. Entities hold in tables too, unlike backslashes."""
+    return _MARKDOWN_SYNTAX.sub(lambda match: f"&#{ord(match[0])};", printable(text))
