@@ -8,15 +8,15 @@ from pathlib import Path, PurePath
 from gpumond.model.errors import GpumondError
 
 
-def check_writable(logdir: Path) -> None:
-    """Raise if `logdir` can neither be written nor made. Creates nothing."""
+def check_writable(logdir: Path) -> Path:
+    """Raise if `logdir` can neither be written nor made. Gives the part of it that exists."""
     nearest = next(path for path in (logdir, *logdir.parents) if os.path.lexists(path))
     if not os.path.isdir(nearest):
         problem = f"{nearest} is not a directory"
     elif not os.access(nearest, os.W_OK | os.X_OK):
         problem = f"{nearest} is not writable"
     else:
-        return
+        return nearest
     raise GpumondError(f"Cannot write logs to {logdir}: {problem}. Choose another log directory.")
 
 

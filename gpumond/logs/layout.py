@@ -13,7 +13,7 @@ JOBS = PurePath("jobs")
 STATE = PurePath(".gpumond")
 
 _GPU_RUN = re.compile(r"gpu_([0-9]+)")
-_EVENT_FILE = re.compile(r"events\.out\.tfevents\.([0-9]{10})\..*\.gpumond")
+_EVENT_FILE = re.compile(r"events\.out\.tfevents\.([0-9]{10})\.(.*)\.gpumond")
 _MAX_NAME_BYTES = 120
 
 
@@ -51,8 +51,9 @@ def event_files(directory: Path) -> list[Path]:
     return [directory / name for name in sorted(filter(is_event_file, _names_in(directory)))]
 
 
-def is_event_file(name: str) -> bool:
-    return _EVENT_FILE.fullmatch(name) is not None
+def is_event_file(name: str, *, host: str | None = None) -> bool:
+    match = _EVENT_FILE.fullmatch(name)
+    return match is not None and (host is None or match[2] == safe_name(host))
 
 
 def next_event_file(existing: list[str], wall_time: float, host: str) -> str:

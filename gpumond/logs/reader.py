@@ -1,5 +1,6 @@
 """Reading event files back, in constant memory, past any damage."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Iterator
@@ -65,22 +66,21 @@ def last_entry(directory: Path) -> Entry | None:
     return None
 
 
-def last_header(directory: Path) -> Header | None:
-    headers = map(read_header, reversed(layout.event_files(directory)))
-    return next(filter(None, headers), None)
+def last_gpu_uuids(logdir: Path) -> dict[int, str]:
+    """The card that each of the daemon's GPU directories last held, the most recent last."""
+    found = []
+    for index, directory in layout.gpu_runs(logdir).items():
+        for path in reversed(layout.event_files(directory)):
+            with contextlib.suppress(OSError, NewerFormatError):
+                if (header := read_header(path)) and header.gpu_uuid:
+                    found.append((path.name, index, header.gpu_uuid))
+                    break
+    return {index: uuid for _, index, uuid in sorted(found)}
 
 
 def gpu_numbers(logdir: Path) -> dict[str, int]:
     """The number that the daemon last gave to each GPU of this log directory, by UUID."""
-    found = []
-    for index, directory in layout.gpu_runs(logdir).items():
-        try:
-            header = last_header(directory)
-            if header and header.gpu_uuid:
-                found.append((layout.event_files(directory)[-1].name, header.gpu_uuid, index))
-        except (OSError, NewerFormatError):
-            continue
-    return {uuid: index for _, uuid, index in sorted(found)}
+    return {uuid: index for index, uuid in last_gpu_uuids(logdir).items()}
 
 
 def _entries(path: Path, start: int, on_skip: OnSkip) -> Iterator[Entry]:

@@ -18,9 +18,12 @@ _DRAFT_NAME = ".opening"
 
 @dataclass(frozen=True)
 class Rotation:
-    """When a file has grown big or old enough for the next to begin."""
+    """When a file has grown big or old enough for the next to begin.
 
-    max_bytes: int = 256 << 20
+    TensorBoard fails beyond 1,024 files. These keep a year of 8 GPUs below that at any interval.
+    """
+
+    max_bytes: int = 4 << 30
     max_age_s: float = 7 * 86_400
 
 

@@ -1,6 +1,6 @@
 """Saying a lasting fault once when it begins, and once when it clears."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 Say = Callable[[str], None]
 
@@ -9,17 +9,17 @@ class Faults:
     """The faults that stand at present, each under a key of the caller's choice."""
 
     def __init__(self, say: Say) -> None:
-        self._say = say
-        self._standing: dict[Hashable, str] = {}
+        self.say = say
+        self._standing: dict[object, str] = {}
 
-    def begin(self, key: Hashable, message: str) -> None:
+    def begin(self, key: object, message: str) -> None:
         if key not in self._standing:
             self._standing[key] = message
-            self._say(message)
+            self.say(message)
 
-    def clear(self, key: Hashable, message: str) -> None:
+    def clear(self, key: object, message: str) -> None:
         if self._standing.pop(key, None) is not None:
-            self._say(message)
+            self.say(message)
 
     def standing(self) -> list[str]:
         return list(self._standing.values())

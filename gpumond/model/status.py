@@ -1,0 +1,95 @@
+"""The present state of a machine's GPUs: what `gpumond status --json` prints."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar
+
+from gpumond.model.samples import Gpu, Incident, Owner, Process
+
+STATUS_VERSION = 1
+
+_FREE_BELOW_UTILIZATION = 5.0
+_FREE_BELOW_MIB = 256.0  # less than any CUDA context, which a container may hide from the list
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class DaemonStatus:
+    pid: int
+    pid_identity: str | None  # tells this process from any other that gets its number
+    embedded: bool  # a GPUMonitor inside someone's program
+    logdir: str
+    interval_s: float
+
+
+@dataclass(frozen=True)
+class GpuStatus:
+    gpu: Gpu
+    wall_time: float
+    values: Mapping[str, float]
+    methods: Mapping[str, str]
+    unavailable: Mapping[str, str]
+    processes: Sequence[Process] | None
+    history: Mapping[str, Sequence[float | None]]
+
+    @property
+    def up(self) -> bool:
+        return self.values.get("health/up") == 1
+
+    @property
+    def free(self) -> bool:
+        """Whether it answers, can be used whole, and shows no sign of a computation."""
+        processes = self.processes or ()
+        drawing_mib = sum(process.memory_mib or 0 for process in processes)
+        return (
+            self.up
+            and not self.gpu.mig
+            and not any(process.compute for process in processes)
+            and self.values.get("utilization", 0) < _FREE_BELOW_UTILIZATION
+            and self.values.get("memory_used", 0) - drawing_mib < _FREE_BELOW_MIB
+        )
+
+
+@dataclass(frozen=True)
+class Status:
+    host: str
+    wall_time: float
+    source: str | None
+    daemon: DaemonStatus | None  # None in a direct reading
+    gpus: Sequence[GpuStatus]
+    incidents: Sequence[Incident]
+    faults: Sequence[str]
+    version: int = STATUS_VERSION
+
+    def to_json(self, indent: int | None = None) -> str:
+        return json.dumps(self, default=vars, indent=indent)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Status":
+        """Raises ValueError. Keys that a later version has added are passed over."""
+        try:
+            data = json.loads(text)
+            return _build(
+                cls,
+                data,
+                daemon=data["daemon"] and _build(DaemonStatus, data["daemon"]),
+                gpus=[_gpu_status(gpu) for gpu in data["gpus"]],
+                incidents=[_build(Incident, incident) for incident in data["incidents"]],
+            )
+        except (KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise ValueError(f"not a status: {error!r}") from error
+
+
+def _gpu_status(data: dict[str, Any]) -> GpuStatus:
+    processes = data["processes"] and [
+        _build(Process, process, owner=_build(Owner, process["owner"]))
+        for process in data["processes"]
+    ]
+    return _build(GpuStatus, data, gpu=_build(Gpu, data["gpu"]), processes=processes)
+
+
+def _build(kind: type[T], data: dict[str, Any], **parts: object) -> T:
+    names = {field.name for field in fields(kind)}  # type: ignore[arg-type]
+    return kind(**{key: value for key, value in data.items() if key in names} | parts)
