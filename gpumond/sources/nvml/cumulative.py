@@ -1,0 +1,105 @@
+"""Reads that cover all the time since the read before them: GPM, sample buffers and counters."""
+
+import math
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pynvml
+
+from gpumond.sources.nvml.calls import NOT_SUPPORTED, Handle, or_nothing, union_member
+from gpumond.sources.schedule import SHORTEST_SPAN_S, now
+from gpumond.sources.tally import Values
+
+
+class Gpm:
+    """The performance counters of Hopper and later, as means between two snapshots."""
+
+    def __init__(self, handle: Handle, tags_by_metric_id: Mapping[int, str]) -> None:
+        self._handle = handle
+        self._tags = tags_by_metric_id
+        self._request: Any = None
+        self._snapshots: list[Any] = []
+        self._taken_s: float | None = None
+
+    def __call__(self) -> Values:
+        if self._request is None:
+            self._prepare()
+        before_s, self._taken_s = self._taken_s, None
+        self._snapshots.reverse()
+        pynvml.nvmlGpmSampleGet(self._handle, self._snapshots[1])
+        self._taken_s = now()
+        if before_s is None or self._taken_s - before_s < SHORTEST_SPAN_S:
+            return []
+        self._request.sample1, self._request.sample2 = self._snapshots
+        pynvml.nvmlGpmMetricsGet(self._request)
+        results = zip(self._tags.values(), self._request.metrics, strict=False)
+        return [(tag, _within_rounding(tag, r.value)) for tag, r in results if not r.nvmlReturn]
+
+    def _prepare(self) -> None:
+        if not pynvml.nvmlGpmQueryDeviceSupport(self._handle).isSupportedDevice:
+            raise pynvml.NVMLError(NOT_SUPPORTED)
+        while len(self._snapshots) < 2:
+            self._snapshots.append(pynvml.nvmlGpmSampleAlloc())
+            weakref.finalize(self, pynvml.nvmlGpmSampleFree, self._snapshots[-1])
+        request = pynvml.c_nvmlGpmMetricsGet_t()
+        request.version = pynvml.NVML_GPM_METRICS_GET_VERSION
+        request.numMetrics = len(self._tags)
+        for metric, metric_id in zip(request.metrics, self._tags, strict=False):
+            metric.metricId = metric_id
+        self._request = request
+
+
+class SampleBuffer:
+    """The values that the driver has noted by itself since the last call."""
+
+    def __init__(self, handle: Handle, kind: int, tag: str, scale: float = 1.0) -> None:
+        self._handle = handle
+        self._kind = kind
+        self._tag = tag
+        self._scale = scale
+        self._cursor_us = 0  # from the epoch or from boot, depending on the driver
+        self._called_s = now()
+
+    def __call__(self) -> Values:
+        before_s, self._called_s = self._called_s, now()
+        samples = or_nothing(self._fetch)
+        newest_us = max((stamp_us for stamp_us, _ in samples), default=0)
+        cursor_us = self._cursor_us or newest_us - (self._called_s - before_s) * 1e6
+        # With nothing new the driver's clock may have been set back, so the cursor is dropped.
+        self._cursor_us = newest_us if newest_us > cursor_us else 0
+        return [(self._tag, v * self._scale) for stamp_us, v in samples if stamp_us > cursor_us]
+
+    def _fetch(self) -> list[tuple[int, float]]:
+        value_type, samples = pynvml.nvmlDeviceGetSamples(self._handle, self._kind, self._cursor_us)
+        member = union_member(value_type)
+        return [(sample.timeStamp, getattr(sample.sampleValue, member)) for sample in samples]
+
+
+class Rate:
+    """How fast a counter has risen since the last call. One that fell was reset."""
+
+    def __init__(
+        self,
+        counter: Callable[[], float],
+        tag: str,
+        scale: float,
+        shortest_s: float = SHORTEST_SPAN_S,
+    ) -> None:
+        self._shortest_s = shortest_s
+        self._counter = counter
+        self._tag = tag
+        self._scale = scale
+        self._last = (math.inf, 0.0)
+
+    def __call__(self) -> Values:
+        count, moment_s = self._counter(), now()
+        (count_before, before_s), self._last = self._last, (count, moment_s)
+        if count < count_before or moment_s - before_s < self._shortest_s:
+            return []
+        return [(self._tag, self._scale * (count - count_before) / (moment_s - before_s))]
+
+
+def _within_rounding(tag: str, value: float) -> float:
+    """GPM divides counters that are read moments apart, so a full GPU can read 100.02%."""
+    return 100.0 if tag.startswith("utilization") and 100 < value < 101 else value

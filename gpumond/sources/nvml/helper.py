@@ -1,0 +1,70 @@
+"""The helper process. It talks to NvmlSource in pickles, on its standard input and output.
+
+It is told the Options, and sends an Inventory or Ended. It is told the GPUs and the schedule, and
+sends Readings and Xids. It exits when told to finish, or at once when its input closes.
+"""
+
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Callable
+
+from gpumond.model.errors import DriverError
+from gpumond.sources.source import Ended, Options
+
+
+class Helper:
+    def __init__(self) -> None:
+        self._output = os.fdopen(os.dup(1), "wb")
+        os.dup2(2, 1)  # the library prints warnings
+        self._sending = threading.Lock()
+
+    def run(self) -> None:
+        # This thread never calls the driver, so it always notices that the daemon has gone.
+        options = pickle.load(sys.stdin.buffer)
+        self._start(lambda: self._open(options))
+        gpus, schedule = pickle.load(sys.stdin.buffer)
+        from gpumond.sources.nvml.sampler import Sampler
+
+        stop = threading.Event()
+        samplers = [Sampler(gpu, options, schedule, self._send, stop) for gpu in gpus]
+        threads = [self._start(sampler.run) for sampler in samplers]
+        for sampler in samplers:
+            self._start(sampler.xids.run)
+        timeout_s = pickle.load(sys.stdin.buffer)
+        stop.set()
+        for thread in threads:
+            thread.join(timeout_s)
+
+    def _open(self, options: Options) -> None:
+        # Imported here so that a missing or broken binding is reported like any other cause.
+        from gpumond.sources.nvml.inventory import take_inventory
+
+        self._send(take_inventory(options))
+
+    def _start(self, work: Callable[[], None]) -> threading.Thread:
+        def work_or_die() -> None:
+            try:
+                work()
+            except Exception as error:  # noqa: BLE001 - the daemon says it, and replaces us
+                plain = isinstance(error, DriverError) or "NVMLError" in type(error).__name__
+                self._send(Ended(str(error) if plain else f"{type(error).__name__}: {error}"))
+                os._exit(1)
+
+        thread = threading.Thread(target=work_or_die, daemon=True)
+        thread.start()
+        return thread
+
+    def _send(self, message: object) -> None:
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        with self._sending:
+            self._output.write(data)
+            self._output.flush()
+
+
+if __name__ == "__main__":
+    try:
+        Helper().run()
+    finally:
+        os._exit(0)  # threads may be stuck in the driver

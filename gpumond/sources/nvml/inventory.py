@@ -1,0 +1,47 @@
+"""Opening NVML and finding out which GPUs answer, though some may hang."""
+
+import contextlib
+import queue
+import threading
+
+import pynvml
+
+from gpumond.model.errors import DriverError
+from gpumond.model.samples import Gpu
+from gpumond.sources.nvml.calls import explain, identify
+from gpumond.sources.nvml.reader import GpuReader
+from gpumond.sources.source import Inventory, Options
+
+_FIRST_ANSWER_S = 20.0
+_NEXT_ANSWER_S = 5.0  # without persistence mode, each GPU takes seconds to wake
+
+
+def take_inventory(options: Options) -> Inventory:
+    """Each GPU gets a full trial read, so that one that would hang or crash us does so now."""
+    pynvml.nvmlInit()
+    gpus = [Gpu(index) for index in range(pynvml.nvmlDeviceGetCount())]
+    if not gpus:
+        raise DriverError("the driver lists no GPU")
+    outcomes: queue.SimpleQueue[tuple[int, str | None]] = queue.SimpleQueue()
+
+    def try_out(index: int) -> None:
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            gpus[index] = identify(index, handle)
+            reading = GpuReader(index, handle, options).finish(0)
+            trouble = None if reading.values else next(iter(reading.failing.values()), "no data")
+        except Exception as error:  # noqa: BLE001 - one GPU's failure must not hide the others
+            trouble = explain(error)
+        outcomes.put((index, trouble))
+
+    for gpu in gpus:
+        threading.Thread(target=try_out, args=(gpu.index,), daemon=True).start()
+    troubles: dict[int, str | None] = {}
+    with contextlib.suppress(queue.Empty):
+        while len(troubles) < len(gpus):
+            index, trouble = outcomes.get(timeout=_NEXT_ANSWER_S if troubles else _FIRST_ANSWER_S)
+            troubles[index] = trouble
+    answering = [gpus[index].uuid for index, trouble in troubles.items() if trouble is None]
+    if not answering:
+        raise DriverError(f"no GPU answers ({next(iter(troubles.values()), 'the driver hangs')})")
+    return Inventory(tuple(gpus), frozenset(filter(None, answering)))

@@ -1,0 +1,193 @@
+"""Which NVML call gives which tag, and how often it is made."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import pynvml as nvml
+
+from gpumond.sources.nvml.calls import NOT_SUPPORTED, Handle, field, newest
+from gpumond.sources.nvml.cumulative import Gpm, Rate, SampleBuffer
+from gpumond.sources.schedule import SLOW_S
+from gpumond.sources.source import Options
+from gpumond.sources.tally import Values, memory_in_use, throttling
+
+MIB = 1 << 20
+
+# NVML's own numbers, which old bindings have no names for.
+_GPM_WORK = {
+    1: "utilization",
+    2: "utilization/sm",
+    3: "utilization/occupancy",
+    5: "utilization/tensor",
+    10: "utilization/dram",
+    20: "pcie/tx_mib_per_s",
+    21: "pcie/rx_mib_per_s",
+}
+_GPM_NVLINK = {60: "nvlink/rx_mib_per_s", 61: "nvlink/tx_mib_per_s"}
+_POWER_SAMPLES, _UTILIZATION_SAMPLES = 0, 1
+_POWER_CAPPED_NS, _MEMORY_CELSIUS, _NVLINK_TX_KIB, _NVLINK_RX_KIB = 74, 82, 138, 139
+_ALL_LINKS = 0xFFFFFFFF
+_CORRECTED, _UNCORRECTED, _SINCE_DRIVER_LOAD = 0, 1, 0
+
+
+@dataclass(frozen=True)
+class Meter:
+    """One read. It is made as each interval ends, and may be made in between or more rarely."""
+
+    name: str
+    read: Callable[[], Values]
+    method: str = "one reading"
+    poll_s: float = math.inf
+    """Read it this often within the interval too; 0 is at every poll."""
+    slow: bool = False
+    """Too costly for every short interval."""
+    cumulative: bool = False
+    """It covers the time since its last read, so its first read only sets the start."""
+    stand_in_for: str | None = None
+    """Read it only while no meter before it gives this tag."""
+
+
+def meters(gpu: Handle, options: Options) -> list[Meter]:
+    """Where two meters give one tag, the earlier wins. Limits precede what they bound."""
+    return [
+        _one("power/limit_watts", lambda: nvml.nvmlDeviceGetEnforcedPowerLimit(gpu) / 1000),
+        *_whole_interval(gpu, options),
+        _polled("memory", lambda: _memory(gpu), "reading every 0.5 s"),
+        _polled("utilization", lambda: _utilization(gpu)),
+        _polled("power", lambda: [("power/watts", nvml.nvmlDeviceGetPowerUsage(gpu) / 1000)]),
+        _polled("throttling", lambda: throttling(_clock_event_reasons(gpu))),
+        _polled("video engines", lambda: _video_engines(gpu)),
+        _one("temperature/celsius", lambda: _temperature(gpu)),
+        _one("temperature/memory_celsius", lambda: _memory_temperature(gpu)),
+        _one("clocks/sm_mhz", lambda: nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_SM)),
+        _one("clocks/memory_mhz", lambda: nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_MEM)),
+        _slow("fan/percent", lambda: nvml.nvmlDeviceGetFanSpeed(gpu)),
+        _slow("pcie/generation", lambda: nvml.nvmlDeviceGetCurrPcieLinkGeneration(gpu)),
+        _slow("pcie/lanes", lambda: nvml.nvmlDeviceGetCurrPcieLinkWidth(gpu)),
+        _slow("pcie/replays", lambda: nvml.nvmlDeviceGetPcieReplayCounter(gpu)),
+        Meter("ECC errors", lambda: _ecc_errors(gpu), slow=True),
+        Meter("remapped rows", lambda: _remapped_rows(gpu), slow=True),
+        Meter(  # last, since it blocks for 20 ms in each direction
+            "PCIe traffic",
+            lambda: _pcie_traffic(gpu),
+            "one 20 ms reading",
+            slow=True,
+            stand_in_for="pcie/tx_mib_per_s",
+        ),
+    ]
+
+
+def _whole_interval(gpu: Handle, options: Options) -> list[Meter]:
+    meter = partial(Meter, cumulative=True)
+
+    def buffer(name: str, kind: int, tag: str, scale: float, poll_s: float) -> Meter:
+        read = SampleBuffer(gpu, kind, tag, scale)
+        return meter(name, read, "sample buffer", poll_s, stand_in_for=tag)
+
+    def nvlink(field_id: int, tag: str) -> Meter:
+        read = Rate(lambda: field(gpu, field_id, _ALL_LINKS), tag, 1 / 1024)
+        return meter("NVLink counters", read, "counter", slow=True, stand_in_for=tag)
+
+    def millijoules() -> float:
+        return float(nvml.nvmlDeviceGetTotalEnergyConsumption(gpu))
+
+    # The counter moves only ten times a second, and costs as much as six reads of the buffer.
+    energy = Rate(millijoules, "power/watts", 1e-3, shortest_s=0.9 * SLOW_S)
+    capped = Rate(lambda: field(gpu, _POWER_CAPPED_NS), "throttled/power_percent", 1e-7)
+    gpm_s = 0.2 if options.gpm else math.inf
+    # Each with the shortest interval that it can resolve. The buffers are 14 s and 2.4 s deep.
+    candidates = [
+        (gpm_s, meter("GPM", Gpm(gpu, _GPM_WORK), "GPM")),
+        (0.4, buffer("utilization buffer", _UTILIZATION_SAMPLES, "utilization", 1.0, 10.0)),
+        (0.0, buffer("power buffer", _POWER_SAMPLES, "power/watts", 1e-3, 1.6)),
+        (SLOW_S, meter("energy counter", energy, "energy counter", stand_in_for="power/watts")),
+        (1.0, meter("power cap counter", lambda: _at_most_100(capped()), "counter")),
+        (gpm_s, meter("GPM for NVLink", Gpm(gpu, _GPM_NVLINK), "GPM", slow=True)),
+        (0.0, nvlink(_NVLINK_TX_KIB, "nvlink/tx_mib_per_s")),
+        (0.0, nvlink(_NVLINK_RX_KIB, "nvlink/rx_mib_per_s")),
+    ]
+    return [candidate for shortest_s, candidate in candidates if options.interval_s >= shortest_s]
+
+
+def _one(tag: str, read: Callable[[], float], *, slow: bool = False) -> Meter:
+    return Meter(tag, lambda: [(tag, read())], slow=slow)
+
+
+_slow = partial(_one, slow=True)
+
+
+def _polled(name: str, read: Callable[[], Values], method: str = "sub-sampling") -> Meter:
+    return Meter(name, read, method, poll_s=0.0)
+
+
+def _memory(gpu: Handle) -> Values:
+    # Where both versions exist, the first counts the driver's reserve as used.
+    info = newest(
+        lambda: nvml.nvmlDeviceGetMemoryInfo(gpu, nvml.nvmlMemory_v2),
+        lambda: nvml.nvmlDeviceGetMemoryInfo(gpu),
+    )
+    if not info.total:
+        raise nvml.NVMLError(NOT_SUPPORTED)  # the board shares the host's memory
+    yield "memory/total_mib", info.total / MIB
+    yield from memory_in_use(info.used / MIB)
+    if hasattr(info, "reserved"):
+        yield "memory/reserved_mib", info.reserved / MIB
+
+
+def _utilization(gpu: Handle) -> Values:
+    rates = nvml.nvmlDeviceGetUtilizationRates(gpu)
+    return [("utilization", rates.gpu), ("utilization/memory", rates.memory)]
+
+
+def _video_engines(gpu: Handle) -> Values:
+    yield "utilization/encoder", nvml.nvmlDeviceGetEncoderUtilization(gpu)[0]
+    yield "utilization/decoder", nvml.nvmlDeviceGetDecoderUtilization(gpu)[0]
+
+
+def _clock_event_reasons(gpu: Handle) -> int:
+    reasons: int = newest(
+        lambda: nvml.nvmlDeviceGetCurrentClocksEventReasons(gpu),
+        lambda: nvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu),
+    )
+    return reasons
+
+
+def _temperature(gpu: Handle) -> float:
+    celsius: float = newest(
+        lambda: nvml.nvmlDeviceGetTemperature(gpu, nvml.NVML_TEMPERATURE_GPU),
+        lambda: nvml.nvmlDeviceGetTemperatureV(gpu, nvml.NVML_TEMPERATURE_GPU),
+    )
+    return celsius
+
+
+def _memory_temperature(gpu: Handle) -> float:
+    celsius = field(gpu, _MEMORY_CELSIUS)
+    if not celsius:
+        raise nvml.NVMLError(NOT_SUPPORTED)  # cards without the sensor may answer 0
+    return celsius
+
+
+def _ecc_errors(gpu: Handle) -> Values:
+    count = nvml.nvmlDeviceGetTotalEccErrors
+    yield "ecc/corrected_errors", count(gpu, _CORRECTED, _SINCE_DRIVER_LOAD)
+    yield "ecc/uncorrected_errors", count(gpu, _UNCORRECTED, _SINCE_DRIVER_LOAD)
+
+
+def _remapped_rows(gpu: Handle) -> Values:
+    corrected, uncorrected, pending, failed = nvml.nvmlDeviceGetRemappedRows(gpu)
+    yield "ecc/remapped_rows", corrected + uncorrected
+    yield "ecc/remap_pending", pending
+    yield "ecc/remap_failed", failed
+
+
+def _pcie_traffic(gpu: Handle) -> Values:
+    kib_per_s = nvml.nvmlDeviceGetPcieThroughput
+    yield "pcie/tx_mib_per_s", kib_per_s(gpu, nvml.NVML_PCIE_UTIL_TX_BYTES) / 1024
+    yield "pcie/rx_mib_per_s", kib_per_s(gpu, nvml.NVML_PCIE_UTIL_RX_BYTES) / 1024
+
+
+def _at_most_100(values: Values) -> Values:
+    """The counter moves in jumps, so a wholly throttled interval can read a little more."""
+    return [(tag, min(value, 100.0)) for tag, value in values]

@@ -1,0 +1,35 @@
+"""Our recording of one H200, for the demo on a machine without a GPU.
+
+It has a row for every 0.5 s of 89 s: idle, matrix products, a one-thread kernel, memory copies,
+two patterns of bursts, and a 0.8 s spike of 30 GiB. Utilization and PCIe traffic are GPM's
+means, power is the mean of the driver's buffer, and the rest are single readings.
+"""
+
+import csv
+from collections.abc import Iterator
+from importlib import resources
+
+from gpumond.model.samples import Gpu
+from gpumond.sources.source import Reading
+from gpumond.sources.tally import Plausibility, Tally, add_derived, memory_in_use, throttling
+
+GPU = Gpu(0, "GPU-00000000-0000-0000-0000-000000000000", "NVIDIA H200 (replay)", None, "580.178.04")
+INTERVAL_S = 1.0
+
+_ROWS_PER_INTERVAL = 2
+
+
+def replay() -> Iterator[Reading]:
+    text = resources.files(__package__).joinpath("h200_recording.csv").read_text()
+    plausibility = Plausibility()
+    tally = Tally(plausibility)
+    for count, row in enumerate(csv.DictReader(text.splitlines()), start=1):
+        del row["time_s"]
+        tally.add(throttling(int(row.pop("clock_event_reasons"))))
+        tally.add(memory_in_use(float(row.pop("memory_used"))))
+        tally.add((tag, float(cell)) for tag, cell in row.items())
+        if count % _ROWS_PER_INTERVAL == 0:
+            values = tally.take()
+            methods = dict.fromkeys(values, "replay")
+            add_derived(values, methods, INTERVAL_S, plausibility)
+            yield Reading(GPU.index, count // _ROWS_PER_INTERVAL - 1, INTERVAL_S, values, methods)

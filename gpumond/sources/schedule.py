@@ -1,0 +1,89 @@
+"""The one schedule that the daemon and its sources share."""
+
+import functools
+import math
+import time
+from dataclasses import dataclass
+
+POLL_S = 0.5
+"""What changes fast, such as memory in use, is read at least this often."""
+
+SLOW_S = 5.0
+"""What is costly to read is read no more often than this."""
+
+SHORTEST_SPAN_S = 0.12
+"""The driver has nothing to say about less time than this."""
+
+# Unlike time.monotonic, this clock runs on while the machine sleeps. All processes share it.
+now = (
+    functools.partial(time.clock_gettime, time.CLOCK_BOOTTIME)
+    if hasattr(time, "CLOCK_BOOTTIME")
+    else time.monotonic
+)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Interval number `tick` ends at `origin_s + tick * interval_s`, so errors never add up."""
+
+    origin_s: float
+    interval_s: float
+
+    @classmethod
+    def starting_now(cls, interval_s: float) -> "Schedule":
+        """The first interval is a short one, so that nobody waits long for a sample."""
+        return cls(now() + max(min(interval_s, POLL_S), 2 * SHORTEST_SPAN_S), interval_s)
+
+    @property
+    def grace_s(self) -> float:
+        """How late a reading may come before the GPU counts as silent."""
+        return min(max(1.5 * self.interval_s, 1.0), 20.0)
+
+    def due(self, tick: int) -> float:
+        return self.origin_s + tick * self.interval_s
+
+    def last_tick(self, moment_s: float) -> int:
+        """The latest interval to have ended by then; -1 before the first."""
+        return max(math.floor((moment_s - self.origin_s) / self.interval_s), -1)
+
+    def first_tick(self) -> int:
+        """The first interval of which a source that starts now can see enough."""
+        return self.last_tick(now() + min(SHORTEST_SPAN_S, self.interval_s)) + 1
+
+    def next_poll(self, moment_s: float) -> float:
+        """Polls divide each interval evenly."""
+        poll_s = self.interval_s / math.ceil(self.interval_s / POLL_S)
+        return self.origin_s + (math.floor((moment_s - self.origin_s) / poll_s) + 1) * poll_s
+
+
+class Pace:
+    """Says yes at most once in `period_s`, allowing for the jitter of the ticks that ask."""
+
+    def __init__(self, period_s: float) -> None:
+        self._period_s = period_s
+        self._next_s = -math.inf
+
+    def is_due(self) -> bool:
+        moment_s = now()
+        if moment_s < self._next_s:
+            return False
+        self._next_s = moment_s + 0.97 * self._period_s
+        return True
+
+    def reset(self) -> None:
+        self._next_s = -math.inf
+
+
+class Backoff:
+    """Waits that double with each failure."""
+
+    def __init__(self, first_s: float, longest_s: float) -> None:
+        self._first_s = self._next_s = first_s
+        self._longest_s = longest_s
+
+    def next_wait_s(self) -> float:
+        wait_s, self._next_s = self._next_s, min(2 * self._next_s, self._longest_s)
+        return wait_s
+
+    def reset(self) -> None:
+        self._next_s = self._first_s

@@ -1,0 +1,1 @@
+"""nvidia-smi in loop mode, for where NVML cannot be used."""

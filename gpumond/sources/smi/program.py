@@ -1,0 +1,130 @@
+"""Finding and running nvidia-smi, and learning what this one can tell."""
+
+import os
+import re
+import selectors
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpumond.model.errors import DriverError
+from gpumond.model.samples import Gpu
+from gpumond.model.text import printable
+from gpumond.sources.children import Child, Children, fate, kill
+from gpumond.sources.smi import rows
+from gpumond.sources.source import Inventory
+
+CALL_TIMEOUT_S = 30.0  # a healthy call can take 15 s
+
+_WSL_DIRECTORY = "/usr/lib/wsl/lib"  # not on root's PATH
+_MAX_OUTPUT_BYTES = 1 << 20
+_MAX_GPUS = 128
+_UNKNOWN_FIELD = re.compile(rb'Field "([^"]+)" is not a valid field')
+_HOPELESS = {
+    9: "the NVIDIA driver is not loaded",
+    12: "the NVML library is missing",
+    18: "the driver and its library differ in version; reboot, or reload the driver",
+}
+
+
+@dataclass(frozen=True)
+class Answer:
+    code: int | None
+    lines: list[bytes]
+    summary: str
+
+
+class Smi:
+    def __init__(self, children: Children) -> None:
+        search_path = os.pathsep.join([*os.get_exec_path(), _WSL_DIRECTORY])
+        program = shutil.which("nvidia-smi", path=search_path)
+        if program is None:
+            raise DriverError("not found on PATH")
+        self.fields = [*rows.VALUE_FIELDS]
+        self.unknown_fields: list[str] = []
+        self._identity_fields = [*rows.IDENTITY_FIELDS]
+        self._program = os.path.abspath(program)
+        self._children = children
+
+    def start(self, *arguments: str) -> Child:
+        return self._children.spawn([self._program, *arguments, "--format=csv,noheader,nounits"])
+
+    def call(self, *arguments: str) -> Answer:
+        child = self.start(*arguments)
+        try:
+            lines = _read_all(child).splitlines(keepends=True)
+            said = next((line.strip() for line in lines if line.strip()), b"")
+            summary = fate(child) + (f": {excerpt(said)}" if said else "")
+            return Answer(child.poll(), lines, summary)
+        finally:
+            kill(child)
+
+    def take_inventory(self) -> Inventory:
+        answer, found = self._query()
+        if answer.code and not found:  # one lost GPU can fail a call that the others would answer
+            found = self._query_one_by_one()
+        gpus = {gpu.index: gpu for gpu, _ in found}
+        answering = frozenset(gpu.uuid for gpu, has_values in found if has_values and gpu.uuid)
+        if not answering:
+            raise DriverError(f"no GPU answers (it {answer.summary})")
+        count = min(max(gpus) + 1, _MAX_GPUS)
+        return Inventory(tuple(gpus.get(index, Gpu(index)) for index in range(count)), answering)
+
+    def _query_one_by_one(self) -> list[tuple[Gpu, bool]]:
+        """Goes on until several in a row have failed: a lost GPU and none at all look alike."""
+        found: list[tuple[Gpu, bool]] = []
+        index = misses = 0
+        while misses < 4 and index < _MAX_GPUS:
+            _, some = self._query("-i", str(index))
+            found += some
+            index, misses = index + 1, 0 if some else misses + 1
+        return found
+
+    def _query(self, *arguments: str) -> tuple[Answer, list[tuple[Gpu, bool]]]:
+        """Valid rows count whatever the exit status."""
+        while True:
+            fields = [*self.fields, *self._identity_fields]
+            answer = self.call(gpu_query(fields), *arguments)
+            if not self._drop_unknown_field(answer):
+                break
+        parsed = filter(None, (rows.parse_row(line, fields) for line in answer.lines))
+        found = [(gpu, any(rows.values_of(row))) for row in parsed if (gpu := rows.gpu_of(row))]
+        if not found and answer.code in _HOPELESS:
+            raise DriverError(_HOPELESS[answer.code])
+        return answer, found
+
+    def _drop_unknown_field(self, answer: Answer) -> bool:
+        """One field that an old driver lacks fails the whole query, but is named."""
+        match = _UNKNOWN_FIELD.search(b"".join(answer.lines))
+        name = match[1].decode(errors="replace") if match else None
+        for fields in (self.fields, self._identity_fields):
+            if name in fields and len(fields) > 1:
+                fields.remove(name)
+                self.unknown_fields.append(name)
+                return True
+        return False
+
+
+def gpu_query(fields: Sequence[str]) -> str:
+    return "--query-gpu=" + ",".join(("uuid", *fields))
+
+
+def excerpt(line: bytes) -> str:
+    return printable(line.decode(errors="replace").strip()[:200])
+
+
+def _read_all(child: Child) -> bytes:
+    assert child.stdout
+    deadline = time.monotonic() + CALL_TIMEOUT_S
+    output = bytearray()
+    with child.stdout as pipe, selectors.DefaultSelector() as selector:
+        selector.register(pipe, selectors.EVENT_READ)
+        while selector.select(deadline - time.monotonic()):
+            chunk = os.read(pipe.fileno(), 1 << 16)
+            if not chunk:
+                return bytes(output)
+            output += chunk
+            if len(output) > _MAX_OUTPUT_BYTES:
+                raise DriverError("it prints without end")
+    raise DriverError(f"no answer in {CALL_TIMEOUT_S:g} s")

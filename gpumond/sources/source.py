@@ -1,0 +1,74 @@
+"""What a source of GPU readings is, and what it delivers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from gpumond.model.samples import Gpu, Process
+from gpumond.sources.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a source must know before it opens."""
+
+    interval_s: float
+    gpm: bool = True
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One interval of one GPU. With no values the GPU is down, and `failing` says why."""
+
+    index: int
+    tick: int
+    span_s: float
+    values: Mapping[str, float] = field(default_factory=dict)
+    methods: Mapping[str, str] = field(default_factory=dict)
+    processes: tuple[Process, ...] | None = None
+    unsupported: Mapping[str, str] = field(default_factory=dict)
+    failing: Mapping[str, str] = field(default_factory=dict)
+    sampling_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Xid:
+    index: int
+    code: int
+
+
+@dataclass(frozen=True)
+class Ended:
+    """The source has died and will deliver no more."""
+
+    cause: str
+
+
+Deliver = Callable[[Reading | Xid | Ended], None]
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """The GPUs that a source found, and the UUIDs of those that it could read."""
+
+    gpus: tuple[Gpu, ...]
+    answering: frozenset[str]
+
+
+class Source(Protocol):
+    """Making one takes its inventory, or raises DriverError."""
+
+    name: str
+    inventory: Inventory
+
+    @property
+    def slowness_s(self) -> float:
+        """For how long this source has lately been silent without being broken."""
+
+    def watch(self, gpus: Sequence[Gpu], schedule: Schedule, deliver: Deliver) -> None:
+        """Start delivering, from other threads. GPUs go by UUID; their index is only a label."""
+
+    def finish(self, timeout_s: float) -> None:
+        """Deliver the part of an interval that has passed."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,97 @@
+"""From the many readings within an interval to one figure for each tag."""
+
+from collections.abc import Iterable, Iterator
+
+from gpumond.model.catalogue import MEAN, METRICS, PEAK
+
+Values = Iterable[tuple[str, float]]
+
+_POWER_CAP, _HARDWARE_SLOWDOWN, _SOFTWARE_THERMAL = 0x04, 0x08, 0x20
+_HARDWARE_THERMAL, _POWER_BRAKE = 0x40, 0x80
+
+# A tag, the tag that bounds it, and by what factor. Cards do overshoot their power limit
+# (229 W under 210 W is real), but laptops' 590 W under 115 W is not.
+_BOUNDED_BY = {
+    "power/watts": ("power/limit_watts", 2.0),
+    "memory_used": ("memory/total_mib", 1.0),
+    "memory_used/peak": ("memory/total_mib", 1.0),
+}
+_BOUNDS = {bound for bound, _ in _BOUNDED_BY.values()}
+
+
+class Plausibility:
+    """Tells one GPU's possible readings from the impossible ones, and counts the latter."""
+
+    def __init__(self) -> None:
+        self._bounds: dict[str, float] = {}
+        self._dropped = 0
+
+    def accepts(self, tag: str, value: float) -> bool:
+        highest = METRICS[tag].highest
+        if tag in _BOUNDED_BY:
+            bound, factor = _BOUNDED_BY[tag]
+            highest = min(highest, factor * self._bounds.get(bound, highest))
+        if not 0 <= value <= highest:  # NaN fails this too
+            self._dropped += 1
+            return False
+        if tag in _BOUNDS and value > 0:
+            self._bounds[tag] = value
+        return True
+
+    def take_dropped(self) -> int:
+        dropped, self._dropped = self._dropped, 0
+        return dropped
+
+
+class Tally:
+    """Keeps the mean, the peak or the last of each tag, as the catalogue says."""
+
+    def __init__(self, plausibility: Plausibility) -> None:
+        self._accepts = plausibility.accepts
+        self._figures: dict[str, float] = {}
+        self._counts: dict[str, int] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._figures)
+
+    def add(self, values: Values) -> None:
+        figures = self._figures
+        for tag, value in values:
+            if not self._accepts(tag, value):
+                continue
+            kind = METRICS[tag].kind
+            if kind is MEAN:
+                count = self._counts[tag] = self._counts.get(tag, 0) + 1
+                mean = figures.get(tag, 0.0)
+                figures[tag] = mean + (value - mean) / count
+            elif kind is not PEAK or value > figures.get(tag, -1):
+                figures[tag] = value
+
+    def take(self) -> dict[str, float]:
+        """The interval's figures. The next interval starts empty."""
+        figures, self._figures, self._counts = self._figures, {}, {}
+        return figures
+
+
+def add_derived(
+    values: dict[str, float], methods: dict[str, str], span_s: float, plausibility: Plausibility
+) -> None:
+    """Add the figures that follow from an interval's others."""
+    if "power/watts" in values:
+        values["energy/joules"] = values["power/watts"] * span_s
+        methods["energy/joules"] = methods["power/watts"]
+    if (dropped := plausibility.take_dropped()) and values:
+        values["health/dropped_readings"] = dropped
+
+
+def memory_in_use(used_mib: float) -> Iterator[tuple[str, float]]:
+    yield "memory_used", used_mib
+    yield "memory_used/peak", used_mib
+
+
+def throttling(reasons: int) -> Iterator[tuple[str, float]]:
+    """100 or 0 for each cause in the driver's bit mask, so that the mean is a share of time."""
+    thermal = reasons & (_SOFTWARE_THERMAL | _HARDWARE_THERMAL)
+    yield "throttled/power_percent", 100.0 * bool(reasons & _POWER_CAP)
+    yield "throttled/thermal_percent", 100.0 * bool(thermal)
+    yield "throttled/hardware_percent", 100.0 * bool(reasons & (_HARDWARE_SLOWDOWN | _POWER_BRAKE))
