@@ -1,0 +1,127 @@
+"""The commands: each parses, calls and prints."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from gpumond.model.errors import GpumondError, SettingError
+from gpumond.model.text import printable
+from gpumond.model.version import __version__
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        """Our errors become one line, with status 2 for a bad setting and 1 for the rest."""
+        try:
+            return super().invoke(ctx)
+        except GpumondError as error:
+            failure = click.ClickException(printable(str(error)))
+            failure.exit_code = 2 if isinstance(error, SettingError) else 1  # type: ignore[misc]
+            raise failure from None
+
+
+logdir_option = click.option("--logdir", metavar="DIR", help="The log directory. [default: runs/]")
+config_option = click.option("--config", metavar="FILE", help="A TOML file of settings.")
+
+
+def _switch(name: str, help_text: str) -> Callable[[Command], Command]:
+    return click.option(f"--{name}/--no-{name}", default=None, help=help_text)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="gpumond")
+def main() -> None:
+    """Watch NVIDIA GPUs, and log them for TensorBoard."""
+
+
+@main.command()
+@click.option("--gpus", metavar="LIST", help="0,1 or 0-3 or UUIDs. [default: all]")
+@click.option("--interval", metavar="TIME", help="5, 0.5, 500ms or 1m. [default: 5]")
+@logdir_option
+@click.option("--source", metavar="auto|nvml|smi", help="[default: auto: NVML, else nvidia-smi]")
+@_switch("gpm", "Use the performance counters of Hopper and later. [default: gpm]")
+@click.option("--duration", metavar="TIME", help="Stop after this long.")
+@_switch("console", "Print each sample too.")
+@_switch("detach", "Go into the background once sampling works.")
+@_switch("wait", "Wait for the driver if there is none yet.")
+@click.option("--keep", metavar="AGE", help="Delete the daemon's logs older than this, as in 90d.")
+@click.option("--max-size", metavar="SIZE", help="Delete its oldest beyond this, as in 10GB.")
+@_switch("share-jobs", "Let every user's training runs write under jobs/.")
+@config_option
+def start(config: str | None, **flags: object) -> None:
+    """Sample GPUs until stopped.
+
+    Each option can also be set by a variable, as in GPUMOND_MAX_SIZE, or in the --config file.
+    """
+    from gpumond.daemon.service import Service
+    from gpumond.daemon.settings import load_settings
+
+    Service(load_settings(flags, config)).run()
+
+
+@main.command()
+@logdir_option
+@config_option
+def stop(logdir: str | None, config: str | None) -> None:
+    """Stop the daemon of a log directory."""
+    from gpumond.daemon.control import stop_daemon
+    from gpumond.daemon.settings import load_logdir
+
+    click.echo(f"Stopped PID {stop_daemon(load_logdir(logdir, config))}.")
+
+
+@main.command()
+@logdir_option
+@click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, a line each time.")
+@click.option("--watch", is_flag=True, help="Keep it live until Ctrl-C.")
+@click.option("--free", is_flag=True, help="Print the unused GPUs, for CUDA_VISIBLE_DEVICES.")
+@config_option
+def status(logdir: str | None, as_json: bool, watch: bool, free: bool, config: str | None) -> None:
+    """Show the GPUs, their processes and incidents.
+
+    The figures come from the running daemon or, with none, from a direct reading.
+    """
+    from gpumond.cli import status_view
+    from gpumond.daemon.settings import load_logdir
+    from gpumond.workflows.status import StatusFeed
+
+    if free and (as_json or watch):
+        raise SettingError("--free goes with neither --json nor --watch.")
+    with StatusFeed(load_logdir(logdir, config)) as feed:
+        if free:
+            click.echo(",".join(feed.free_gpus()))
+        elif watch:
+            status_view.watch(feed.read, as_json)
+        else:
+            status_view.show(feed.read(), as_json)
+
+
+@main.command()
+@logdir_option
+@click.option("--interval", metavar="TIME", help="Show the methods used at this interval.")
+@config_option
+def doctor(config: str | None, **flags: object) -> None:
+    """Say what works on this machine, what does not, and the fix."""
+    from gpumond.cli.doctor_view import show
+    from gpumond.daemon.settings import load_settings
+    from gpumond.workflows.doctor import Verdict, examine
+
+    checks = examine(load_settings(flags, config))
+    show(checks)
+    if any(check.verdict is Verdict.BROKEN for check in checks):
+        raise SystemExit(1)
+
+
+@main.command()
+@logdir_option
+@click.option("--serve/--no-serve", default=True, help="Serve TensorBoard afterwards.")
+@click.option("--port", type=click.IntRange(0, 65535), help="[default: 6006, or the next free]")
+def demo(logdir: str | None, serve: bool, port: int | None) -> None:
+    """Monitor a short training run, or replay one without a GPU."""
+    from gpumond.daemon.settings import load_logdir
+    from gpumond.workflows.demo import run_demo
+
+    run_demo(load_logdir(logdir), serve=serve, port=port, say=click.echo)

@@ -1,0 +1,179 @@
+"""A Status on the terminal. All that others wrote goes in as Text, which takes no markup."""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+
+import click
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from gpumond.model.samples import SOURCE_TITLES, Process
+from gpumond.model.status import GpuStatus, Status
+from gpumond.model.text import printable
+
+_REFRESH_S = 1.0
+_BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", "_.:-=+*#"
+_INCIDENTS_SHOWN = 8
+_UNLIMITED_WIDTH = 1000
+
+
+def make_console() -> Console:
+    """In a pipe nothing is folded, so that grep finds whole lines."""
+    console = Console()
+    return console if console.is_terminal else Console(width=_UNLIMITED_WIDTH)
+
+
+def show(status: Status, as_json: bool) -> None:
+    if as_json:
+        click.echo(status.to_json(indent=2))
+    else:
+        make_console().print(render(status))
+
+
+def watch(read: Callable[[], Status], as_json: bool) -> None:
+    console = make_console()
+    bars = _BARS if console.encoding.startswith("utf") else _PLAIN_BARS
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        display: Callable[[RenderableType], None] = console.print
+        if console.is_terminal and not as_json:
+            display = stack.enter_context(Live(console=console, refresh_per_second=2)).update
+        while True:
+            if as_json:
+                click.echo(read().to_json())
+            else:
+                display(render(read(), bars))
+            time.sleep(_REFRESH_S)
+
+
+def render(status: Status, bars: str | None = None) -> Group:
+    """With `bars`, the characters to draw histories in, from low to high."""
+    parts: list[RenderableType] = [_plain(_heading(status), "bold")]
+    if status.gpus:
+        parts += ["", _gpu_table(status.gpus)]
+    if bars and status.gpus:
+        parts += ["", _history_table(status.gpus, bars)]
+    if any(gpu.processes for gpu in status.gpus):
+        parts += ["", _process_table(status.gpus)]
+    if status.faults:
+        parts += ["", Text("Now", "bold"), *(_plain(fault, "red") for fault in status.faults)]
+    if status.incidents:
+        parts += ["", Text("Incidents", "bold")]
+        for incident in status.incidents[-_INCIDENTS_SHOWN:]:
+            when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(incident.wall_time))
+            repeats = f" ({incident.count} times)" if incident.count > 1 else ""
+            parts.append(_plain(f"{when}  {incident.message}{repeats}"))
+    return Group(*parts)
+
+
+def _heading(status: Status) -> str:
+    through = f" through {SOURCE_TITLES.get(status.source)}" if status.source else ""
+    if status.daemon is None:
+        return f"{status.host}: a direct reading{through}, as no daemon was found"
+    daemon = status.daemon
+    heading = f"{status.host}: daemon {daemon.pid}, every {daemon.interval_s:g} s{through}"
+    if status.gpus:
+        age_s = time.time() - max(gpu.wall_time for gpu in status.gpus)
+        heading += f", sampled {_duration(age_s)} ago"
+    return heading
+
+
+def _table(*headings: str, right: Sequence[str] = ()) -> Table:
+    table = Table(box=None, pad_edge=False, padding=(0, 1))
+    for heading in headings:
+        if heading in right:
+            table.add_column(heading, justify="right", no_wrap=True)
+        else:
+            table.add_column(heading, overflow="fold")
+    return table
+
+
+def _gpu_table(gpus: Sequence[GpuStatus]) -> Table:
+    figures = ("Util", "SM", "Memory MiB", "Power W", "Temp")
+    table = _table("GPU", "Name", *figures, "State", right=("GPU", *figures))
+    for gpu in gpus:
+        values = gpu.values
+        table.add_row(
+            str(gpu.gpu.index),
+            _plain((gpu.gpu.name or "-").removeprefix("NVIDIA ")),
+            _figure(values.get("utilization"), "%"),
+            _figure(values.get("utilization/sm"), "%"),
+            _of(values.get("memory_used"), values.get("memory/total_mib")),
+            _of(values.get("power/watts"), values.get("power/limit_watts")),
+            _figure(values.get("temperature/celsius"), " C"),
+            _state(gpu),
+        )
+    return table
+
+
+def _state(gpu: GpuStatus) -> Text:
+    if not gpu.up:
+        return Text("down", "bold red")
+    for cause, word in (("thermal", "too hot"), ("hardware", "braked")):
+        if gpu.values.get(f"throttled/{cause}_percent"):
+            return Text(word, "yellow")
+    if gpu.gpu.mig:
+        return Text("MIG")
+    return Text("free", "green") if gpu.free else Text("in use")
+
+
+def _history_table(gpus: Sequence[GpuStatus], bars: str) -> Table:
+    table = _table("GPU", "Utilization".ljust(30), "Memory", right=("GPU",))
+    for gpu in gpus:
+        table.add_row(
+            str(gpu.gpu.index),
+            _sparkline(gpu.history["utilization"], 100, bars),
+            _sparkline(gpu.history["memory_used"], gpu.values.get("memory/total_mib"), bars),
+        )
+    return table
+
+
+def _sparkline(history: Sequence[float | None], full: float | None, bars: str) -> Text:
+    top = full or max(filter(None, history), default=1)
+    levels = (None if v is None else round(min(v / top, 1) * (len(bars) - 1)) for v in history)
+    return Text("".join(" " if level is None else bars[level] for level in levels), "cyan")
+
+
+def _process_table(gpus: Sequence[GpuStatus]) -> Table:
+    figures = ("Memory MiB", "Util", "Idle for")
+    table = _table("GPU", "PID", "User", "Program", *figures, "In", right=("GPU", "PID", *figures))
+    for gpu in gpus:
+        for process in gpu.processes or ():
+            table.add_row(
+                str(gpu.gpu.index),
+                str(process.pid),
+                _plain(process.owner.user or "unknown"),
+                _plain(process.owner.program or "unknown"),
+                _figure(process.memory_mib),
+                _figure(process.utilization, "%"),
+                _idle(process),
+                _plain(", ".join(process.owner.places)),
+            )
+    return table
+
+
+def _idle(process: Process) -> str:
+    if process.idle_s is None:
+        return "-"
+    return _duration(process.idle_s) if process.idle_s else "busy"
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
+
+
+def _figure(value: float | None, unit: str = "") -> str:
+    return "-" if value is None else f"{value:.0f}{unit}"
+
+
+def _of(value: float | None, limit: float | None) -> str:
+    return _figure(value) if limit is None else f"{_figure(value)}/{_figure(limit)}"
+
+
+def _plain(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)

@@ -1,0 +1,1 @@
+"""The long-running monitor: its settings, its supervision of sources, and its lifecycle."""

@@ -1,0 +1,121 @@
+"""The daemon's chores on disk, on a thread of their own, since a disk can stall."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from gpumond.daemon.settings import Settings
+from gpumond.daemon.state import (
+    AlreadyRunningError,
+    Lock,
+    already_running,
+    read_live_status,
+    status_path,
+    write_status,
+)
+from gpumond.logs.directories import make_directory
+from gpumond.logs.layout import JOBS
+from gpumond.logs.retention import Retention
+from gpumond.model.errors import GpumondError
+from gpumond.model.faults import Faults
+from gpumond.model.status import Status
+from gpumond.sources.schedule import Pace
+
+_ROUND_S = 6.0  # above the default interval, so that samples alone set the pace there
+_STATUS_S = 2.0
+_RETENTION_S = 30.0
+
+
+class Caretaker:
+    """Making one takes the lock. It then keeps the lock, the status, `jobs/` and retention."""
+
+    def __init__(
+        self,
+        logdir: Path,
+        settings: Settings,
+        faults: Faults,
+        status: Callable[[], Status],
+        give_up: Callable[[Exception], None],
+    ) -> None:
+        self._logdir = logdir
+        self._share_jobs = settings.share_jobs
+        self._retention = Retention(settings.keep_s, settings.max_bytes)
+        self._retention_pace = Pace(_RETENTION_S)
+        self._status_pace = Pace(_STATUS_S)
+        self._faults = faults
+        self._status = status
+        self._give_up = give_up
+        self._lock = Lock(logdir)
+        try:
+            self._lock.hold()
+        except OSError as error:
+            if read_live_status(logdir):  # another user's, whose lock we may not open
+                raise already_running(logdir) from None
+            cause = f"{error.strerror} ({error.filename})"
+            raise GpumondError(f"Cannot write logs to {logdir}: {cause}.") from None
+        self._writing = threading.Lock()
+        self._closing = False
+        self._wake = threading.Event()
+        self._chore("write the status", self._write_status)
+        self._thread = threading.Thread(target=self._run, name="gpumond-chores", daemon=True)
+        self._thread.start()
+
+    def status_changed(self) -> None:
+        if self._status_pace.is_due():
+            self._wake.set()
+
+    def publish_now(self) -> None:
+        """For the first samples, so that `status` works as soon as `start --detach` returns."""
+        self._chore("write the status", self._write_status)
+
+    def close(self, timeout_s: float) -> None:
+        self._closing = True
+        self._wake.set()
+        self._thread.join(timeout_s)
+
+    def _run(self) -> None:
+        try:
+            while not self._closing:
+                self._do_round()
+                self._wake.wait(_ROUND_S)
+                self._wake.clear()
+        except AlreadyRunningError as error:  # it came while our lock's file was deleted
+            self._give_up(error)
+        finally:
+            with contextlib.suppress(OSError):
+                if self._lock.is_held():
+                    status_path(self._logdir).unlink()
+            self._lock.release()
+
+    def _do_round(self) -> None:
+        self._chore("write the status", self._write_status)
+        if self._share_jobs:
+            self._chore("open jobs/ to all users", self._open_jobs)
+        if self._retention and self._retention_pace.is_due():
+            self._chore("delete old logs", lambda: self._retention.apply(self._logdir, time.time()))
+
+    def _chore(self, name: str, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except OSError as error:
+            self._faults.begin(name, f"Cannot {name} in {self._logdir}: {error.strerror}.")
+        else:
+            self._faults.clear(name, f"Can {name} again.")
+
+    def _write_status(self) -> None:
+        with self._writing:
+            self._lock.hold()
+            write_status(self._logdir, self._status())
+
+    def _open_jobs(self) -> None:
+        """Sticky, like /tmp: anyone may add a job, and only its owner may remove it."""
+        path = make_directory(self._logdir, JOBS)
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            if os.fstat(descriptor).st_mode & 0o1777 != 0o1777:
+                os.fchmod(descriptor, 0o1777)
+        finally:
+            os.close(descriptor)

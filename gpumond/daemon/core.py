@@ -1,0 +1,222 @@
+"""The daemon's own thread: takes what the sources deliver, and hands Samples to the outputs."""
+
+import contextlib
+import math
+import os
+import queue
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from gpumond.daemon.caretaker import Caretaker
+from gpumond.daemon.settings import Settings
+from gpumond.daemon.state import already_running, pid_identity, read_live_status
+from gpumond.daemon.supervisor import Connected, Message, Supervisor
+from gpumond.daemon.timeline import Timeline
+from gpumond.logs.directories import check_writable
+from gpumond.logs.layout import host_name
+from gpumond.logs.reader import last_gpu_uuids
+from gpumond.logs.retention import Retention
+from gpumond.logs.samples import next_step
+from gpumond.logs.spool import Spool
+from gpumond.model.catalogue import describe
+from gpumond.model.errors import NoDriverError
+from gpumond.model.faults import Faults, Say
+from gpumond.model.samples import Sample
+from gpumond.model.status import DaemonStatus, Status
+from gpumond.sinks.board import Board
+from gpumond.sinks.sink import Sink
+from gpumond.sinks.tensorboard import TensorBoardSink
+from gpumond.sources.children import Children
+from gpumond.sources.host import HostReader
+from gpumond.sources.schedule import now
+from gpumond.sources.source import Reading, Xid
+
+_HELD_S = 3900.0  # of samples, while the disk cannot take them
+_HELD_ENTRIES = (2_000, 40_000)
+_LONGEST_WAIT_S = 6.0
+_OVERSLEPT_S = 0.5
+# Together well under the second that stopping may take.
+_FINISH_S, _CHILDREN_S, _SINK_S, _CARETAKER_S = 0.25, 0.1, 0.25, 0.1
+
+
+class Observer:
+    """Hears how the daemon is getting on. It is called on the daemon's thread."""
+
+    def watching(self, connection: Connected) -> None:
+        """The GPUs have been found."""
+
+    def ready(self) -> None:
+        """Every GPU has had its first sample, or the daemon has settled down to wait."""
+
+    def progress(self) -> None:
+        """The daemon is up to date with its schedule. Called every few seconds at least."""
+
+
+class Daemon:
+    """`run` does the work, on the caller's thread, until `stop` is called from anywhere."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        say: Say,
+        *,
+        sinks: Sequence[Sink] = (),
+        observer: Observer | None = None,
+        embedded: bool = False,
+        wall_clock: Callable[[], float] = time.time,
+    ) -> None:
+        self.spool: Spool | None = None
+        self._settings = settings
+        self._faults = Faults(say)
+        self._observer = observer or Observer()
+        self._wall_clock = wall_clock
+        self._board = Board()
+        self._sinks: list[Sink] = [self._board, *sinks]
+        self._inbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._children = Children()
+        self._child_pids = None if embedded else self._children.pids
+        self._identity = None
+        if settings.logdir:
+            pid, logdir = os.getpid(), str(settings.logdir)
+            interval_s = settings.interval_s
+            self._identity = DaemonStatus(pid, pid_identity(pid), embedded, logdir, interval_s)
+        self._caretaker: Caretaker | None = None
+        self._timeline: Timeline | None = None
+        self._ready = self._stopping = False
+        self._end_s = math.inf
+
+    def stop(self) -> None:
+        """Safe in a signal handler."""
+        self._stopping = True
+        self._inbox.put(None)
+
+    def status(self) -> Status:
+        gpus, incidents = self._board.read()
+        source = self._timeline.source if self._timeline else None
+        faults = self._faults.standing()
+        return Status(host_name(), time.time(), source, self._identity, gpus, incidents, faults)
+
+    def run(self) -> None:
+        if logdir := self._settings.logdir:
+            if read_live_status(logdir):
+                raise already_running(logdir)
+            check_writable(logdir)
+        self._supervisor = Supervisor(self._settings, self._children, self._faults, self._inbox.put)
+        try:
+            while not self._stopping and now() < self._end_s:
+                self._turn()
+        finally:
+            self._shut_down()
+
+    def _turn(self) -> None:
+        timeline = self._timeline
+        began_s = now()
+        wake_s = min(began_s + _LONGEST_WAIT_S, self._end_s)
+        if timeline:
+            wake_s = max(min(wake_s, timeline.next_check_s), began_s)
+        with contextlib.suppress(queue.Empty):
+            self._handle(self._inbox.get(timeout=max(wake_s - began_s, 0)))
+        if timeline and now() - wake_s > _OVERSLEPT_S:
+            timeline.excuse_the_past()
+        if self._inbox.empty():
+            if timeline and now() >= timeline.next_check_s:
+                timeline.mark_silent_gpus(self._supervisor.slowness_s)
+            self._observer.progress()
+
+    def _handle(self, message: Message | None) -> None:
+        match message:
+            case Reading() if self._timeline:
+                self._timeline.add_reading(message)
+            case Xid() if self._timeline:
+                self._timeline.add_xid(message)
+            case Connected() if self._timeline:
+                self._timeline.reconnect(message)
+            case Connected():
+                self._begin(message)
+            case NoDriverError() if self._settings.wait:
+                self._await_driver(message.why)
+            case Exception():
+                raise message
+
+    def _await_driver(self, causes: str) -> None:
+        self._claim_logdir()
+        self._faults.begin("driver", f"Waiting for the NVIDIA driver. {causes}")
+        self._become_ready()
+
+    def _begin(self, connection: Connected) -> None:
+        settings, logdir = self._settings, self._settings.logdir
+        self._claim_logdir()
+        self._faults.clear("driver", "The NVIDIA driver is here.")
+        first_step, previous_uuids = 0, {}
+        if logdir:
+            first_step = next_step(logdir, self._wall_clock(), settings.interval_s)
+            previous_uuids = last_gpu_uuids(logdir)
+            self._open_logs(logdir, runs=len(connection.gpus) + 1)
+        self._timeline = Timeline(
+            connection,
+            first_step=first_step,
+            previous_uuids=previous_uuids,
+            host=HostReader(self._faults, self._child_pids),
+            faults=self._faults,
+            wall_clock=self._wall_clock,
+            emit=self._emit,
+            on_complete=self._interval_complete,
+        )
+        if settings.duration_s is not None:
+            self._end_s = connection.schedule.origin_s + settings.duration_s + _FINISH_S / 5
+        self._observer.watching(connection)
+
+    def _claim_logdir(self) -> None:
+        if self._settings.logdir and not self._caretaker:
+            self._caretaker = Caretaker(
+                self._settings.logdir, self._settings, self._faults, self.status, self._inbox.put
+            )
+
+    def _open_logs(self, logdir: Path, runs: int) -> None:
+        settings = self._settings
+        fewest, most = _HELD_ENTRIES
+        self.spool = Spool(
+            logdir,
+            capacity=min(max(math.ceil(_HELD_S / settings.interval_s), fewest), most),
+            say=self._faults.say,
+            describe=describe,
+            rotation=Retention(settings.keep_s, settings.max_bytes).rotation(runs),
+        )
+        self._sinks.append(TensorBoardSink(self.spool, settings.interval_s))
+
+    def _emit(self, sample: Sample) -> None:
+        if sample.gpu:
+            self._supervisor.note_health(sample.gpu.index, sample.up)
+        for sink in self._sinks:
+            try:
+                sink.write(sample)
+            except Exception as error:  # noqa: BLE001 - one output must not stop the others
+                self._faults.begin(sink, f"{type(sink).__name__} fails: {error!r}.")
+            else:
+                self._faults.clear(sink, f"{type(sink).__name__} works again.")
+
+    def _interval_complete(self) -> None:
+        self._become_ready()
+        if self._caretaker:
+            self._caretaker.status_changed()
+
+    def _become_ready(self) -> None:
+        if not self._ready:
+            self._ready = True
+            if self._caretaker:
+                self._caretaker.publish_now()
+            self._observer.ready()
+
+    def _shut_down(self) -> None:
+        self._supervisor.close(_FINISH_S if self._timeline else 0)
+        self._children.close(_CHILDREN_S)
+        if self._timeline:
+            while not self._inbox.empty():
+                if isinstance(message := self._inbox.get(), Reading | Xid):
+                    self._handle(message)
+            self._timeline.close()
+        for sink in self._sinks:
+            sink.close(_SINK_S)
+        if self._caretaker:
+            self._caretaker.close(_CARETAKER_S)

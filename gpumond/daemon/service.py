@@ -1,0 +1,85 @@
+"""The daemon as a process of its own: signals, the terminal, systemd and detaching."""
+
+import os
+import shlex
+import signal
+import time
+
+from gpumond.daemon.core import Daemon, Observer
+from gpumond.daemon.detach import Detachment, message_log
+from gpumond.daemon.settings import Settings
+from gpumond.daemon.supervisor import Connected
+from gpumond.daemon.systemd import Notifier
+from gpumond.model.samples import SOURCE_TITLES
+from gpumond.model.text import printable
+from gpumond.sinks.console import ConsoleSink
+from gpumond.sinks.printer import Printer
+
+_FLUSH_S = 0.1
+
+
+class Service(Observer):
+    def __init__(self, settings: Settings) -> None:
+        assert settings.logdir
+        self._settings = settings
+        self._logdir = settings.logdir
+        self._detachment = Detachment(self._logdir) if settings.detach else None
+        self._notifier = Notifier()
+        self._out = Printer(lambda line: self._write(1, line))
+        self._err = Printer(lambda line: self._write(2, f"gpumond: {line}"))
+
+    def run(self) -> None:
+        sinks = [ConsoleSink(self._out)] if self._settings.console else []
+        daemon = Daemon(self._settings, self._err, sinks=sinks, observer=self)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: daemon.stop())
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            signal.signal(signal.SIGHUP, lambda *_: daemon.stop())
+        try:
+            daemon.run()
+        except Exception as error:
+            if self._detachment and self._detachment.succeeded:
+                self._err(f"Stopped: {error}")
+            raise
+        finally:
+            self._notifier.send("STOPPING=1")
+            self._flush(_FLUSH_S)
+
+    def watching(self, connection: Connected) -> None:
+        count, interval_s = len(connection.gpus), self._settings.interval_s
+        what = f"{count} GPU{'s' * (count != 1)} every {interval_s:g} s"
+        self._out(f"Watching {what} through {SOURCE_TITLES[connection.source]}:")
+        for gpu in connection.gpus:
+            card = f"{gpu.name or 'unnamed'}  {gpu.uuid}" if gpu.uuid else "does not answer"
+            self._out(f"  GPU {gpu.index}  {printable(card)}")
+        self._out(f"Writing to {printable(str(self._logdir))}")
+        self._out(f"View with: tensorboard --logdir {self._quoted_logdir()}")
+        self._notifier.send(f"STATUS=Watching {what}")
+
+    def ready(self) -> None:
+        self._notifier.send("READY=1")
+        if self._detachment:
+            log = printable(str(message_log(self._logdir)))
+            self._out(f"Running in the background as PID {os.getpid()}; messages go to {log}")
+            self._out(f"Stop with: gpumond stop --logdir {self._quoted_logdir()}")
+            self._flush(5.0)
+            self._detachment.succeed()
+
+    def progress(self) -> None:
+        self._notifier.feed_watchdog()
+
+    def _quoted_logdir(self) -> str:
+        return printable(shlex.quote(str(self._logdir)))
+
+    def _flush(self, timeout_s: float) -> None:
+        self._out.flush(timeout_s)
+        self._err.flush(timeout_s)
+
+    def _write(self, descriptor: int, line: str) -> None:
+        """Not through sys.stdout, whose lock a blocked thread would hold against our exit."""
+        if self._detachment and self._detachment.succeeded:
+            self._detachment.log(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}")
+            return
+        data = f"{line}\n".encode(errors="replace")
+        while data:
+            data = data[os.write(descriptor, data) :]

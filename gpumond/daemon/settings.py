@@ -1,0 +1,150 @@
+"""The daemon's settings. A flag beats the environment, which beats the file."""
+
+import codecs
+import difflib
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gpumond.daemon import quantities
+from gpumond.daemon.selection import Selection, parse_selection
+from gpumond.logs.layout import DEFAULT_LOGDIR, resolve_logdir
+from gpumond.model.errors import SettingError
+from gpumond.model.text import printable
+
+SOURCES = ("auto", "nvml", "smi")
+
+
+@dataclass(frozen=True)
+class Settings:
+    logdir: Path | None
+    gpus: Selection = None
+    interval_s: float = 5.0
+    source: str = "auto"
+    gpm: bool = True
+    duration_s: float | None = None
+    console: bool = False
+    detach: bool = False
+    wait: bool = False
+    keep_s: float | None = None
+    max_bytes: int | None = None
+    share_jobs: bool = False
+
+
+def _parse_source(value: object) -> str:
+    source = str(value).strip().lower()
+    if source not in SOURCES:
+        raise ValueError(f"is not a source. Choose from {', '.join(SOURCES)}")
+    return source
+
+
+def _parse_logdir(value: object) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("is not a path")
+    return resolve_logdir(value)
+
+
+# The name that users know, the field that it sets, and its parser.
+_KEYS: Mapping[str, tuple[str, Callable[[object], Any]]] = {
+    "logdir": ("logdir", _parse_logdir),
+    "gpus": ("gpus", parse_selection),
+    "interval": ("interval_s", quantities.parse_interval),
+    "source": ("source", _parse_source),
+    "gpm": ("gpm", quantities.parse_switch),
+    "duration": ("duration_s", quantities.parse_duration),
+    "console": ("console", quantities.parse_switch),
+    "detach": ("detach", quantities.parse_switch),
+    "wait": ("wait", quantities.parse_switch),
+    "keep": ("keep_s", quantities.parse_age),
+    "max_size": ("max_bytes", quantities.parse_size),
+    "share_jobs": ("share_jobs", quantities.parse_switch),
+}
+
+
+@dataclass(frozen=True)
+class Given:
+    """A setting as the user gave it, and how to refer to it in an error."""
+
+    key: str
+    value: object
+    label: str
+
+
+def settle(*layers: Iterator[Given]) -> Settings:
+    """Later layers win."""
+    fields: dict[str, Any] = {"logdir": resolve_logdir(DEFAULT_LOGDIR)}
+    for given in {given.key: given for layer in layers for given in layer}.values():
+        field, parse = _KEYS[given.key]
+        try:
+            fields[field] = parse(given.value)
+        except SettingError:
+            raise
+        except ValueError as error:
+            raise SettingError(f"{given.label} {given.value!r} {error}.") from None
+    return Settings(**fields)
+
+
+def load_settings(flags: Mapping[str, object], config: str | None = None) -> Settings:
+    """For the command line. Flags that were not given are None."""
+    config = config or os.environ.get("GPUMOND_CONFIG")
+    typed = (Given(k, v, "--" + k.replace("_", "-")) for k, v in flags.items() if v is not None)
+    return settle(from_file(config) if config else iter(()), from_environment(*_KEYS), typed)
+
+
+def load_logdir(flag: str | None, config: str | None = None) -> Path:
+    logdir = load_settings({"logdir": flag}, config).logdir
+    assert logdir
+    return logdir
+
+
+def from_environment(*keys: str) -> Iterator[Given]:
+    for key in keys:
+        name = "GPUMOND_" + key.upper()
+        if value := os.environ.get(name):
+            yield Given(key, value, name)
+
+
+def from_file(config: str) -> Iterator[Given]:
+    path = Path(os.path.expanduser(config))
+    seen = set()
+    for written, value in _read_toml(path).items():
+        key = written.lower().replace("-", "_")
+        if key not in _KEYS:
+            raise SettingError(f"{path}: {_not_a_setting(written, value)}")
+        if key in seen:
+            raise SettingError(f"{path}: {key} is set twice. Remove one.")
+        seen.add(key)
+        if key == "logdir" and isinstance(value, str) and value.strip():
+            value = os.path.join(path.parent, os.path.expanduser(value))
+        yield Given(key, value, f"{path}: {written} =")
+
+
+def _not_a_setting(key: str, value: object) -> str:
+    if isinstance(value, dict):
+        return f"[{printable(key)}] is not a section of ours. Settings go at the top level."
+    nearest = difflib.get_close_matches(key.lower(), _KEYS, n=1, cutoff=0.5)
+    advice = f"Did you mean {nearest[0]!r}?" if nearest else f"There are: {', '.join(_KEYS)}."
+    return f"there is no setting {key!r}. {advice}"
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    try:
+        data = path.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # from PowerShell
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except OSError as error:
+        raise SettingError(f"Cannot read {path}: {error.strerror}. Change --config.") from None
+    except UnicodeDecodeError:
+        raise SettingError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        hint = 'Text needs quotes, as in keep = "90d"'
+        raise SettingError(f"{path} is not valid TOML: {error}. {hint}.") from None

@@ -1,0 +1,196 @@
+"""Keeps the best source that works running, on a thread of its own."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from gpumond.daemon.selection import select
+from gpumond.daemon.settings import Settings
+from gpumond.model.errors import DriverError, NoDriverError
+from gpumond.model.faults import Faults
+from gpumond.model.samples import SOURCE_TITLES, Gpu
+from gpumond.sources.children import Children
+from gpumond.sources.nvml.source import NvmlSource
+from gpumond.sources.schedule import Backoff, Schedule, now
+from gpumond.sources.smi.source import SmiSource
+from gpumond.sources.source import Ended, Inventory, Options, Reading, Source, Xid
+
+OPENERS: dict[str, Callable[[Children, Options], Source]] = {"nvml": NvmlSource, "smi": SmiSource}
+
+_SETTLED_S = 60.0  # a source that has worked for this long has its failures forgiven
+_HANDOVER_S = 0.25
+
+
+@dataclass(frozen=True)
+class Connected:
+    """Readings now come from `source`. The GPUs keep the indices that they had at first."""
+
+    source: str
+    gpus: tuple[Gpu, ...]
+    schedule: Schedule
+
+
+Message = Connected | Reading | Xid | Exception
+
+
+class Supervisor:
+    def __init__(
+        self,
+        settings: Settings,
+        children: Children,
+        faults: Faults,
+        post: Callable[[Message], None],
+    ) -> None:
+        self._settings = settings
+        self._options = Options(settings.interval_s, settings.gpm)
+        self._children = children
+        self._faults = faults
+        self._post = post
+        self._kinds = [kind for kind in OPENERS if settings.source in ("auto", kind)]
+        self._source: Source | None = None
+        self._connection: Connected | None = None
+        self._connected_s = now()
+        self._ended = False
+        self._early_deaths = 0
+        self._causes: dict[str, str] = {}
+        self._down: set[int] = set()
+        self._closing = False
+        self._changed = threading.Condition()
+        threading.Thread(target=self._run, name="gpumond-supervisor", daemon=True).start()
+
+    @property
+    def slowness_s(self) -> float:
+        return self._source.slowness_s if self._source else 0.0
+
+    def note_health(self, index: int, up: bool) -> None:
+        if up == (index in self._down):
+            with self._changed:
+                self._down ^= {index}
+                self._changed.notify()
+
+    def close(self, timeout_s: float) -> None:
+        """Has the source deliver the part of an interval that has passed, then ends it."""
+        self._faults = Faults(lambda message: None)  # its end is no fault
+        if source := self._source:
+            source.finish(timeout_s)
+            source.close()
+        with self._changed:
+            self._closing = True
+            self._changed.notify()
+
+    def _in_trouble(self) -> bool:
+        return self._source is None or self._ended or bool(self._down)
+
+    def _run(self) -> None:
+        try:
+            self._supervise()
+        except Exception as error:  # noqa: BLE001 - raised again on the daemon's own thread
+            self._post(error)
+
+    def _supervise(self) -> None:
+        repairs, upgrades = Backoff(0.5, 60.0), Backoff(2.0, 300.0)
+        while not self._closing:
+            if self._in_trouble():
+                self._seek_successor()
+                self._wait(repairs.next_wait_s(), lambda: False)
+            elif self._source and self._source.name != self._kinds[0]:
+                if not self._wait(upgrades.next_wait_s(), self._in_trouble):
+                    self._seek_successor()
+                    if now() - self._connected_s > _SETTLED_S:
+                        repairs.reset()
+            elif not self._wait(_SETTLED_S, self._in_trouble):
+                repairs.reset()
+                upgrades.reset()
+
+    def _wait(self, timeout_s: float, until: Callable[[], bool]) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: self._closing or until(), timeout_s)
+
+    def _seek_successor(self) -> None:
+        """The present source stays until a better one has opened: no new session may be had."""
+        last = self._source.name if self._source else None
+        present = None if self._ended else last
+        shunned = last if self._ended and self._early_deaths >= 2 else None
+        for kind in sorted(self._kinds, key=lambda kind: kind == shunned):
+            if kind == present and not self._in_trouble():
+                return
+            try:
+                candidate = OPENERS[kind](self._children, self._options)
+            except DriverError as error:
+                self._causes[kind] = str(error)
+                continue
+            if self._is_better(candidate):
+                self._hand_over(candidate)
+                return
+            candidate.close()
+            if kind == present:
+                return
+        if self._connection is None:
+            self._post(NoDriverError(dict(self._causes)))
+
+    def _is_better(self, candidate: Source) -> bool:
+        if self._connection is None or self._source is None:
+            return True
+        gpus = _recognise(self._connection.gpus, candidate.inventory)
+        offered = sum(gpu.uuid in candidate.inventory.answering for gpu in gpus)
+        working = 0 if self._ended else len(gpus) - len(self._down)
+        preferred = self._kinds.index(candidate.name) < self._kinds.index(self._source.name)
+        return offered > working or (offered == working > 0 and preferred)
+
+    def _hand_over(self, source: Source) -> None:
+        if self._connection is None:
+            gpus = select(self._settings.gpus, source.inventory.gpus)
+            schedule = Schedule.starting_now(self._settings.interval_s)
+        else:
+            gpus = _recognise(self._connection.gpus, source.inventory)
+            schedule = self._connection.schedule
+            # An interval that is about to end can be finished only by the old source.
+            left_s = schedule.due(schedule.last_tick(now()) + 1) - now()
+            if left_s < _HANDOVER_S:
+                self._wait(left_s + min(0.05, schedule.interval_s / 2), lambda: False)
+        if self._source:
+            self._source.close()
+        with self._changed:
+            self._source, self._ended, self._connected_s = source, False, now()
+            self._down = {gpu.index for gpu in gpus if gpu.uuid not in source.inventory.answering}
+        self._connection = Connected(source.name, gpus, schedule)
+        self._say_which(source.name)
+        self._post(self._connection)
+        source.watch(gpus, schedule, self._deliver)
+
+    def _say_which(self, kind: str) -> None:
+        title, best = SOURCE_TITLES[kind], self._kinds[0]
+        if kind == best:
+            self._faults.clear("fallback", f"{title} works again, and is back in use.")
+        else:
+            cause = self._causes.get(best, "it gives less")
+            message = f"{SOURCE_TITLES[best]} cannot be used ({cause}); using {title} instead."
+            self._faults.begin("fallback", message)
+
+    def _deliver(self, message: Reading | Xid | Ended) -> None:
+        assert self._source
+        kind = self._source.name
+        if not isinstance(message, Ended):
+            self._faults.clear("ended", f"Sampling again, through {SOURCE_TITLES[kind]}.")
+            self._post(message)
+            return
+        self._faults.begin("ended", f"Lost {SOURCE_TITLES[kind]}: {message.cause}. Reopening.")
+        with self._changed:
+            early = now() - self._connected_s < _SETTLED_S
+            self._early_deaths = self._early_deaths + 1 if early else 0
+            self._causes[kind], self._ended = message.cause, True
+            self._changed.notify()
+
+
+def _recognise(watched: Sequence[Gpu], inventory: Inventory) -> tuple[Gpu, ...]:
+    """The watched GPUs as a new source knows them, under their old indices."""
+    by_uuid = {gpu.uuid: gpu for gpu in inventory.gpus if gpu.uuid}
+    known = {gpu.uuid for gpu in watched}
+    newcomers = {gpu.index: gpu for uuid, gpu in by_uuid.items() if uuid not in known}
+    return tuple(
+        dataclasses.replace(by_uuid.get(gpu.uuid, gpu), index=gpu.index)
+        if gpu.uuid
+        else newcomers.get(gpu.index, gpu)
+        for gpu in watched
+    )

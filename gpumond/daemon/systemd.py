@@ -1,0 +1,34 @@
+"""Telling systemd how the service is getting on: the sd_notify protocol."""
+
+import contextlib
+import os
+import socket
+from collections.abc import MutableMapping
+
+from gpumond.sources.schedule import Pace
+
+
+class Notifier:
+    """Does nothing unless systemd has asked, through the environment."""
+
+    def __init__(self, environment: MutableMapping[str, str] = os.environ) -> None:
+        # Taken out of the environment, so that no child speaks in our name.
+        address = environment.pop("NOTIFY_SOCKET", "")
+        watchdog_us = environment.pop("WATCHDOG_USEC", "")
+        watched_pid = environment.pop("WATCHDOG_PID", str(os.getpid()))
+        self._address = "\0" + address[1:] if address.startswith("@") else address
+        watched = watchdog_us.isdecimal() and watched_pid == str(os.getpid())
+        self._feeding = Pace(int(watchdog_us) / 4e6) if watched else None
+
+    def send(self, *assignments: str) -> None:
+        if self._address:
+            with (
+                contextlib.suppress(OSError),
+                socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as s,
+            ):
+                s.setblocking(False)
+                s.sendto("\n".join(assignments).encode(errors="replace"), self._address)
+
+    def feed_watchdog(self) -> None:
+        if self._feeding and self._feeding.is_due():
+            self.send("WATCHDOG=1")

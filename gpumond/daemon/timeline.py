@@ -1,0 +1,101 @@
+"""Gives every GPU at most one sample for each interval, whether or not its source delivers."""
+
+import math
+from collections.abc import Callable, Mapping
+
+from gpumond.daemon.supervisor import Connected
+from gpumond.daemon.tracker import Tracker
+from gpumond.model.faults import Faults
+from gpumond.model.samples import Sample
+from gpumond.sources.host import HostReader
+from gpumond.sources.owners import Owners
+from gpumond.sources.schedule import POLL_S, SLOW_S, Pace, now
+from gpumond.sources.source import Reading, Xid
+
+
+class Timeline:
+    def __init__(
+        self,
+        connection: Connected,
+        *,
+        first_step: int,
+        previous_uuids: Mapping[int, str],
+        host: HostReader,
+        faults: Faults,
+        wall_clock: Callable[[], float],
+        emit: Callable[[Sample], None],
+        on_complete: Callable[[], None],
+    ) -> None:
+        self.source = connection.source
+        self.next_check_s = -math.inf
+        self._schedule = connection.schedule
+        self._first_step = first_step
+        self._host = host
+        self._wall_clock = wall_clock
+        self._emit = emit
+        self._on_complete = on_complete
+        owner_of = Owners().of
+        self._trackers = {
+            gpu.index: Tracker(gpu, faults, owner_of, previous_uuids.get(gpu.index))
+            for gpu in connection.gpus
+        }
+        self._ticks = dict.fromkeys(self._trackers, -1)
+        self._complete_tick = -1  # the latest interval for which every GPU has had its sample
+        self._behind = set(self._trackers)  # those with nothing later than that
+        self._excused_tick = -1
+        self._host_pace = Pace(SLOW_S)
+        self._sampling_s: float | None = None
+
+    def reconnect(self, connection: Connected) -> None:
+        self.source = connection.source
+        for gpu in connection.gpus:
+            self._trackers[gpu.index].gpu = gpu
+
+    def add_xid(self, xid: Xid) -> None:
+        self._trackers[xid.index].note_xid(xid.code, self._wall_clock())
+
+    def add_reading(self, reading: Reading) -> None:
+        index, tick = reading.index, reading.tick
+        if tick <= self._ticks[index]:
+            return  # too late: that interval has been written off
+        self._ticks[index] = tick
+        step = self._first_step + tick
+        wall_time = self._wall_clock() - max(now() - self._schedule.due(tick), 0)
+        self._emit(self._trackers[index].sample(reading, step, wall_time, self.source))
+        if reading.sampling_s is not None:
+            self._sampling_s = max(self._sampling_s or 0, reading.sampling_s)
+        self._behind.discard(index)
+        if not self._behind:
+            self._complete(wall_time)
+
+    def mark_silent_gpus(self, slowness_s: float) -> None:
+        """Write off the latest overdue interval of each GPU. Those before it stay empty."""
+        schedule = self._schedule
+        patience_s = max(schedule.grace_s, slowness_s)
+        overdue = schedule.last_tick(now() - patience_s)
+        if overdue > self._excused_tick:
+            cause = {"GPU": "the driver does not answer for it"}
+            for index in self._trackers:
+                self.add_reading(Reading(index, overdue, schedule.interval_s, failing=cause))
+        self.next_check_s = schedule.due(max(overdue, self._complete_tick) + 1) + patience_s
+
+    def excuse_the_past(self) -> None:
+        """We were not running, perhaps with the whole machine asleep: no GPU is to blame."""
+        self._excused_tick = self._schedule.last_tick(now() + POLL_S)  # sources need a moment
+
+    def close(self) -> None:
+        for index, tracker in self._trackers.items():
+            if tracker.holds_xids:
+                step = self._first_step + self._ticks[index] + 1
+                self._emit(tracker.last_words(step, self._wall_clock(), self.source))
+
+    def _complete(self, wall_time: float) -> None:
+        self._complete_tick = min(self._ticks.values())
+        self._behind = {i for i, tick in self._ticks.items() if tick == self._complete_tick}
+        if self._host_pace.is_due():
+            span_s, values = self._host.read()
+            if self._sampling_s is not None:
+                values["daemon/sampling_ms"], self._sampling_s = 1000 * self._sampling_s, None
+            step = self._first_step + self._complete_tick
+            self._emit(Sample(None, step, wall_time, span_s, "psutil", values))
+        self._on_complete()

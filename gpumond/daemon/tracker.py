@@ -1,0 +1,130 @@
+"""One GPU's history: turns its Readings into Samples, and notices what has changed."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+from gpumond.daemon.occupants import Occupants, process_values
+from gpumond.model.faults import Faults
+from gpumond.model.samples import Gpu, Incident, Owner, Sample
+from gpumond.model.xid import explain_xid
+from gpumond.sources.source import Reading
+
+# A tag, the incident that its rise is, and what to say of the new value.
+_ALARMING = {
+    "ecc/uncorrected_errors": (
+        "ecc",
+        "has had {:.0f} uncorrectable memory errors since the driver loaded. Reset it.",
+    ),
+    "ecc/remap_pending": ("remap_pending", "needs a reset to replace a bad memory row."),
+    "ecc/remap_failed": ("remap_failed", "could not replace a bad memory row. Have it checked."),
+}
+
+
+class Tracker:
+    def __init__(
+        self, gpu: Gpu, faults: Faults, owner_of: Callable[[int], Owner], previous_uuid: str | None
+    ) -> None:
+        self.gpu = gpu
+        self._faults = faults
+        self._occupants = Occupants(owner_of)
+        self._previous_uuid = previous_uuid
+        self._up = True
+        self._failing: Mapping[str, str] = {}
+        self._levels = dict.fromkeys(_ALARMING, 0.0)
+        self._xids: dict[int, Incident] = {}
+
+    @property
+    def holds_xids(self) -> bool:
+        return bool(self._xids)
+
+    def note_xid(self, code: int, wall_time: float) -> None:
+        """Repeats within an interval, of which there may be thousands, are one incident."""
+        if first := self._xids.get(code):
+            self._xids[code] = dataclasses.replace(first, count=first.count + 1)
+        else:
+            incident = self._announce("xid", wall_time, f"reports {explain_xid(code)}")
+            self._xids[code] = dataclasses.replace(incident, code=code)
+
+    def sample(self, reading: Reading, step: int, wall_time: float, source: str) -> Sample:
+        up = bool(reading.values)
+        values = {**reading.values, "health/up": float(up)}
+        incidents = [*self._card_change(wall_time), *self._health_change(reading, wall_time)]
+        if up:
+            self._say_failures(reading.failing)
+            incidents += self._alarms(reading.values, wall_time)
+        incidents += self._take_xids(values)
+        processes, started, exited = self._occupants.update(reading)
+        if processes is not None:
+            values.update(process_values(processes))
+        return Sample(
+            self.gpu,
+            step,
+            wall_time,
+            reading.span_s,
+            source,
+            values,
+            reading.methods,
+            {**reading.unsupported, **reading.failing},
+            processes,
+            started,
+            exited,
+            tuple(incidents),
+        )
+
+    def last_words(self, step: int, wall_time: float, source: str) -> Sample:
+        """A sample for the Xids that no reading came to carry."""
+        values: dict[str, float] = {}
+        incidents = tuple(self._take_xids(values))
+        return Sample(self.gpu, step, wall_time, 0.0, source, values, incidents=incidents)
+
+    def _take_xids(self, values: dict[str, float]) -> list[Incident]:
+        xids, self._xids = list(self._xids.values()), {}
+        if xids:
+            values["health/xid"] = sum(xid.count for xid in xids)
+        return xids
+
+    def _card_change(self, wall_time: float) -> list[Incident]:
+        before, uuid = self._previous_uuid, self.gpu.uuid
+        if uuid is None or before in (None, uuid):
+            return []
+        self._previous_uuid = uuid
+        story = f"is now the card {uuid}. Earlier points of gpu_{self.gpu.index} are of {before}."
+        return [self._announce("gpu_changed", wall_time, story)]
+
+    def _health_change(self, reading: Reading, wall_time: float) -> list[Incident]:
+        was_up, self._up = self._up, bool(reading.values)
+        if self._up == was_up:
+            return []
+        key = (self.gpu.index, "down")
+        if self._up:
+            incident = self._incident("gpu_up", wall_time, "answers again.")
+            self._faults.clear(key, incident.message)
+        else:
+            cause = next(iter(reading.failing.values()), "it gives no figures")
+            incident = self._incident("gpu_down", wall_time, f"is down: {cause}.")
+            self._faults.begin(key, incident.message)
+        return [incident]
+
+    def _say_failures(self, failing: Mapping[str, str]) -> None:
+        index = self.gpu.index
+        for name in self._failing.keys() - failing.keys():
+            self._faults.clear((index, name), f"GPU {index}: {name} can be read again.")
+        for name, cause in failing.items():
+            self._faults.begin((index, name), f"GPU {index}: cannot read {name}: {cause}.")
+        self._failing = failing
+
+    def _alarms(self, values: Mapping[str, float], wall_time: float) -> list[Incident]:
+        incidents = []
+        for tag, (kind, story) in _ALARMING.items():
+            before, self._levels[tag] = self._levels[tag], values.get(tag, self._levels[tag])
+            if self._levels[tag] > before:
+                incidents.append(self._announce(kind, wall_time, story.format(values[tag])))
+        return incidents
+
+    def _incident(self, kind: str, wall_time: float, story: str) -> Incident:
+        return Incident(kind, self.gpu.index, wall_time, f"GPU {self.gpu.index} {story}")
+
+    def _announce(self, kind: str, wall_time: float, story: str) -> Incident:
+        incident = self._incident(kind, wall_time, story)
+        self._faults.say(incident.message)
+        return incident

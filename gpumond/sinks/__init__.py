@@ -1,0 +1,1 @@
+"""The outputs of the daemon. Each takes Samples through the Sink protocol."""

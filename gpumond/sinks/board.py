@@ -1,0 +1,75 @@
+"""The latest of everything, for `gpumond status`."""
+
+import dataclasses
+import threading
+from collections import deque
+
+from gpumond.model.samples import PROCESS_UTILIZATION, Incident, Process, Sample
+from gpumond.model.status import GpuStatus
+
+_HISTORY_TAGS = ("utilization", "memory_used")
+_HISTORY_LENGTH = 30
+_INCIDENTS_KEPT = 20
+
+
+class _Row:
+    def __init__(self, sample: Sample) -> None:
+        self.sample = sample
+        self.values: dict[str, float] = {}
+        self.processes: tuple[Process, ...] | None = None
+        self.history = {tag: deque[float | None](maxlen=_HISTORY_LENGTH) for tag in _HISTORY_TAGS}
+
+    def update(self, sample: Sample) -> None:
+        """What is read only every few intervals stays, for as long as it is still being read."""
+        self.sample = sample
+        self.values = {tag: v for tag, v in self.values.items() if tag in sample.methods}
+        self.values.update(sample.values)
+        if sample.processes is not None:
+            self.processes = tuple(self._with_utilization(p, sample) for p in sample.processes)
+        elif not sample.up or "processes" in sample.unavailable:
+            self.processes = None
+        for tag, history in self.history.items():
+            history.append(round(sample.values[tag]) if tag in sample.values else None)
+
+    def _with_utilization(self, process: Process, sample: Sample) -> Process:
+        if process.utilization is not None or PROCESS_UTILIZATION not in sample.methods:
+            return process
+        last = next((p.utilization for p in self.processes or () if p.pid == process.pid), None)
+        return dataclasses.replace(process, utilization=last)
+
+    def status(self) -> GpuStatus:
+        sample = self.sample
+        assert sample.gpu
+        history = {tag: list(values) for tag, values in self.history.items()}
+        return GpuStatus(
+            sample.gpu,
+            sample.wall_time,
+            self.values,
+            sample.methods,
+            sample.unavailable,
+            self.processes,
+            history,
+        )
+
+
+class Board:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._rows: dict[int, _Row] = {}
+        self._incidents: deque[Incident] = deque(maxlen=_INCIDENTS_KEPT)
+
+    def write(self, sample: Sample) -> None:
+        if sample.gpu is None:
+            return
+        with self._lock:
+            if sample.gpu.index not in self._rows:
+                self._rows[sample.gpu.index] = _Row(sample)
+            self._rows[sample.gpu.index].update(sample)
+            self._incidents.extend(sample.incidents)
+
+    def close(self, timeout_s: float) -> None:
+        """It holds nothing that has to be passed on."""
+
+    def read(self) -> tuple[list[GpuStatus], list[Incident]]:
+        with self._lock:
+            return [row.status() for _, row in sorted(self._rows.items())], list(self._incidents)

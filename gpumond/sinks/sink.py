@@ -1,0 +1,13 @@
+"""What an output is."""
+
+from typing import Protocol
+
+from gpumond.model.samples import Sample
+
+
+class Sink(Protocol):
+    def write(self, sample: Sample) -> None:
+        """Take a sample without waiting: whatever can block belongs behind a bounded queue."""
+
+    def close(self, timeout_s: float) -> None:
+        """Pass on what is held, if that can be done in time."""

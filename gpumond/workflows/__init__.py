@@ -1,0 +1,1 @@
+"""What combines the parts: the demo, the doctor and the status."""

@@ -1,0 +1,90 @@
+"""A first look: real GPUs under a short training run, or else a replay; then TensorBoard."""
+
+import importlib.util
+import os
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from gpumond.daemon.monitor import BackgroundDaemon
+from gpumond.daemon.settings import Settings
+from gpumond.daemon.tracker import Tracker
+from gpumond.logs.directories import check_writable
+from gpumond.logs.samples import next_step
+from gpumond.logs.spool import Spool
+from gpumond.model.catalogue import describe
+from gpumond.model.errors import GpumondError, NoDriverError
+from gpumond.model.faults import Faults, Say
+from gpumond.model.samples import Owner
+from gpumond.model.text import printable
+from gpumond.sinks.console import ConsoleSink
+from gpumond.sinks.printer import Printer
+from gpumond.sinks.tensorboard import TensorBoardSink
+from gpumond.sources import replay
+from gpumond.workflows.viewer import serve_tensorboard
+
+_WATCH_S = 5.0
+_REPLAY_PRINTS_EVERY = 5
+_CLOSE_TIMEOUT_S = 10.0
+
+
+def run_demo(logdir: Path, *, serve: bool, port: int | None, say: Say) -> None:
+    try:
+        _monitor(logdir, say)
+    except NoDriverError as error:
+        say(f"No NVIDIA GPU can be read. {error.why}")
+        _replay(logdir / "replay", say)  # apart, so that it never mixes with a real GPU's history
+    if serve:
+        serve_tensorboard(logdir, port, say)
+    else:
+        say(f"View with: tensorboard --logdir {printable(shlex.quote(str(logdir)))}")
+
+
+def _monitor(logdir: Path, say: Say) -> None:
+    printer = Printer(say)
+    daemon = BackgroundDaemon(Settings(logdir, interval_s=1.0), printer, [ConsoleSink(printer)])
+    try:
+        names = ", ".join(sorted({gpu.gpu.name or "a GPU" for gpu in daemon.status().gpus}))
+        printer(printable(f"Monitoring {names} into {logdir}"))
+        if importlib.util.find_spec("torch"):
+            printer("Training a small network, timed by gpumond.client:")
+            _train(logdir)
+        else:
+            printer(
+                f"torch is not installed, so there is no training. Watching for {_WATCH_S:g} s."
+            )
+            time.sleep(_WATCH_S)
+    finally:
+        daemon.stop()
+
+
+def _train(logdir: Path) -> None:
+    command = [sys.executable, "-m", "gpumond.workflows.demo_training"]
+    code = subprocess.call(command, env={**os.environ, "GPUMOND_LOGDIR": str(logdir)})
+    if code:
+        raise GpumondError(f"The demo's training exited with status {code}. See `gpumond doctor`.")
+
+
+def _replay(logdir: Path, say: Say) -> None:
+    check_writable(logdir)
+    readings = list(replay.replay())
+    length_s = len(readings) * replay.INTERVAL_S
+    say(f"REPLAY: this is a recording of an H200, {length_s:g} s long, and not this machine.")
+    began = time.time() - length_s
+    first_step = next_step(logdir, began, replay.INTERVAL_S)
+    tracker = Tracker(replay.GPU, Faults(say), lambda pid: Owner(), previous_uuid=None)
+    spool = Spool(logdir, capacity=len(readings), say=say, describe=describe)
+    logs, console = TensorBoardSink(spool, replay.INTERVAL_S), ConsoleSink(Printer(say))
+    for reading in readings:
+        wall_time = began + (reading.tick + 1) * replay.INTERVAL_S
+        sample = tracker.sample(reading, first_step + reading.tick, wall_time, "replay")
+        logs.write(sample)
+        if reading.tick % _REPLAY_PRINTS_EVERY == 0:
+            console.write(sample)
+    console.close(_CLOSE_TIMEOUT_S)
+    logs.close(_CLOSE_TIMEOUT_S)
+    if spool.dropped:
+        raise GpumondError(f"The replay could not be written to {logdir}.")
+    say(f"Wrote the replay to {printable(str(logdir))}")

@@ -1,0 +1,47 @@
+"""The demo's workload: a small network whose data loader turns slow halfway through.
+
+It runs as a process of its own, so that the monitor never imports torch.
+"""
+
+import time
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from gpumond.client import timer
+
+_SLOW_LOADER_S = 0.03
+
+
+def batches(device: str, shape: tuple[int, int], length_s: float) -> Iterator[torch.Tensor]:
+    began_s = time.monotonic()
+    while (elapsed_s := time.monotonic() - began_s) < length_s:
+        if elapsed_s > length_s / 2:
+            time.sleep(_SLOW_LOADER_S)
+        yield torch.randn(shape, device=device)
+
+
+def train(device: str, batch_size: int, width: int, length_s: float) -> None:
+    blocks = (nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(6))
+    model = nn.Sequential(*blocks).to(device)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for batch in timer.steps(batches(device, (batch_size, width), length_s)):
+        with timer("forward"):
+            loss = nn.functional.mse_loss(model(batch), batch)
+        with timer("backward"):
+            loss.backward()  # type: ignore[no-untyped-call]
+        with timer("optimizer"):
+            optimizer.step()
+            optimizer.zero_grad()
+        timer.count(samples=len(batch))
+    timer.print_report()
+
+
+if __name__ == "__main__":
+    if torch.cuda.is_available():
+        torch.set_float32_matmul_precision("high")
+        train("cuda", batch_size=16384, width=2048, length_s=20.0)
+    else:
+        print("This torch has no CUDA, so it trains on the CPU.")
+        train("cpu", batch_size=64, width=128, length_s=3.0)

@@ -1,0 +1,183 @@
+"""What works on this machine, what does not, why, and the fix."""
+
+import dataclasses
+import importlib.metadata
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+
+from gpumond.daemon.monitor import BackgroundDaemon
+from gpumond.daemon.settings import Settings
+from gpumond.daemon.state import read_live_status
+from gpumond.logs.directories import check_writable
+from gpumond.model.errors import GpumondError, NoDriverError
+from gpumond.model.samples import PROCESS_UTILIZATION, SOURCE_TITLES, tags_by_method
+from gpumond.model.status import GpuStatus, Status
+from gpumond.sources.owners import Owners
+
+_PROBE_TIMEOUT_S = 90.0
+_LOW_DISK_BYTES = 10**9
+
+# Words in the cause of a source's failure, and the fix.
+_FIXES = {
+    "version": "Reboot, or reload the driver: its library was upgraded while it ran.",
+    "not loaded": "Load the driver (sudo modprobe nvidia). At boot, use `gpumond start --wait`.",
+    "permission": "Give this user access to /dev/nvidia*, often through the group `video`.",
+    "pynvml": "Reinstall the binding: pip uninstall pynvml nvidia-ml-py3; pip install nvidia-ml-py",
+    "librar": "Install the NVIDIA driver. In a container, start it with --gpus all.",
+    "path": "Put nvidia-smi, which comes with the driver, on PATH.",
+}
+_SEE_THE_KERNEL = "Look for NVRM lines in the kernel log (sudo dmesg)."
+_TORCH_PROBE = "import torch; print(torch.__version__, torch.cuda.device_count())"
+
+
+class Verdict(Enum):
+    WORKS = "ok"
+    LIMITED = "limited"
+    BROKEN = "broken"
+
+
+@dataclass(frozen=True)
+class Check:
+    verdict: Verdict
+    subject: str
+    finding: str
+    fix: str | None = None
+    details: Sequence[str] = ()
+
+
+def examine(settings: Settings) -> list[Check]:
+    assert settings.logdir
+    with ThreadPoolExecutor() as pool:
+        trials = {kind: pool.submit(_try_source, settings, kind) for kind in ("nvml", "smi")}
+        viewer, torch = pool.submit(_check_viewer), pool.submit(_check_torch)
+    return [
+        *_check_sources({kind: trial.result() for kind, trial in trials.items()}),
+        *_check_binding(),
+        _check_owners(),
+        _check_logdir(settings.logdir),
+        viewer.result(),
+        torch.result(),
+    ]
+
+
+def _try_source(settings: Settings, kind: str) -> Status | str:
+    """A real sample, or why there is none."""
+    trial = Settings(logdir=None, interval_s=settings.interval_s, source=kind, gpm=settings.gpm)
+    try:
+        daemon = BackgroundDaemon(trial, say=lambda message: None)
+    except NoDriverError as error:
+        return error.causes[kind]
+    status = daemon.status()
+    daemon.stop()
+    return status
+
+
+def _check_sources(trials: dict[str, Status | str]) -> Iterator[Check]:
+    working = [trial for trial in trials.values() if isinstance(trial, Status)]
+    for kind, trial in trials.items():
+        title = SOURCE_TITLES[kind]
+        if isinstance(trial, Status):
+            role = "is used" if trial is working[0] else "stands by"
+            yield Check(Verdict.WORKS, title, f"works, and {role}")
+        else:
+            fix = next((f for words, f in _FIXES.items() if words in trial.lower()), None)
+            verdict = Verdict.LIMITED if working else Verdict.BROKEN
+            yield Check(verdict, title, trial, fix or _SEE_THE_KERNEL)
+    first_with: dict[Sequence[str], str] = {}
+    for check in (_check_gpu(gpu, status) for status in working[:1] for gpu in status.gpus):
+        first = first_with.setdefault(tuple(check.details), check.subject)
+        repeats = check.details and first != check.subject
+        yield dataclasses.replace(check, details=[f"Measured as {first} is"]) if repeats else check
+
+
+def _check_gpu(gpu: GpuStatus, status: Status) -> Check:
+    subject = f"GPU {gpu.gpu.index}"
+    if not gpu.up:
+        cause = next(iter(gpu.unavailable.values()), "it gives no figures")
+        return Check(Verdict.BROKEN, subject, f"is down: {cause}", _SEE_THE_KERNEL)
+    methods = {tag: how for tag, how in gpu.methods.items() if tag != PROCESS_UTILIZATION}
+    details = [f"By {method}: {tags}" for method, tags in tags_by_method(methods).items()]
+    details += [f"Missing ({why}): {what}" for why, what in tags_by_method(gpu.unavailable).items()]
+    card = f"{gpu.gpu.name or 'unnamed'}, driver {gpu.gpu.driver or 'unknown'}"
+    check = Check(Verdict.WORKS, subject, card, details=details)
+    if incidents := [i.message for i in status.incidents if i.gpu_index == gpu.gpu.index]:
+        return dataclasses.replace(check, verdict=Verdict.BROKEN, fix=" ".join(incidents))
+    if gpu.gpu.mig and "utilization" not in gpu.values:
+        fix = "None: in MIG mode the driver has no utilization for the whole card."
+    elif "utilization/sm" not in gpu.values:
+        fix = "SM and tensor activity need GPM: Hopper or later, NVML, and no --no-gpm."
+    else:
+        return check
+    return dataclasses.replace(check, verdict=Verdict.LIMITED, fix=fix)
+
+
+def _check_binding() -> Iterator[Check]:
+    suppliers = set(importlib.metadata.packages_distributions().get("pynvml", ()))
+    if len(suppliers) > 1:
+        finding = f"{' and '.join(sorted(suppliers))} both supply the module pynvml"
+        yield Check(Verdict.LIMITED, "NVML binding", finding, _FIXES["pynvml"])
+
+
+def _check_owners() -> Check:
+    if Owners().sees_host_pids:
+        return Check(Verdict.WORKS, "Process owners", "can be looked up")
+    finding = "unknown, since this container's PIDs are not the host's"
+    return Check(Verdict.LIMITED, "Process owners", finding, "Start it with --pid host.")
+
+
+def _check_logdir(logdir: Path) -> Check:
+    subject = "Log directory"
+    if (status := read_live_status(logdir)) and status.daemon:
+        finding = f"daemon {status.daemon.pid} is writing to {logdir}"
+        verdict = Verdict.LIMITED if status.faults else Verdict.WORKS
+        return Check(verdict, subject, finding, details=status.faults)
+    try:
+        nearest = check_writable(logdir)
+    except GpumondError as error:
+        return Check(Verdict.BROKEN, subject, str(error))
+    free = shutil.disk_usage(nearest).free
+    finding = f"{logdir} can be written, with {free / 1e9:.1f} GB free"
+    if free < _LOW_DISK_BYTES:
+        return Check(Verdict.LIMITED, subject, finding, "Make room, or set --max-size.")
+    return Check(Verdict.WORKS, subject, finding)
+
+
+def _check_viewer() -> Check:
+    worked, said = _probe("import tensorboard.default, tensorboard; print(tensorboard.__version__)")
+    if worked:
+        return Check(Verdict.WORKS, "TensorBoard", f"version {said}")
+    fix = "pip install --upgrade tensorboard. Logging works without the viewer."
+    return Check(Verdict.LIMITED, "TensorBoard", f"the viewer does not start: {said}", fix)
+
+
+def _check_torch() -> Check:
+    worked, said = _probe(_TORCH_PROBE)
+    fix = "Install a CUDA build of torch. Without one, the timer records host time and RSS."
+    if not worked:
+        return Check(Verdict.LIMITED, "PyTorch", f"cannot be imported: {said}", fix)
+    version, _, devices = said.rpartition(" ")
+    if devices == "0":
+        return Check(Verdict.LIMITED, "PyTorch", f"version {version} sees no CUDA device", fix)
+    return Check(Verdict.WORKS, "PyTorch", f"version {version}, CUDA devices: {devices}")
+
+
+def _probe(code: str) -> tuple[bool, str]:
+    """Run `code` in another interpreter: whether it worked, and its last line."""
+    try:
+        done = subprocess.run(
+            [sys.executable, "-c", code],
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PROBE_TIMEOUT_S,
+        )
+    except subprocess.TimeoutExpired:
+        return False, f"no answer in {_PROBE_TIMEOUT_S:g} s"
+    lines = (done.stderr if done.returncode else done.stdout).strip().splitlines()
+    return done.returncode == 0, lines[-1] if lines else f"exit status {done.returncode}"

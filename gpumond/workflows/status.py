@@ -1,0 +1,60 @@
+"""Where `gpumond status` gets its figures."""
+
+from pathlib import Path
+
+from gpumond.daemon.monitor import BackgroundDaemon
+from gpumond.daemon.settings import Settings, from_environment, settle
+from gpumond.daemon.state import read_live_status
+from gpumond.logs.layout import DEFAULT_LOGDIR, host_name, resolve_logdir
+from gpumond.model.errors import GpumondError
+from gpumond.model.status import Status
+
+SERVICE_LOGDIR = Path("/var/lib/gpumond")
+
+
+class StatusFeed:
+    """Reads the daemon of `logdir`, or the system's, or else the GPUs themselves."""
+
+    def __init__(self, logdir: Path) -> None:
+        is_default = logdir == resolve_logdir(DEFAULT_LOGDIR)
+        self._logdirs = [logdir, SERVICE_LOGDIR] if is_default else [logdir]
+        self._direct: BackgroundDaemon | None = None
+
+    def read(self) -> Status:
+        status = next(filter(None, map(read_live_status, self._logdirs)), None)
+        if status is None:
+            return self._read_directly()
+        self._let_go()
+        return status
+
+    def free_gpus(self) -> list[str]:
+        """UUIDs, since CUDA may number the GPUs otherwise than nvidia-smi does.
+
+        A daemon may watch only some GPUs, and its figures may be an hour old, so it is asked
+        only about another host.
+        """
+        status = read_live_status(self._logdirs[0])
+        if status is None or status.host == host_name():
+            status = self._read_directly()
+        free = [gpu.gpu.uuid for gpu in status.gpus if gpu.free and gpu.gpu.uuid]
+        if not free:
+            raise GpumondError("No GPU is free.")
+        return free
+
+    def __enter__(self) -> "StatusFeed":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._let_go()
+
+    def _read_directly(self) -> Status:
+        if self._direct is None:
+            source = settle(from_environment("source")).source
+            settings = Settings(logdir=None, interval_s=1.0, source=source)
+            self._direct = BackgroundDaemon(settings, say=lambda message: None)
+        return self._direct.status()
+
+    def _let_go(self) -> None:
+        if self._direct:
+            self._direct.stop()
+            self._direct = None
