@@ -6,6 +6,9 @@ import subprocess
 
 import pytest
 
+from tests.standins.driver import Driver, build_library
+from tests.support.daemons import DaemonProcess
+
 
 @functools.cache
 def has_gpu():
@@ -28,3 +31,33 @@ def _isolated(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith("GPUMOND_")]:
         monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    return build_library(tmp_path_factory.mktemp("nvml"))
+
+
+@pytest.fixture
+def driver(nvml_library, tmp_path_factory, monkeypatch):
+    """Two stand-in GPUs, which every process that the test starts will see."""
+    driver = Driver(tmp_path_factory.mktemp("driver"), nvml_library)
+    for name, value in driver.environment.items():
+        monkeypatch.setenv(name, value)
+    return driver
+
+
+@pytest.fixture
+def start(tmp_path, tmp_path_factory):
+    """Starts `gpumond start`, by default into `runs/`, and ends it with the test."""
+    started = []
+
+    def start(*arguments, interval=0.25, logdir=tmp_path / "runs", **options):
+        transcript = tmp_path_factory.mktemp("daemon") / "transcript"
+        arguments = ("--interval", interval, *arguments)
+        started.append(DaemonProcess(logdir, transcript, arguments, **options))
+        return started[-1]
+
+    yield start
+    for daemon in started:
+        daemon.kill()

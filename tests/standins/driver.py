@@ -1,0 +1,126 @@
+"""A scriptable NVIDIA driver: a libnvidia-ml.so.1 and an nvidia-smi that show the same cards."""
+
+import ctypes
+import json
+import os
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from tests.standins.driver_state import Process, Rule, State, c_declarations, map_state
+
+HERE = Path(__file__).parent
+NOT_SUPPORTED, NOT_FOUND, NOT_LOADED, GPU_IS_LOST, VERSION_MISMATCH, UNKNOWN = 3, 6, 9, 15, 18, 999
+
+_TYPICAL_CARD = {
+    "name": b"NVIDIA Stand-in",
+    "duty": 1,
+    "period_s": 1,
+    "sm": 40,
+    "idle_watts": 100,
+    "busy_watts": 300,
+    "limit_watts": 700,
+    "energy_origin_j": 1e6,
+    "total_mib": 80_000,
+    "reserved_mib": 600,
+    "celsius": 61,
+    "memory_celsius": 66,
+    "fan": 35,
+    "sm_mhz": 1980,
+    "memory_mhz": 2619,
+    "encoder": 7,
+    "decoder": 9,
+    "pcie_generation": 5,
+    "pcie_lanes": 16,
+    "pcie_replays": 2,
+    "pcie_mib_per_s": 100,
+    "nvlink_mib_per_s": 1000,
+    "ecc_corrected": 3,
+    "has_gpm": 1,
+}
+
+
+def uuid_of(index):
+    return f"GPU-{index:02x}abcdef-1111-2222-3333-444444444444"
+
+
+def build_library(directory, *, old=False):
+    """Compile the library into `directory`, and return that."""
+    (directory / "state.h").write_text(c_declarations())
+    command = ["cc", "-shared", "-fPIC", "-O1", "-w", f"-I{directory}", HERE / "nvml.c", "-lm"]
+    flags = ["-DOLD_DRIVER"] if old else []
+    subprocess.run([*command, *flags, "-o", directory / "libnvidia-ml.so.1"], check=True)
+    return directory
+
+
+class Driver:
+    """GPU n starts at 50 + n % utilization, with 1000 + n MiB in use."""
+
+    def __init__(self, directory, library, gpus=2):
+        self._directory = directory
+        directory.mkdir(exist_ok=True)
+        (directory / "state").write_bytes(bytes(ctypes.sizeof(State)))
+        self.state = map_state(directory / "state")
+        self.state.origin_s = time.time() - 100
+        self.cards = self.state.cards
+        self.set_gpu_count(gpus)
+        self.script_smi()
+        command = shlex.join([sys.executable, "-S", str(HERE / "nvidia_smi.py")])
+        (directory / "nvidia-smi").write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        (directory / "nvidia-smi").chmod(0o755)
+        self.environment = {
+            "STANDIN_DRIVER": str(directory / "state"),
+            "LD_LIBRARY_PATH": str(library),
+            "PATH": f"{directory}{os.pathsep}{os.environ['PATH']}",
+        }
+
+    def set_gpu_count(self, count):
+        for index in range(count):
+            own = {"utilization": 50 + index % 50, "used_mib": 1000 + index}
+            self.set(index, **_TYPICAL_CARD, **own, uuid=uuid_of(index).encode())
+        self.state.gpu_count = count
+
+    def set(self, gpu, **values):
+        for name, value in values.items():
+            getattr(self.cards[gpu], name)  # a misspelt name must fail
+            setattr(self.cards[gpu], name, value)
+
+    def set_processes(self, gpu, *processes):
+        """Each is (pid, memory_mib, utilization), with 1 added for one that only draws."""
+        for slot, process in enumerate(processes):
+            self.cards[gpu].processes[slot] = Process(*process)
+        self.cards[gpu].process_count = len(processes)
+
+    def raise_xid(self, gpu, code):
+        card = self.cards[gpu]
+        card.xids[int(card.xid_count) % len(card.xids)] = code
+        card.xid_count += 1
+
+    def fail(self, fault, call="*", gpu=-1):
+        slot = next(i for i, rule in enumerate(self.state.rules) if not rule.fault)
+        self.state.rules[slot] = Rule(call.encode(), gpu, 0)
+        self.state.rules[slot].fault = fault  # last, so that nobody sees half a rule
+
+    def heal(self):
+        for rule in self.state.rules:
+            rule.fault = 0
+        self.script_smi()
+
+    def reload(self):
+        """Ends every open session, as unloading the kernel module does."""
+        self.state.generation += 1
+
+    def remove(self):
+        self.fail(NOT_LOADED)
+        self.script_smi(exit=[9, "NVIDIA-SMI has failed because it couldn't reach the driver."])
+
+    def script_smi(self, **rules):
+        draft = self._directory / "smi.new"
+        draft.write_text(json.dumps(rules))
+        draft.replace(self._directory / "smi.json")
+
+    def smi_calls(self):
+        path = self._directory / "smi.calls"
+        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []

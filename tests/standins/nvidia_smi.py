@@ -1,0 +1,153 @@
+"""A stand-in nvidia-smi. It answers from the stand-in driver's cards, and obeys `smi.json`:
+
+unknown     fields that it does not know
+cells       field to the text that replaces its cell
+delay_s     a wait before each answer
+exit        [status, text]: print that and exit
+code        the exit status after a normal answer
+noise       lines to print among the rows
+lost        GPUs that it cannot reach; with `lost_fails_all`, they fail any call that includes them
+mode        "hang", "rubbish" (lines without end), "one line" (without end) or "cut" (mid-row)
+newline     how lines end
+"""
+
+import itertools
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from driver_state import map_state
+
+STATE_PATH = Path(os.environ["STANDIN_DRIVER"])
+STATE = map_state(STATE_PATH)
+
+
+def script():
+    return json.loads(STATE_PATH.with_name("smi.json").read_text())
+
+
+def emit(text):
+    try:
+        os.write(1, text.encode(errors="surrogateescape"))
+    except BrokenPipeError:
+        time.sleep(0.05)  # the real one carries on too
+
+
+def working(card, window_s):
+    def worked_s(t):
+        periods, rest = divmod(t, card.period_s)
+        return periods * card.duty * card.period_s + min(rest, card.duty * card.period_s)
+
+    t = time.time() - STATE.origin_s
+    return (worked_s(t) - worked_s(t - window_s)) / window_s
+
+
+def cells(index):
+    card = STATE.cards[index]
+    utilization = round(card.utilization * working(card, 0.2))
+    swing = card.busy_watts - card.idle_watts
+    numbers = {
+        "index": index,
+        "utilization.gpu": None if card.mig else utilization,
+        "utilization.memory": None if card.mig else utilization // 2,
+        "utilization.encoder": card.encoder,
+        "utilization.decoder": card.decoder,
+        "memory.total": card.total_mib or None,
+        "memory.reserved": card.reserved_mib if card.total_mib else None,
+        "memory.used": card.used_mib if card.total_mib else None,
+        "power.draw": round(card.idle_watts + swing * working(card, 1.0), 2),
+        "power.draw.instant": round(card.idle_watts + swing * working(card, 0.02), 2),
+        "enforced.power.limit": card.limit_watts,
+        "temperature.gpu": card.celsius,
+        "temperature.memory": card.memory_celsius or None,
+        "fan.speed": card.fan,
+        "clocks.current.sm": card.sm_mhz,
+        "clocks.current.memory": card.memory_mhz,
+        "pcie.link.gen.current": card.pcie_generation,
+        "pcie.link.width.current": card.pcie_lanes,
+        "ecc.errors.corrected.volatile.total": card.ecc_corrected,
+        "ecc.errors.uncorrected.volatile.total": card.ecc_uncorrected,
+        "remapped_rows.correctable": 0,
+        "remapped_rows.uncorrectable": card.remapped_rows,
+    }
+    return {name: "[N/A]" if value is None else f"{value:g}" for name, value in numbers.items()} | {
+        "uuid": card.uuid.decode(),
+        "name": card.name.decode(errors="surrogateescape"),
+        "pci.bus_id": f"00000000:{index + 1:02X}:00.0",
+        "driver_version": "580.178.04",
+        "mig.mode.current": "Enabled" if card.mig else "Disabled",
+        "remapped_rows.pending": "Yes" if card.remap_pending else "No",
+        "remapped_rows.failure": "Yes" if card.remap_failed else "No",
+        "clocks_throttle_reasons.active": f"0x{int(card.reasons):016X}",
+    }
+
+
+def rows(index, query, rules):
+    if query == "--query-gpu":
+        return [cells(index) | rules.get("cells", {})]
+    card = STATE.cards[index]
+    return [
+        {
+            "gpu_uuid": card.uuid.decode(),
+            "pid": f"{process.pid:.0f}",
+            "used_gpu_memory": f"{process.memory_mib:g}" if process.memory_mib >= 0 else "[N/A]",
+        }
+        for process in card.processes[: int(card.process_count)]
+        if not process.graphics
+    ]
+
+
+def leave(code, text):
+    emit(text + "\n")
+    sys.exit(code)
+
+
+def answer(query, fields, wanted):
+    time.sleep(script().get("delay_s", 0))
+    rules = script()
+    mode = rules.get("mode")
+    while mode == "hang":
+        signal.pause()
+    while mode in ("rubbish", "one line"):
+        emit("x" * 997 + "\n" * (mode == "rubbish"))
+    if "exit" in rules:
+        leave(*rules["exit"])
+    for field in fields:
+        if field in rules.get("unknown", ()) or (query == "--query-gpu" and field not in cells(0)):
+            leave(2, f'Field "{field}" is not a valid field to query.\n')
+    every = range(int(STATE.gpu_count))
+    chosen = [i for i in every if not wanted or {str(i), cells(i)["uuid"]} & set(wanted)]
+    if not chosen:
+        leave(6, "No devices were found")
+    lines = list(rules.get("noise", ()))
+    for index in chosen:
+        if index not in rules.get("lost", ()):
+            lines += [", ".join(row[f] for f in fields) for row in rows(index, query, rules)]
+            continue
+        lines.append(f"Unable to determine the device handle for GPU{index}: Unknown Error")
+        if rules.get("lost_fails_all"):
+            leave(15, lines[-1])
+    text = "".join(line + rules.get("newline", "\n") for line in lines)
+    emit(text[:-3] if mode == "cut" else text)
+    if mode == "cut":
+        os.abort()
+
+
+def main(arguments):
+    with STATE_PATH.with_name("smi.calls").open("a") as calls:
+        calls.write(json.dumps(arguments) + "\n")
+    options = dict(itertools.pairwise(arguments))
+    query, fields = arguments[0].split("=")
+    assert arguments[-1] == "--format=csv,noheader,nounits"
+    while True:
+        answer(query, fields.split(","), options["-i"].split(",") if "-i" in options else [])
+        if "-lms" not in options:
+            sys.exit(script().get("code", 0))
+        time.sleep(int(options["-lms"]) / 1000)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
