@@ -4,6 +4,7 @@ import dataclasses
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
@@ -25,6 +26,7 @@ class Spool:
     """Holds up to `capacity` entries for each run while the disk is full, slow or gone.
 
     Beyond that the oldest are dropped, and counted in `dropped` and in the log.
+    `place` may give a run another directory. It is called on the disk's thread, so it may block.
     """
 
     def __init__(
@@ -35,6 +37,7 @@ class Spool:
         say: Say,
         describe: Describe = lambda tag: "",
         rotation: Rotation | None = None,
+        place: Callable[[Run], Run] = lambda run: run,
         retry_s: float = 1.0,
         stall_s: float = 10.0,
     ) -> None:
@@ -43,6 +46,7 @@ class Spool:
         self._capacity = capacity
         self._faults = Faults(say)
         self._new_writer = lambda: RunWriter(logdir, describe, rotation)
+        self._place = place
         self._retry_s = retry_s
         self._stall_s = stall_s
         self._queues: dict[PurePath, _Queue] = {}
@@ -136,7 +140,7 @@ class Spool:
                 run, entry = queue.waiting.popleft()
                 drops, queue.unlogged_drops = queue.unlogged_drops, 0
                 self._writing_since = time.monotonic()
-            error = _try_write(queue.writer, run, entry, drops)
+            error = self._try_write(queue.writer, run, entry, drops)
             with self._changed:
                 self._writing_since = None
                 if isinstance(error, OSError):
@@ -157,13 +161,12 @@ class Spool:
         message = f"Cannot write to {self._logdir}: {cause}. Holding the logs and trying again."
         self._faults.begin("disk", message)
 
-
-def _try_write(writer: RunWriter, run: Run, entry: Entry, drops: int) -> Exception | None:
-    if drops:
-        notes = (*entry.notes, Record("dropped", {"entries": drops}))
-        entry = dataclasses.replace(entry, notes=notes)
-    try:
-        writer.write(run, entry)
-    except Exception as error:  # noqa: BLE001 - one bad entry or run must not stop the rest
-        return error
-    return None
+    def _try_write(self, writer: RunWriter, run: Run, entry: Entry, drops: int) -> Exception | None:
+        if drops:
+            notes = (*entry.notes, Record("dropped", {"entries": drops}))
+            entry = dataclasses.replace(entry, notes=notes)
+        try:
+            writer.write(self._place(run), entry)
+        except Exception as error:  # noqa: BLE001 - one bad entry or run must not stop the rest
+            return error
+        return None

@@ -1,0 +1,42 @@
+"""The few calls into the CUDA driver that torch does not offer."""
+
+import ctypes
+import functools
+import sys
+from typing import Any
+
+_RELAXED = 2
+_NON_BLOCKING = 1
+
+
+@functools.cache
+def library() -> Any:
+    """The driver, or None. Ask only once torch has loaded it. These calls keep the GIL."""
+    try:
+        return ctypes.PyDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+
+
+def _succeeds(name: str, *arguments: object) -> bool:
+    function = getattr(library(), name, None)
+    return function is not None and function(*arguments) == 0
+
+
+def relax_this_thread() -> bool:
+    """Let this thread query events without destroying another thread's graph capture."""
+    return _succeeds("cuThreadExchangeStreamCaptureMode", ctypes.pointer(ctypes.c_int(_RELAXED)))
+
+
+def is_capturing(stream_handle: int) -> bool | None:
+    """Whether a stream, current or not, is being captured into a graph. None if unknown."""
+    status = ctypes.c_int()
+    known = _succeeds("cuStreamIsCapturing", ctypes.c_void_p(stream_handle), ctypes.pointer(status))
+    return bool(status.value) if known else None
+
+
+def new_stream() -> int | None:
+    """A stream in this thread's context. One from torch's pool could be the program's too."""
+    handle = ctypes.c_void_p()
+    made = _succeeds("cuStreamCreate", ctypes.pointer(handle), _NON_BLOCKING)
+    return handle.value if made else None

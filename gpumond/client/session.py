@@ -1,0 +1,141 @@
+"""One process's share of a timer, and how it ends: by `close()`, at exit or in a fork."""
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from gpumond.client.failures import OutOfMemoryLog
+from gpumond.client.ledger import Ledger
+from gpumond.client.recorder import Recorder
+from gpumond.client.settings import Settings
+from gpumond.client.spans import open_chain
+from gpumond.client.stepping import Stepper
+from gpumond.client.tree import Tree
+from gpumond.model.points import Ending
+
+# From the start of a close: until when the GPU is waited for, then our thread, then the disk.
+_GPU_UNTIL_S = 3.0
+_THREAD_UNTIL_S = 3.7
+_DISK_UNTIL_S = 4.5
+_RESULTS_WAIT_S = 30.0
+
+_running: set["Session"] = set()
+_parents: list["Session"] = []  # a forked child must not even destroy its parent's CUDA events
+
+
+class Session:
+    def __init__(self, find_settings: Callable[[], Settings]) -> None:
+        self._find_settings = find_settings
+        self.recorder = Recorder(self._on_start)
+        self.stepper = Stepper(self.recorder)
+        self.out_of_memory = OutOfMemoryLog(self.recorder)
+
+    def _on_start(self) -> Settings:
+        _running.add(self)
+        _close_when_child_ends()
+        return self._find_settings()
+
+    def settled(self) -> Ledger:
+        """The ledger, once it has all the regions that have ended."""
+        recorder = self.recorder
+        if recorder.resolver is not None and not recorder.resolver.catch_up(_RESULTS_WAIT_S):
+            recorder.notices.begin(
+                "incomplete",
+                f"The GPU has not caught up in {_RESULTS_WAIT_S:.0f} s. These results lack the "
+                "regions that it has yet to finish.",
+            )
+        return recorder.ledger
+
+    def reset(self) -> None:
+        recorder, now = self.recorder, time.perf_counter()
+        recorder.tree = Tree(recorder.notices)
+        if recorder.resolver is None:
+            with recorder.ledger.lock:
+                recorder.ledger.clear(now)
+            return
+        recorder.send(lambda ledger: ledger.clear(now))
+        self.stepper.announce()
+
+    def flush(self) -> bool:
+        recorder, until = self.recorder, _deadlines()
+        resolver, series = recorder.resolver, recorder.ledger.series
+        if resolver is None:
+            return True
+        caught_up = resolver.catch_up(until(_GPU_UNTIL_S))
+        with recorder.notices.isolating("write logs"), recorder.ledger.lock:
+            series.write_point()
+        written = series.journal is None or series.journal.spool.flush(until(_DISK_UNTIL_S))
+        return caught_up and written
+
+    def close(self) -> None:
+        """End the step that `step()` left open, write everything, and end the threads."""
+        if (step := self.stepper.open_step()) is not None:
+            self.stepper.end_step(step)
+        stop_all([self], Ending())
+
+    def close_soon(self) -> None:
+        if self in _running:
+            with contextlib.suppress(RuntimeError):  # Python is exiting, which closes it too
+                threading.Thread(target=self.close, name="gpumond-close").start()
+
+    def disown(self) -> None:
+        """In a forked child, where the parent's threads, locks and GPUs are of no use."""
+        _parents.append(self)
+        self.recorder.ledger.series.pauses.stop()
+        for span in open_chain(self.recorder.current.get()):
+            span.closed = True
+
+    def note_exit(self, error: BaseException | None) -> None:
+        """`steps()` never sees the error that ends its loop, and nothing ends a `step()`."""
+        innermost = self.recorder.innermost() or self.stepper.training_step
+        if error is not None and not self.out_of_memory.has_seen(error):
+            self.out_of_memory.note(error, innermost)
+        self.stepper.abandon_step()
+
+
+def _deadlines() -> Callable[[float], float]:
+    began = time.monotonic()
+    return lambda limit_s: max(began + limit_s - time.monotonic(), 0.0)
+
+
+def stop_all(sessions: Sequence[Session], ending: Ending) -> None:
+    """Takes under 5 s in all, whatever the GPU and the disk do."""
+    until = _deadlines()
+    live = [(s, s.recorder.resolver) for s in sessions if s.recorder.resolver is not None]
+    for _, resolver in live:
+        resolver.catch_up(until(_GPU_UNTIL_S))
+    for session, _ in live:
+        session.recorder.stop(ending)
+        _running.discard(session)
+    for _, resolver in live:
+        resolver.join(until(_THREAD_UNTIL_S))
+    for session, _ in live:
+        if (journal := session.recorder.ledger.series.journal) is not None:
+            journal.spool.close(until(_DISK_UNTIL_S))
+
+
+def _at_exit() -> None:
+    error = getattr(sys, "last_value", None) if not hasattr(sys, "ps1") else None
+    sessions = list(_running)
+    for session in sessions:
+        with session.recorder.notices.isolating("end the log"):
+            session.note_exit(error)
+    stop_all(sessions, Ending(None if error is None else type(error).__name__))
+
+
+def _close_when_child_ends() -> None:
+    """multiprocessing's forked children leave by `os._exit`, which skips `atexit`."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing is not None and multiprocessing.parent_process() is not None:
+        from multiprocessing.util import Finalize
+
+        Finalize(None, _at_exit, exitpriority=100)
+
+
+atexit.register(_at_exit)  # at import, so that it runs after the program's own handlers
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_running.clear)

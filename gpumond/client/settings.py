@@ -1,0 +1,90 @@
+"""A timer's settings: those given in code, then those of the environment."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypedDict, get_args
+
+from gpumond.logs.layout import DEFAULT_LOGDIR, resolve_logdir
+from gpumond.model.errors import SettingError
+
+MemoryMode = Literal["auto", "always", "off"]
+
+_OFF = ("0", "false", "no", "off")
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `Timer()` and `configure()`."""
+
+    logdir: str | os.PathLike[str] | None
+    run: str | None
+    rank: int | None
+    memory: MemoryMode
+    exact_peaks: bool
+    budget: float | None
+    enabled: bool
+
+
+@dataclass(frozen=True)
+class Settings:
+    logdir: Path | None = None
+    run: str | None = None
+    rank: int | None = None
+    memory: MemoryMode = "auto"
+    exact_peaks: bool = False
+    budget: float | None = None
+    enabled: bool = True
+
+
+def is_count(value: object, least: int = 0) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= least
+
+
+def require_count(name: str, value: object, least: int) -> None:
+    if not is_count(value, least):
+        raise SettingError(f"{name}={value!r} cannot be used. Give a whole number from {least} up.")
+
+
+_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "logdir": (lambda v: v is None or isinstance(v, str | os.PathLike), "a path, or None"),
+    "run": (lambda v: v is None or (isinstance(v, str) and bool(v.strip())), "a name, or None"),
+    "rank": (lambda v: v is None or is_count(v), "a whole number from 0 up, or None"),
+    "memory": (lambda v: v in get_args(MemoryMode), '"auto", "always" or "off"'),
+    "exact_peaks": (lambda v: v in (True, False), "True or False"),
+    "budget": (
+        lambda v: v is None or (isinstance(v, float) and 0 < v < 1),
+        "a share between 0 and 1, such as 0.01, or None",
+    ),
+    "enabled": (lambda v: v in (True, False), "True or False"),
+}
+
+
+def checked(options: Mapping[str, Any]) -> dict[str, Any]:
+    """`options` with the log directory made absolute. Raises if any cannot be used."""
+    for name, value in options.items():
+        if name not in _RULES:
+            raise TypeError(f"A timer has no setting {name!r}. It has {', '.join(_RULES)}.")
+        accepts, expected = _RULES[name]
+        if not accepts(value):
+            raise SettingError(f"{name}={value!r} cannot be used. Give {expected}.")
+    if options.get("logdir") is None:
+        return dict(options)
+    return {**options, "logdir": resolve_logdir(options["logdir"])}
+
+
+def is_enabled(options: Mapping[str, Any]) -> bool:
+    return bool(options.get("enabled", _variable("GPUMOND_ENABLED").lower() not in _OFF))
+
+
+def resolve(options: Mapping[str, Any]) -> Settings:
+    """Fill in from the environment what the checked `options` leave open."""
+    found = {"run": options.get("run") or _variable("GPUMOND_RUN") or None}
+    fields = {**options, **found, "enabled": is_enabled(options)}
+    if "logdir" not in fields:
+        fields["logdir"] = resolve_logdir(_variable("GPUMOND_LOGDIR") or DEFAULT_LOGDIR)
+    return Settings(**fields)
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(name, "").strip()

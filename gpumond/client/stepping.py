@@ -1,0 +1,206 @@
+"""Steps, phases and counts."""
+
+import math
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from time import perf_counter
+from typing import TypeVar
+
+from gpumond.client.ledger import Ledger
+from gpumond.client.memory import read_levels
+from gpumond.client.recorder import Recorder
+from gpumond.client.spans import Span, open_chain
+from gpumond.model.region_stats import DATA_LABEL, STEP_LABEL
+
+T = TypeVar("T")
+
+_LEVELS_EVERY_S = 0.5
+
+
+class Budget:
+    """Times one step, chosen at random, of each block of steps. It stands for the whole block."""
+
+    _MAX_BLOCK = 1024
+    _COST_IN_OPENINGS = 3  # closing a region and reading it cost about twice what opening does
+    _SHARE_FOR_TIMING = 0.5  # merely counting the other steps' regions takes the rest
+
+    def __init__(self) -> None:
+        self._random = random.Random()
+        self._block = self._left = self._chosen = 0
+        self._steps = 0
+        self._opening_s = 1.0
+        self._block_began = (0.0, 0)  # the time, and the regions opened until then
+
+    def next_weight(self, budget: float, regions_opened: int) -> int:
+        if not self._left:
+            self._left = self._block = self._next_block(budget, regions_opened)
+            self._chosen = self._random.randrange(self._block)
+        self._left -= 1
+        self._steps += 1
+        return self._block if self._left == self._chosen else 0
+
+    def note_opening(self, cost_s: float) -> None:
+        """It follows a cheaper opening at once and a dearer one slowly: some read memory."""
+        self._opening_s = min(cost_s, self._opening_s * 1.1)
+
+    def _next_block(self, budget: float, regions_opened: int) -> int:
+        now = perf_counter()
+        (began, opened), self._block_began = self._block_began, (now, regions_opened)
+        cost_s = (regions_opened - opened) * self._opening_s * self._COST_IN_OPENINGS
+        wanted = math.ceil(cost_s / max((now - began) * budget * self._SHARE_FOR_TIMING, 1e-9))
+        # Small blocks at first, so that no step stands for much of a short run.
+        return max(1, min(wanted, self._steps // 8, self._MAX_BLOCK))
+
+
+class Stepper:
+    def __init__(self, recorder: Recorder) -> None:
+        self.training_step: Span | None = None  # the latest to have begun, open or not
+        self._recorder = recorder
+        self._budget = Budget()
+        self._previous: int | None = None  # the step before the open one
+        self._announced_to: object = None
+        self._levels_due = 0.0
+
+    def open_step(self) -> Span | None:
+        """The step that is open in this thread or task, and in its present phase."""
+        for span in open_chain(self._recorder.current.get()):
+            if span.node.is_step or span.node.site.kind == "phase":
+                return span if span.node.is_step else None
+        return None
+
+    def begin_step(self, number: int | None = None) -> Span:
+        """End the open step and begin step `number`, or the next."""
+        recorder, ended = self._recorder, self.open_step()
+        if ended is not None:
+            if number is not None and number == ended.step and ended.node.site.phase is None:
+                return ended
+            self.end_step(ended)
+        if recorder.resolver is None:
+            recorder.start()
+        parent = recorder.innermost()
+        node = recorder.tree.child(
+            parent.node if parent else recorder.tree.root, STEP_LABEL, "step"
+        )
+        if node.site.phase is not None:
+            span = recorder.open(node, parent)
+        else:
+            self._advance(number)
+            budget, opening = recorder.settings.budget, perf_counter()
+            weight = 1 if budget is None else self._budget.next_weight(budget, recorder.opened)
+            span = self.training_step = recorder.open(node, parent, weight)
+            if weight and budget is not None:
+                self._budget.note_opening(span.began - opening)
+        if ended is not None:
+            span.began = ended.ended  # consecutive steps leave no gap, so rates are true
+        recorder.current.set(span)
+        return span
+
+    def end_step(self, span: Span) -> None:
+        recorder = self._recorder
+        if span.node.site.phase is None and perf_counter() > self._levels_due:
+            self._levels_due = perf_counter() + _LEVELS_EVERY_S
+            with recorder.notices.isolating("read memory"):
+                levels = read_levels(recorder.gpus)
+                recorder.send(lambda ledger: setattr(ledger.series, "levels", levels))
+        recorder.leave(span)
+
+    def cancel_step(self, span: Span) -> None:
+        """Take back a step that was begun for a batch that never came."""
+        if span is self.training_step and not span.closed:
+            self._recorder.step = self._previous
+        self._recorder.leave(span, keep=False)
+
+    def abandon_step(self) -> None:
+        """Count a step that a loop left open, and whatever is open in it."""
+        step = self.open_step()
+        for span in list(open_chain(self._recorder.current.get())) if step else ():
+            self._recorder.abandon(span)
+            if span is step:
+                break
+
+    def begin_phase(self, label: str) -> Span:
+        """A phase hangs beside the step that it interrupts, and takes its time out of it."""
+        recorder = self._recorder
+        chain = list(open_chain(recorder.current.get()))
+        interrupted = tuple(span for span in chain if span.node.site.in_training_step)
+        if chain and chain[0].node.site.phase is not None:
+            interrupted = ()
+        outside = chain[len(interrupted) :]
+        node = recorder.tree.child(
+            outside[0].node if outside else recorder.tree.root, label, "phase"
+        )
+        span = recorder.open(node, chain[0] if chain else None)
+        span.interrupts = interrupted
+        recorder.current.set(span)
+        return span
+
+    def end_phase(self, span: Span) -> None:
+        step = self.open_step()
+        if step is not None and step.node.site.phase == span.node.site.path:
+            self.end_step(step)  # step() has no other end
+        self._recorder.leave(span)
+
+    def count(self, counts: Mapping[str, float]) -> None:
+        recorder = self._recorder
+        chain = open_chain(recorder.current.get())
+        scope = next((s for s in chain if s.node.site.kind in ("step", "phase")), None)
+        if scope is None and self.training_step is not None and not self.training_step.closed:
+            scope = self.training_step  # another thread's
+        if scope is not None and scope.node.is_step:
+            totals = scope.counts = scope.counts or {}
+            for name, amount in counts.items():
+                totals[name] = totals.get(name, 0) + amount
+            return
+        phase, now = scope.node.site.path if scope else "", perf_counter()
+        recorder.send(
+            lambda ledger: ledger.count(
+                phase, counts, now, scope.began if scope else recorder.began
+            )
+        )
+
+    def announce(self) -> None:
+        """Have the next step tell the ledger, as the first does."""
+        self._announced_to = None
+
+    def _advance(self, number: int | None) -> None:
+        recorder = self._recorder
+        self._previous = previous = recorder.step
+        step = recorder.step = (
+            (0 if previous is None else previous + 1) if number is None else number
+        )
+        if previous is not None and step <= previous:
+            recorder.send(Ledger.restart)
+            self.announce()
+        if self._announced_to is not recorder.resolver:
+            self._announced_to = recorder.resolver
+            recorder.send(lambda ledger: ledger.series.steps_begin(step))
+
+    def iterate(self, iterable: Iterable[T], start: int | None, accumulate: int) -> Iterator[T]:
+        recorder = self._recorder
+        self.abandon_step()
+        step = self.begin_step(start)
+        batches: Iterator[T] | None = None
+        taken = 0  # in this step
+        try:
+            while True:
+                wait = recorder.enter(DATA_LABEL)
+                try:
+                    if batches is None:
+                        batches = iter(iterable)  # starting the workers is part of the wait
+                    batch = [next(batches)]
+                except StopIteration:
+                    recorder.leave(wait, keep=False)
+                    if not taken:
+                        self.cancel_step(step)
+                    return
+                except BaseException:
+                    wait.raised = step.raised = True
+                    raise
+                finally:
+                    recorder.leave(wait)
+                yield batch.pop()  # so that only the loop holds the batch, and can free it
+                taken += 1
+                if taken == accumulate or step.closed:
+                    step, taken = self.begin_step(), 0
+        finally:
+            self.end_step(step)

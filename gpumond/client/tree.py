@@ -1,0 +1,78 @@
+"""The tree of regions that nesting has made so far."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+
+from gpumond.client.notices import Notices
+from gpumond.model.region_stats import DATA_LABEL, STEP_LABEL, Kind, Site, path_part
+
+MAX_PATHS = 1000
+MAX_DEPTH = 64
+MAX_LABEL_LENGTH = 200
+OTHER_LABEL = "(other)"
+
+
+class Node:
+    """A site, with what is needed to time its next occurrence quickly."""
+
+    __slots__ = (
+        "children", "depth", "is_step", "label", "memory_gap", "memory_in", "occurrences",
+        "prefix", "site", "typical_ms",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        site: Site,
+        label: str | None,
+        occurrences: Iterator[int] | None = None,
+        prefix: str = "",
+        depth: int = 0,
+    ) -> None:
+        self.site = site
+        self.label = label  # None for regions that are not logged
+        self.occurrences = occurrences or itertools.count()
+        self.prefix = prefix  # of its children's paths
+        self.depth = depth
+        self.is_step = site.kind == "step"
+        self.children: dict[Hashable, Node] = {}  # by label; steps and phases by (kind, label)
+        self.memory_in = 0  # occurrences until memory is next read
+        self.memory_gap = 1  # occurrences that this reading will stand for
+        self.typical_ms = 0.0
+
+
+class Tree:
+    def __init__(self, notices: Notices) -> None:
+        self.root = Node(Site(""), None)
+        self._notices = notices
+        self._occurrences: dict[str, Iterator[int]] = defaultdict(itertools.count)
+
+    def child(self, outer: Node, label: str, kind: Kind = "region") -> Node:
+        key = label if kind == "region" else (kind, label)
+        if key in outer.children:
+            return outer.children[key]
+        if outer.depth >= MAX_DEPTH and kind == "region":
+            return outer
+        if len(self._occurrences) >= MAX_PATHS and kind != "step" and label != OTHER_LABEL:
+            self._notices.begin(
+                "paths",
+                f"More than {MAX_PATHS} different regions: {label[:40]!r} and all later ones are "
+                f"counted as {OTHER_LABEL!r}. Keep numbers out of labels.",
+            )
+            return self.child(outer, OTHER_LABEL, kind)
+        return outer.children.setdefault(key, self._grow(outer, label, kind))
+
+    def _grow(self, outer: Node, label: str, kind: Kind) -> Node:
+        # A step is no prefix, except where the region would take the step's own PATH.
+        clashes = outer.is_step and label == STEP_LABEL
+        prefix = f"{outer.site.path}/" if clashes else outer.prefix
+        path = prefix + path_part(label[:MAX_LABEL_LENGTH])
+        site = Site(
+            path,
+            kind="data" if (kind, label) == ("region", DATA_LABEL) else kind,
+            parent=outer.site.path or None,
+            step={"step": path, "phase": None}.get(kind, outer.site.step),
+            phase=path if kind == "phase" else outer.site.phase,
+        )
+        inner_prefix = prefix if kind == "step" else f"{path}/"
+        return Node(site, label, self._occurrences[path], inner_prefix, outer.depth + 1)

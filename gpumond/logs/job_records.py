@@ -1,0 +1,130 @@
+"""The client's values as records, and back. docs/log-format.md defines them."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+from gpumond.logs.entries import Entry, Record
+from gpumond.model.points import (
+    Allocator,
+    Ending,
+    Launch,
+    OutOfMemory,
+    Pauses,
+    Point,
+    Steps,
+    Throughput,
+)
+from gpumond.model.region_stats import MEMORY, SUMS, TIMES, Measure, RegionStats, Site
+
+JobValue = Launch | Point | OutOfMemory | Ending
+
+_KINDS = {Launch: "launch", OutOfMemory: "oom", Ending: "ending"}
+_T = TypeVar("_T")
+
+
+def encode(value: JobValue, wall_time: float) -> Record:
+    """The record for an entry of this `wall_time`, from which a point's times count."""
+    if isinstance(value, Point):
+        return Record("point", _point_fields(value, wall_time))
+    return Record(_KINDS[type(value)], dataclasses.asdict(value))
+
+
+def decode(entry: Entry) -> Iterator[JobValue]:
+    """The client's values in `entry`. Raises ValueError if one is malformed."""
+    try:
+        yield from (_known(Launch, fields) for fields in entry.records("launch"))
+        yield from (_point(fields, entry.wall_time) for fields in entry.records("point"))
+        for fields in entry.records("oom"):
+            allocator = fields["allocator"] and _known(Allocator, fields["allocator"])
+            yield _known(OutOfMemory, {**fields, "allocator": allocator})
+        yield from (_known(Ending, fields) for fields in entry.records("ending"))
+    except (LookupError, TypeError, AttributeError) as error:
+        raise ValueError(f"a record of the client is malformed: {error!r}") from error
+
+
+def _known(kind: type[_T], fields: Mapping[str, Any]) -> _T:
+    """Build `kind`, passing over the fields that a later version has added."""
+    names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: fields[name] for name in names & fields.keys()})
+
+
+def _short(number: float, digits: int = 5) -> float:
+    """Digits do not compress, and a run writes these all day."""
+    if isinstance(number, int):
+        return number
+    rounded = float(f"{number:.{digits}g}")
+    return int(rounded) if rounded.is_integer() else rounded
+
+
+def _point_fields(point: Point, wall_time: float) -> dict[str, Any]:
+    def offsets(span: Point | Steps) -> list[float]:
+        return [round(span.began - wall_time, 4), round(span.ended - wall_time, 4)]
+
+    def slowest(steps: Steps) -> list[float]:
+        return [steps.slowest, _short(steps.slowest_ms)]
+
+    steps, allocator, pauses = point.steps, point.allocator, point.pauses
+    fields = {
+        "span": offsets(point),
+        "regions": [_region_row(site, stats) for site, stats in point.regions.items()],
+        "steps": steps and [steps.first, steps.last, steps.count, *offsets(steps), *slowest(steps)],
+        "counts": {
+            phase: [_short(counted.seconds), counted.counts]
+            for phase, counted in point.throughput.items()
+        },
+        "cuda": allocator and [round(figure, 3) for figure in dataclasses.astuple(allocator)],
+        "rss": point.rss_mib and round(point.rss_mib, 3),
+        "between": int(point.at_step_end),
+        "gc": pauses and [_short(figure, 3) for figure in dataclasses.astuple(pauses)],
+    }
+    return {name: value for name, value in fields.items() if value}
+
+
+def _point(fields: Mapping[str, Any], wall_time: float) -> Point:
+    began, ended = (wall_time + offset for offset in fields["span"])
+    steps = None
+    if row := fields.get("steps"):
+        steps = Steps(row[0], row[1], row[2], wall_time + row[3], wall_time + row[4], *row[5:7])
+    return Point(
+        began,
+        ended,
+        regions=dict(map(_region, fields.get("regions", ()))),
+        steps=steps,
+        throughput={phase: Throughput(*row[:2]) for phase, row in fields.get("counts", {}).items()},
+        allocator=Allocator(*fields["cuda"][:5]) if "cuda" in fields else None,
+        rss_mib=fields.get("rss"),
+        at_step_end="between" in fields,
+        pauses=Pauses(*fields["gc"][:3]) if "gc" in fields else None,
+    )
+
+
+def _region_row(site: Site, stats: RegionStats) -> list[Any]:
+    sums = [_short(getattr(stats, name)) for name in SUMS]
+    return [list(site), sums, *(_measure_row(getattr(stats, name)) for name in TIMES + MEMORY)]
+
+
+def _region(row: list[Any]) -> tuple[Site, RegionStats]:
+    site, sums, *measures = row
+    fields = dict(zip(SUMS, sums, strict=False))
+    fields |= zip(TIMES + MEMORY, map(_measure, measures), strict=False)
+    return Site(*site[: len(Site._fields)]), RegionStats(**fields)
+
+
+def _measure_row(measure: Measure) -> list[Any]:
+    if not measure.measured and not measure.buckets:
+        return []
+    maximum = _short(measure.maximum, 4) if measure.measured else None
+    row: list[Any] = [measure.measured, measure.weight, _short(measure.total), maximum]
+    if buckets := sorted(measure.buckets):
+        gaps = [after - before for before, after in itertools.pairwise([0, *buckets])]
+        row += [gaps, [measure.buckets[bucket] for bucket in buckets]]
+    return row
+
+
+def _measure(row: list[Any]) -> Measure:
+    measure = Measure(*row[:4]) if row and row[0] else Measure()
+    if len(row) > 4:
+        measure.buckets = dict(zip(itertools.accumulate(row[4]), row[5], strict=True))
+    return measure

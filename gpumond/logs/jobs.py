@@ -1,0 +1,65 @@
+"""The directories below `jobs/`: their names, and claiming one for a single writer."""
+
+import contextlib
+import dataclasses
+import itertools
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+
+from gpumond.logs.directories import make_directory
+from gpumond.logs.entries import Header, Run
+from gpumond.logs.layout import JOBS, safe_name
+from gpumond.logs.reader import gpu_numbers
+
+
+@dataclass(frozen=True)
+class JobRun(Run):
+    """A run whose directory is yet to be chosen. Its path only tells it from the others."""
+
+    part: int
+    worker: int | None
+
+
+def job_directory(job: str) -> PurePath:
+    return JOBS / safe_name(job)
+
+
+def job_run(header: Header, device: int | None, part: int, worker: int | None) -> JobRun:
+    name = "cpu" if device is None else f"cuda_{device}"
+    return JobRun(job_directory(header.job or "") / name, header, part, worker)
+
+
+class Claims:
+    """Gives each JobRun a directory that nobody has written to. It blocks on the disk."""
+
+    def __init__(self, logdir: Path) -> None:
+        self._logdir = logdir
+        self._placed: dict[PurePath, tuple[Run, Run]] = {}
+        self._taken: dict[PurePath, int] = {}
+
+    def place(self, run: Run) -> Run:
+        assert isinstance(run, JobRun)
+        if run.path not in self._placed or self._placed[run.path][0] != run:
+            self._placed[run.path] = run, self._claim(run)
+        return self._placed[run.path][1]
+
+    def _claim(self, run: JobRun) -> Run:
+        header = run.header
+        if header.gpu_uuid in (numbers := gpu_numbers(self._logdir)):
+            header = dataclasses.replace(header, gpu_index=numbers[header.gpu_uuid])
+        worker = "" if run.worker is None else f"-worker{run.worker}"
+        device = "cpu" if header.gpu_index is None else f"gpu_{header.gpu_index}"
+        return Run(
+            self._make_new(run.path.with_name(f"rank{header.rank}{worker}-{device}")), header
+        )
+
+    def _make_new(self, wanted: PurePath) -> PurePath:
+        numbers = itertools.count(self._taken.get(wanted, 0) + 1)
+        while True:
+            number = next(numbers)
+            path = wanted if number == 1 else wanted.with_name(f"{wanted.name}.{number}")
+            make_directory(self._logdir, path.parent)
+            with contextlib.suppress(FileExistsError):
+                make_directory(self._logdir, path, exist_ok=False)
+                self._taken[wanted] = number
+                return path

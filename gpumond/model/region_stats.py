@@ -1,0 +1,126 @@
+"""Where a timed region stands, and its statistics: of constant size, and mergeable."""
+
+import math
+import re
+from bisect import bisect
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import repeat
+from typing import Literal, NamedTuple
+
+from gpumond.model.text import printable
+
+# Bucket k holds the times from edge k - 1 up to edge k. Its middle is within 1.5% of them all.
+FIRST_EDGE_MS = 1e-4
+EDGE_RATIO = 1.03
+_EDGES_MS = [FIRST_EDGE_MS * EDGE_RATIO**k for k in range(1100)]
+
+STEP_LABEL = "step"
+DATA_LABEL = "data"
+
+Kind = Literal["region", "step", "data", "phase"]
+
+
+class Site(NamedTuple):
+    """A place in the tree of regions. A PATH has two if it occurs in steps and outside them."""
+
+    path: str
+    kind: Kind = "region"
+    parent: str | None = None  # the PATH around it; None for an outermost region
+    step: str | None = None  # the PATH of the step that it is, or lies in
+    phase: str | None = None  # the PATH of the innermost phase that it is, or lies in
+
+    @property
+    def in_training_step(self) -> bool:
+        return self.step is not None and self.phase is None
+
+
+def path_part(label: str) -> str:
+    """`label` as one part of a PATH: printable, and with no slash."""
+    return re.sub("%(?=2F|25)", "%25", printable(label)).replace("/", "%2F")
+
+
+@dataclass(slots=True)
+class Measure:
+    """One figure over many occurrences. A sampled occurrence weighs as many as it stands for."""
+
+    measured: int = 0
+    weight: int = 0
+    total: float = 0.0  # the sum of value x weight
+    maximum: float = -math.inf
+    buckets: dict[int, int] = field(default_factory=dict)  # bucket to weight; times only
+
+    @property
+    def mean(self) -> float | None:
+        return self.total / self.weight if self.weight else None
+
+    def add(self, value: float, weight: int = 1) -> None:
+        """Take in one value, and leave the histogram alone."""
+        self.measured += 1
+        self.weight += weight
+        self.total += value * weight
+        self.maximum = max(self.maximum, value)
+
+    def add_times(self, times_ms: Sequence[float], weight: int = 1) -> None:
+        """Take in many times at once, with no Python step for each."""
+        if not times_ms:
+            return
+        counts = Counter(map(bisect, repeat(_EDGES_MS), times_ms))
+        buckets = {bucket: count * weight for bucket, count in counts.items()}
+        count = len(times_ms)
+        self.merge(Measure(count, count * weight, sum(times_ms) * weight, max(times_ms), buckets))
+
+    def merge(self, other: "Measure") -> None:
+        self.measured += other.measured
+        self.weight += other.weight
+        self.total += other.total
+        self.maximum = max(self.maximum, other.maximum)
+        buckets = self.buckets
+        for bucket, weight in other.buckets.items():
+            buckets[bucket] = buckets.get(bucket, 0) + weight
+
+    def percentile(self, percent: float) -> float | None:
+        """The least time that `percent` of the occurrences do not exceed, to within 1.5%."""
+        wanted = sum(self.buckets.values()) * percent / 100
+        for bucket in sorted(self.buckets):
+            wanted -= self.buckets[bucket]
+            if wanted <= 0:
+                middle = FIRST_EDGE_MS * EDGE_RATIO ** (bucket - 0.5) if bucket else 0.0
+                return min(middle, self.maximum)
+        return None
+
+
+TIMES = ("host_ms", "gpu_ms", "lag_ms")
+MEMORY = ("cuda_delta_mib", "cuda_peak_mib", "rss_delta_mib")
+SUMS = ("calls", "raised", "overlapped", "host_inner_ms", "gpu_inner_ms")
+
+
+@dataclass(slots=True)
+class RegionStats:
+    """All that is known of a region over some stretch of a run."""
+
+    calls: int = 0
+    raised: int = 0
+    overlapped: int = 0
+    host_inner_ms: float = 0.0  # the part of host_ms.total that the regions inside took
+    gpu_inner_ms: float = 0.0
+    host_ms: Measure = field(default_factory=Measure)
+    gpu_ms: Measure = field(default_factory=Measure)
+    lag_ms: Measure = field(default_factory=Measure)
+    cuda_delta_mib: Measure = field(default_factory=Measure)
+    cuda_peak_mib: Measure = field(default_factory=Measure)
+    rss_delta_mib: Measure = field(default_factory=Measure)
+
+    @property
+    def scale(self) -> float:
+        """Turns a total of the timed calls into one of all calls. It is 1 if all were timed."""
+        return self.calls / self.host_ms.weight if self.host_ms.weight else 1.0
+
+    def merge(self, other: "RegionStats") -> None:
+        for name in SUMS:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        for name in TIMES + MEMORY:
+            measure = getattr(other, name)
+            if measure.measured or measure.buckets:
+                getattr(self, name).merge(measure)
