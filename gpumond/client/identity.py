@@ -13,7 +13,7 @@ import psutil
 
 from gpumond.client import family
 from gpumond.client.settings import Settings
-from gpumond.client.torch_calls import loaded_torch
+from gpumond.client.torch_calls import distributed_rank, loaded_torch
 
 _SET_BY_LAUNCHERS = ("LOCAL_RANK", "OMPI_COMM_WORLD_RANK")
 _MULTIPROCESSING_MARKS = ("multiprocessing.spawn", "multiprocessing.forkserver")
@@ -34,7 +34,7 @@ class Identity:
 
     def refresh(self) -> None:
         """torch.distributed may be initialised after the first region, and end before the last."""
-        self.rank, self.world_size = _distributed_rank() or (self.rank, self.world_size)
+        self.rank, self.world_size = distributed_rank() or (self.rank, self.world_size)
         if self._given_rank is not None:
             self.rank = self._given_rank
         if self.worker is None:
@@ -102,15 +102,6 @@ def _is_offspring(process: psutil.Process, parent: psutil.Process) -> bool:
         or any(name in process.environ() for name in _SET_BY_LAUNCHERS)
         or command[1:] == parent.cmdline()[1:] != []  # a fork, or Windows's venv redirector
     )
-
-
-def _distributed_rank() -> tuple[int, int] | None:
-    """Rank and world size, while torch.distributed is initialised."""
-    with contextlib.suppress(AttributeError, RuntimeError, ValueError):  # absent, or just ended
-        distributed = loaded_torch().distributed
-        if distributed.is_available() and distributed.is_initialized():
-            return distributed.get_rank(), distributed.get_world_size()
-    return None
 
 
 def launched_rank(environ: Mapping[str, str] = os.environ) -> tuple[int, int | None]:

@@ -11,8 +11,9 @@ from collections.abc import Callable, Sequence
 from gpumond.client.failures import OutOfMemoryLog
 from gpumond.client.ledger import Ledger
 from gpumond.client.recorder import Recorder
+from gpumond.client.results import Summary
 from gpumond.client.settings import Settings
-from gpumond.client.spans import open_chain
+from gpumond.client.spans import Span, open_chain
 from gpumond.client.stepping import Stepper
 from gpumond.client.tree import Tree
 from gpumond.model.points import Ending
@@ -39,7 +40,17 @@ class Session:
         _close_when_child_ends()
         return self._find_settings()
 
-    def settled(self) -> Ledger:
+    def summary(self) -> Summary:
+        ledger = self._settled()
+        with ledger.lock:
+            return Summary(ledger.totals, ledger.throughput)
+
+    def history(self) -> list[Span]:
+        ledger = self._settled()
+        with ledger.lock:
+            return list(ledger.history)
+
+    def _settled(self) -> Ledger:
         """The ledger, once it has all the regions that have ended."""
         recorder = self.recorder
         if recorder.resolver is not None and not recorder.resolver.catch_up(_RESULTS_WAIT_S):

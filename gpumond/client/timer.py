@@ -100,15 +100,11 @@ class Timer:
 
     def summary(self) -> Summary:
         """Each PATH's statistics. Waits for the GPU to finish the regions that have ended."""
-        ledger = self._session.settled()
-        with ledger.lock:
-            return Summary(ledger.totals, ledger.throughput)
+        return self._session.summary()
 
     def history(self) -> list[Occurrence]:
         """The latest 10,000 timed occurrences, in the order in which they ended."""
-        ledger = self._session.settled()
-        with ledger.lock:
-            return list(map(occurrence_of, ledger.history))
+        return list(map(occurrence_of, self._session.history()))
 
     def metrics(self) -> dict[str, float]:
         """The newest scalars under their TensorBoard tags. Never waits for the GPU."""
@@ -132,10 +128,7 @@ class Timer:
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Save the history as a trace that ui.perfetto.dev opens."""
-        ledger = self._session.settled()
-        with ledger.lock:
-            spans = list(ledger.history)
-        exports.save_trace(Path(path).expanduser(), spans)
+        exports.save_trace(Path(path).expanduser(), self._session.history())
 
     def reset(self) -> None:
         """Forget all results, and log to a new directory from now on. The step counts on."""

@@ -3,9 +3,11 @@
 Timing never imports torch: a program that has not done so has no CUDA work to time.
 """
 
+import contextlib
+import dataclasses
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 
@@ -27,6 +29,15 @@ def cuda_in_use() -> bool:
         return bool(loaded_torch().cuda.is_initialized())
     except AttributeError:  # torch is absent, or half imported
         return False
+
+
+def distributed_rank() -> tuple[int, int] | None:
+    """Rank and world size, while torch.distributed is initialised."""
+    with contextlib.suppress(AttributeError, RuntimeError, ValueError):  # absent, or just ended
+        distributed = loaded_torch().distributed
+        if distributed.is_available() and distributed.is_initialized():
+            return distributed.get_rank(), distributed.get_world_size()
+    return None
 
 
 class CudaCalls:
@@ -68,3 +79,32 @@ def after_backward(callback: Callable[[], None]) -> None:
     engine = getattr(sys.modules["torch"].autograd.Variable, "_execution_engine", None)
     if queue := getattr(engine, "queue_callback", None):
         queue(lambda: queue(callback))
+
+
+def dispatch_mode(run: Callable[[Any, Any, Any], Any]) -> Any:
+    """A context in which `run(operator, args, kwargs)` stands in for each operator.
+
+    The class lies in a private module, but torch's manual teaches it under this name.
+    """
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Mode(TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            return run(func, args, kwargs or {})
+
+    return Mode()  # type: ignore[no-untyped-call,unused-ignore]
+
+
+def tensors_in(value: Any) -> Iterator[Any]:
+    """The tensors in any nesting of lists, tuples, mappings and dataclasses."""
+    if isinstance(value, sys.modules["torch"].Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
+    elif dataclasses.is_dataclass(value):
+        yield from tensors_in([getattr(value, f.name, None) for f in dataclasses.fields(value)])

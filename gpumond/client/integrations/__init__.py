@@ -1,0 +1,1 @@
+"""Callbacks that time a framework's training loop."""

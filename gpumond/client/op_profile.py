@@ -1,0 +1,56 @@
+"""Timing every operator that torch dispatches."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from gpumond.client.profiling import Profile
+from gpumond.client.torch_calls import dispatch_mode, in_backward
+from gpumond.model.region_stats import path_part
+
+
+@functools.cache
+def _path(direction: str, operator: Any) -> str:
+    name = str(getattr(operator, "overloadpacket", operator))
+    return f"{direction}/{path_part(name.removeprefix('aten.'))}"
+
+
+class _OpProfile(Profile):
+    def __init__(self) -> None:
+        super().__init__(ranked=True)
+        self._outside_backward = "forward"
+
+    def before_optimizer(self, *_: object) -> None:
+        self._outside_backward = "optimizer"
+
+    def after_optimizer(self, *_: object) -> None:
+        self._outside_backward = "forward"
+
+    def run(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        path = _path("backward" if in_backward() else self._outside_backward, operator)
+        if "/profiler." in path:  # record_function's markers, which do no work
+            return operator(*args, **kwargs)
+        span = self._recorder.open(self._node(path, None), None)
+        try:
+            return operator(*args, **kwargs)
+        finally:
+            self._recorder.close(span)
+
+
+@contextlib.contextmanager
+def profile_ops() -> Iterator[Profile]:
+    """Time each operator of this thread and its backward passes. No model is needed."""
+    from torch.optim.optimizer import (
+        register_optimizer_step_post_hook,
+        register_optimizer_step_pre_hook,
+    )
+
+    profile = _OpProfile()
+    with (
+        contextlib.closing(profile._session),
+        register_optimizer_step_pre_hook(profile.before_optimizer),
+        register_optimizer_step_post_hook(profile.after_optimizer),
+        dispatch_mode(profile.run),
+    ):
+        yield profile

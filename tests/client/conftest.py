@@ -1,0 +1,30 @@
+import pytest
+
+from gpumond.client import Timer
+from tests.standins.cuda import Cuda
+
+
+@pytest.fixture
+def logdir(tmp_path):
+    return tmp_path / "runs"
+
+
+@pytest.fixture
+def timer(logdir):
+    with Timer(logdir=logdir, run="job") as timer:
+        yield timer
+
+
+@pytest.fixture
+def cuda(monkeypatch, timer):
+    """The stand-in. It fails the test if the client did what the real driver would punish."""
+    cuda = Cuda().install(monkeypatch.setattr)
+    yield cuda
+    timer.close()
+    assert cuda.violations == []
+
+
+@pytest.fixture
+def no_cuda(monkeypatch):
+    """As on a machine without a GPU, even where an earlier test has used one."""
+    Cuda(in_use=()).install(monkeypatch.setattr)

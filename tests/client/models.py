@@ -1,0 +1,49 @@
+"""Small models with all that breaks naive profilers."""
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.linear, self.relu = nn.Linear(width, width), nn.ReLU(inplace=True)
+
+    def forward(self, x):
+        return self.relu(self.linear(x)) + x
+
+
+class Awkward(nn.Module):
+    """In-place ReLU, a module used twice, dropout, a dict output and optional checkpointing."""
+
+    def __init__(self, width=16, reentrant=None):
+        super().__init__()
+        self.stem, self.block = nn.Linear(width, width), Block(width)
+        self.shared, self.dropout = nn.Linear(width, width), nn.Dropout(0.1)
+        self.reentrant = reentrant
+
+    def forward(self, x):
+        x = self.stem(x)
+        if self.reentrant is None:
+            x = self.block(x)
+        else:
+            x = checkpoint(self.block, x, use_reentrant=self.reentrant)
+        x = self.shared(self.dropout(self.shared(input=x).tanh()))
+        return {"loss": x.square().mean(), "extras": [x]}
+
+
+def outcome(model, device="cpu", steps=2):
+    """The outputs and gradients of some seeded steps."""
+    torch.manual_seed(0)
+    model.zero_grad()
+    results = []
+    for _ in range(steps):
+        output = model(torch.randn(8, 16, device=device))
+        output["loss"].backward()
+        results += [output["extras"][0].detach(), *(p.grad.clone() for p in model.parameters())]
+    return results
+
+
+def identical(ours, theirs):
+    return all(torch.equal(a, b) for a, b in zip(ours, theirs, strict=True))

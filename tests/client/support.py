@@ -1,0 +1,78 @@
+"""Running programs that use the client, and reading back what they logged."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from collections import defaultdict
+from pathlib import Path
+
+from gpumond.logs import job_records
+from gpumond.logs.reader import find_runs, read_run
+from gpumond.model.points import Point
+from gpumond.model.region_stats import RegionStats
+
+ROOT = Path(__file__).parents[2]
+
+
+def start_program(source, *, launcher=(), **variables):
+    """Start `source` as train.py in the current directory."""
+    Path("train.py").write_text(textwrap.dedent(source))
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return subprocess.Popen(
+        [sys.executable, *launcher, "train.py"],
+        env={**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **variables},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def run_program(source, *, status=0, **options):
+    """Its stdout and stderr."""
+    with start_program(source, **options) as process:
+        try:
+            out, err = process.communicate(timeout=200)
+        finally:
+            process.kill()
+    assert process.returncode == status, err
+    return out, err
+
+
+def runs(logdir):
+    """Each run's directory, by its name."""
+    return {run.name: run for run in find_runs(logdir)}
+
+
+def only_run(logdir):
+    (run,) = find_runs(logdir)
+    return run
+
+
+def logged(run, kind=Point):
+    values = (value for entry in read_run(run) for value in job_records.decode(entry))
+    return [value for value in values if isinstance(value, kind)]
+
+
+def totals(run):
+    """Each PATH's statistics, merged over all the points of a run."""
+    merged = defaultdict(RegionStats)
+    for point in logged(run):
+        for site, stats in point.regions.items():
+            merged[site.path].merge(stats)
+    return dict(merged)
+
+
+def calls(run):
+    return {path: stats.calls for path, stats in totals(run).items()}
+
+
+def counts(timed):
+    return {path: region.count for path, region in timed.summary().items()}
+
+
+def repeat(timer, label, times=1):
+    for _ in range(times):
+        with timer(label) as region:
+            pass
+    return region

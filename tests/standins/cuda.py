@@ -1,0 +1,206 @@
+"""A stand-in for torch.cuda and the CUDA driver, whose events complete late.
+
+Each stream has a timeline on the host's clock: `launch` queues work, and an event is reached once
+all before it is done. It is as strict as the real thing: touching a device opens a context there,
+and a query from a thread that is not in relaxed mode destroys a capture.
+"""
+
+import contextlib
+import math
+import threading
+import types
+from time import perf_counter
+
+from gpumond.client import driver, gpu_clock, torch_calls
+
+MIB = 2**20
+
+
+class OutOfMemoryError(RuntimeError):
+    pass
+
+
+class Stream:
+    def __init__(self, device_index, handle):
+        self.device_index, self.cuda_stream = device_index, handle
+        self.busy_until = 0.0
+        self.capturing = False
+        self.held = False  # nothing on it completes
+
+
+class Event:
+    def __init__(self, cuda):
+        self._cuda = cuda
+        self._stream = None
+        cuda.events_made += 1
+
+    def record(self, stream):
+        self._cuda.touch(stream.device_index)
+        if stream.capturing or (self._stream and self._stream.device_index != stream.device_index):
+            self._cuda.violations.append("an event was recorded in a capture or on another device")
+        self._stream, self._held = stream, stream.held
+        self._reached_at = stream.busy_until = max(stream.busy_until, perf_counter())
+
+    def query(self):
+        self._cuda.touch(self._cuda.current_device())
+        if self._cuda.captures and not getattr(self._cuda.thread, "relaxed", False):
+            self._cuda.violations.append("a query destroyed a capture")
+        return not (self._held and self._stream.held) and perf_counter() >= self._reached_at
+
+    def elapsed_time(self, end):
+        if not (self.query() and end.query()):
+            raise RuntimeError("Both events must be completed before calculating elapsed time.")
+        return (end._reached_at - self._reached_at) * 1e3
+
+
+class Cuda:
+    """Plays `torch.cuda`. Device 0 is in use from the start unless `in_use` says otherwise."""
+
+    def __init__(self, devices=2, in_use=(0,)):
+        self.contexts = set(in_use)
+        self.violations = []
+        self.error = None  # what every call raises, as after a device-side assert
+        self.events_made = self.stats_read = self.peak_resets = self.captures = 0
+        self.thread = threading.local()
+        self._streams = [Stream(index, 0) for index in range(devices)]
+        self._handles = {}
+        self._bytes = [{"current": 0, "peak": 0, "allocated": 0} for _ in range(devices)]
+
+    def install(self, patch, *, private_calls=True, with_driver=True):
+        """`patch` is `monkeypatch.setattr`, or `setattr` in a process of its own."""
+        private = {
+            "_cuda_getDevice": self.current_device,
+            "_cuda_getCurrentRawStream": lambda index: self.current_stream(index).cuda_stream,
+            "_cuda_hasPrimaryContext": self.contexts.__contains__,
+            "_cuda_memoryStats": self.memory_stats_as_nested_dict,
+            "_CudaEventBase": self.Event,
+        }
+        bindings = types.SimpleNamespace(**(private if private_calls else {}))
+        patch(torch_calls, "loaded_torch", lambda: types.SimpleNamespace(cuda=self, _C=bindings))
+        patch(driver, "library", lambda: _Driver(self) if with_driver else None)
+        patch(gpu_clock, "own_streams", {})
+        return self
+
+    # What a program does
+
+    def launch(self, ms, stream=None):
+        stream = stream or self.current_stream()
+        self.touch(stream.device_index)
+        stream.busy_until = max(stream.busy_until, perf_counter()) + ms / 1e3
+
+    def allocate(self, mib, index=0):
+        """A negative amount frees."""
+        counters = self._bytes[index]
+        counters["current"] += mib * MIB
+        counters["allocated"] += max(mib, 0) * MIB
+        counters["peak"] = max(counters["peak"], counters["current"])
+
+    def Stream(self, index=0):
+        stream = self._handles[len(self._handles) + 1] = Stream(index, len(self._handles) + 1)
+        return stream
+
+    @contextlib.contextmanager
+    def stream(self, stream):
+        before, self.thread.stream = getattr(self.thread, "stream", None), stream
+        yield
+        self.thread.stream = before
+
+    @contextlib.contextmanager
+    def capture(self):
+        stream = self.Stream()
+        with self.stream(stream):
+            stream.capturing, self.captures = True, self.captures + 1
+            yield stream
+            stream.capturing, self.captures = False, self.captures - 1
+
+    @contextlib.contextmanager
+    def holding(self, stream=None):
+        """No event that is recorded in here completes until the block ends."""
+        stream = stream or self.current_stream()
+        stream.held = True
+        try:
+            yield
+        finally:
+            stream.held = False
+
+    def hang(self):
+        self.current_stream().busy_until = math.inf
+
+    def touch(self, index):
+        if self.error is not None:
+            raise self.error
+        self.contexts.add(index)
+
+    # What the client calls
+
+    def is_initialized(self):
+        return bool(self.contexts)
+
+    def device_count(self):
+        return len(self._streams)
+
+    def current_device(self):
+        return getattr(self.thread, "device", 0)
+
+    @contextlib.contextmanager
+    def device(self, index):
+        before, self.thread.device = self.current_device(), index
+        try:
+            yield
+        finally:
+            self.thread.device = before
+
+    def current_stream(self, index=None):
+        index = self.current_device() if index is None else index
+        stream = getattr(self.thread, "stream", None)
+        return stream if stream and stream.device_index == index else self._streams[index]
+
+    def is_current_stream_capturing(self):
+        return self.current_stream().capturing
+
+    def get_device_properties(self, index):
+        uuid = uuid_of(index).removeprefix("GPU-")
+        return types.SimpleNamespace(name="Stand-in", uuid=uuid, total_memory=81_920 * MIB)
+
+    def Event(self, enable_timing):
+        return Event(self)
+
+    def ExternalStream(self, handle, device):
+        return self._handles[handle]
+
+    def memory_reserved(self, index):
+        return MIB * (index in self.contexts)
+
+    def memory_stats_as_nested_dict(self, index):
+        self.stats_read += 1
+        return {
+            "allocated_bytes": {"all": dict(self._bytes[index])},
+            "reserved_bytes": {"all": {"current": self._bytes[index]["peak"]}},
+            "num_alloc_retries": 0,
+            "num_ooms": 0,
+        }
+
+    def reset_peak_memory_stats(self, index):
+        self.peak_resets += 1
+        self._bytes[index]["peak"] = self._bytes[index]["current"]
+
+
+def uuid_of(index):
+    return f"GPU-0000000{index}-aaaa-bbbb-cccc-dddddddddddd"
+
+
+class _Driver:
+    def __init__(self, cuda):
+        self._cuda = cuda
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        self._cuda.thread.relaxed = mode.contents.value == 2
+        return 0
+
+    def cuStreamIsCapturing(self, handle, status):
+        status.contents.value = self._cuda._handles[handle.value].capturing
+        return 0
+
+    def cuStreamCreate(self, handle, flags):
+        handle.contents.value = self._cuda.Stream(self._cuda.current_device()).cuda_stream
+        return 0
