@@ -25,7 +25,8 @@ from gpumond.model.status import Status
 from gpumond.sources.schedule import Pace
 
 _ROUND_S = 6.0  # above the default interval, so that samples alone set the pace there
-_STATUS_S = 2.0
+_STATUS_S = 3.0
+_PUBLISH_TIMEOUT_S = 0.5
 _RETENTION_S = 30.0
 
 
@@ -56,10 +57,9 @@ class Caretaker:
                 raise already_running(logdir) from None
             cause = f"{error.strerror} ({error.filename})"
             raise GpumondError(f"Cannot write logs to {logdir}: {cause}.") from None
-        self._writing = threading.Lock()
+        self._published = threading.Event()
         self._closing = False
         self._wake = threading.Event()
-        self._chore("write the status", self._write_status)
         self._thread = threading.Thread(target=self._run, name="gpumond-chores", daemon=True)
         self._thread.start()
 
@@ -69,7 +69,9 @@ class Caretaker:
 
     def publish_now(self) -> None:
         """For the first samples, so that `status` works as soon as `start --detach` returns."""
-        self._chore("write the status", self._write_status)
+        self._published = published = threading.Event()
+        self._wake.set()
+        published.wait(_PUBLISH_TIMEOUT_S)
 
     def close(self, timeout_s: float) -> None:
         self._closing = True
@@ -91,9 +93,11 @@ class Caretaker:
             self._lock.release()
 
     def _do_round(self) -> None:
+        published = self._published
         self._chore("write the status", self._write_status)
         if self._share_jobs:
             self._chore("open jobs/ to all users", self._open_jobs)
+        published.set()
         if self._retention and self._retention_pace.is_due():
             self._chore("delete old logs", lambda: self._retention.apply(self._logdir, time.time()))
 
@@ -106,9 +110,8 @@ class Caretaker:
             self._faults.clear(name, f"Can {name} again.")
 
     def _write_status(self) -> None:
-        with self._writing:
-            self._lock.hold()
-            write_status(self._logdir, self._status())
+        self._lock.hold()
+        write_status(self._logdir, self._status())
 
     def _open_jobs(self) -> None:
         """Sticky, like /tmp: anyone may add a job, and only its owner may remove it."""

@@ -32,12 +32,15 @@ from gpumond.sources.host import HostReader
 from gpumond.sources.schedule import now
 from gpumond.sources.source import Reading, Xid
 
-_HELD_S = 3900.0  # of samples, while the disk cannot take them
-_HELD_ENTRIES = (2_000, 40_000)
 _LONGEST_WAIT_S = 6.0
 _OVERSLEPT_S = 0.5
 # Together well under the second that stopping may take.
 _FINISH_S, _CHILDREN_S, _SINK_S, _CARETAKER_S = 0.25, 0.1, 0.25, 0.1
+
+
+def held_entries(interval_s: float) -> int:
+    """How many samples of each GPU wait for a disk that fails: over an hour's worth."""
+    return min(max(math.ceil(3900 / interval_s), 2_000), 40_000)
 
 
 class Observer:
@@ -175,10 +178,9 @@ class Daemon:
 
     def _open_logs(self, logdir: Path, runs: int) -> None:
         settings = self._settings
-        fewest, most = _HELD_ENTRIES
         self.spool = Spool(
             logdir,
-            capacity=min(max(math.ceil(_HELD_S / settings.interval_s), fewest), most),
+            capacity=held_entries(settings.interval_s),
             say=self._faults.say,
             describe=describe,
             rotation=Retention(settings.keep_s, settings.max_bytes).rotation(runs),

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from gpumond.logs.layout import next_event_file
 # A file takes its real name once its first entry is in it. So a full disk leaves no empty
 # files, and TensorBoard never sees one that is then deleted, which would break it.
 _DRAFT_NAME = ".opening"
+_STALL_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ class RunWriter:
         self._file: _OpenFile | None = None
 
     def write(self, run: Run, entry: Entry) -> None:
-        """Write `entry`, or raise. The write after a failure goes to a new file."""
+        """Write `entry`, or raise. The write after a failure or a stall goes to a new file."""
+        began_s = time.monotonic()
         try:
             if self._file is not None and self._continues(self._file, run, entry):
                 self._file.size += _write_all(self._file.stream, self._file.encoder.encode(entry))
@@ -59,6 +62,8 @@ class RunWriter:
         except BaseException:
             self.close()  # readers lose whatever follows a torn record
             raise
+        if time.monotonic() - began_s > _STALL_S:
+            self.close()  # a network disk may have lost what it held in its cache
 
     def close(self) -> None:
         file, self._file = self._file, None
@@ -68,7 +73,7 @@ class RunWriter:
 
     def _continues(self, file: _OpenFile, run: Run, entry: Entry) -> bool:
         return (
-            file.run == run
+            (file.run is run or file.run == run)
             and file.size < self._rotation.max_bytes
             and entry.wall_time - file.first_wall_time < self._rotation.max_age_s
             and _is_as_left(file)

@@ -3,9 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-PROCESS_UTILIZATION = "process_utilization"
-"""The key under which `methods` says that each process's utilization is being measured."""
-
 SOURCE_TITLES = {
     "nvml": "NVML",
     "smi": "nvidia-smi",

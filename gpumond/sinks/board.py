@@ -1,10 +1,9 @@
 """The latest of everything, for `gpumond status`."""
 
-import dataclasses
 import threading
 from collections import deque
 
-from gpumond.model.samples import PROCESS_UTILIZATION, Incident, Process, Sample
+from gpumond.model.samples import Incident, Process, Sample
 from gpumond.model.status import GpuStatus
 
 _HISTORY_TAGS = ("utilization", "memory_used")
@@ -24,18 +23,10 @@ class _Row:
         self.sample = sample
         self.values = {tag: v for tag, v in self.values.items() if tag in sample.methods}
         self.values.update(sample.values)
-        if sample.processes is not None:
-            self.processes = tuple(self._with_utilization(p, sample) for p in sample.processes)
-        elif not sample.up or "processes" in sample.unavailable:
-            self.processes = None
+        if sample.processes is not None or not sample.up or "processes" in sample.unavailable:
+            self.processes = sample.processes
         for tag, history in self.history.items():
             history.append(round(sample.values[tag]) if tag in sample.values else None)
-
-    def _with_utilization(self, process: Process, sample: Sample) -> Process:
-        if process.utilization is not None or PROCESS_UTILIZATION not in sample.methods:
-            return process
-        last = next((p.utilization for p in self.processes or () if p.pid == process.pid), None)
-        return dataclasses.replace(process, utilization=last)
 
     def status(self) -> GpuStatus:
         sample = self.sample

@@ -95,9 +95,9 @@ class HostReader:
         reaped = resource.getrusage(resource.RUSAGE_CHILDREN)
         cpu_s, rss = reaped.ru_utime + reaped.ru_stime, 0
         for pid in pids:
-            with contextlib.suppress(OSError, psutil.Error):  # it has just ended
+            with contextlib.suppress(OSError):  # it has just ended
                 cpu_s += cpu_time_s(pid)
-                rss += psutil.Process(pid).memory_info().rss
+                rss += _resident_bytes(pid)
         before_s = self._swap("daemon", cpu_s)
         if before_s is not None and cpu_s >= before_s:
             yield "daemon/cpu_ms_per_s", 1000 * (cpu_s - before_s) / span_s
@@ -107,6 +107,11 @@ class HostReader:
 def cpu_time_s(pid: int) -> float:
     """From the process's CPU clock (clock_getcpuclockid), as /proc counts in steps of 10 ms."""
     return time.clock_gettime(~pid << 3 | 2)
+
+
+def _resident_bytes(pid: int) -> int:
+    with open(f"/proc/{pid}/statm", "rb", buffering=0) as statm:
+        return int(statm.read(256).split()[1]) * resource.getpagesize()
 
 
 def _on_hardware(directory: Path) -> set[str]:

@@ -16,7 +16,7 @@ _BOUNDED_BY = {
     "memory_used": ("memory/total_mib", 1.0),
     "memory_used/peak": ("memory/total_mib", 1.0),
 }
-_BOUNDS = {bound for bound, _ in _BOUNDED_BY.values()}
+BOUNDS = {bound for bound, _ in _BOUNDED_BY.values()}
 
 
 class Plausibility:
@@ -34,7 +34,7 @@ class Plausibility:
         if not 0 <= value <= highest:  # NaN fails this too
             self._dropped += 1
             return False
-        if tag in _BOUNDS and value > 0:
+        if tag in BOUNDS and value > 0:
             self._bounds[tag] = value
         return True
 

@@ -16,7 +16,7 @@ from gpumond.daemon.settings import Settings
 from gpumond.daemon.state import read_live_status
 from gpumond.logs.directories import check_writable
 from gpumond.model.errors import GpumondError, NoDriverError
-from gpumond.model.samples import PROCESS_UTILIZATION, SOURCE_TITLES, tags_by_method
+from gpumond.model.samples import SOURCE_TITLES, tags_by_method
 from gpumond.model.status import GpuStatus, Status
 from gpumond.sources.owners import Owners
 
@@ -101,8 +101,7 @@ def _check_gpu(gpu: GpuStatus, status: Status) -> Check:
     if not gpu.up:
         cause = next(iter(gpu.unavailable.values()), "it gives no figures")
         return Check(Verdict.BROKEN, subject, f"is down: {cause}", _SEE_THE_KERNEL)
-    methods = {tag: how for tag, how in gpu.methods.items() if tag != PROCESS_UTILIZATION}
-    details = [f"By {method}: {tags}" for method, tags in tags_by_method(methods).items()]
+    details = [f"By {method}: {tags}" for method, tags in tags_by_method(gpu.methods).items()]
     details += [f"Missing ({why}): {what}" for why, what in tags_by_method(gpu.unavailable).items()]
     card = f"{gpu.gpu.name or 'unnamed'}, driver {gpu.gpu.driver or 'unknown'}"
     check = Check(Verdict.WORKS, subject, card, details=details)

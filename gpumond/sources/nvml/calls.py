@@ -29,7 +29,8 @@ def explain(error: Exception) -> str:
 
 def is_too_new(error: Exception) -> bool:
     """Whether the driver or the binding is from before the call existed."""
-    return isinstance(error, AttributeError) or code_of(error) == _FUNCTION_NOT_FOUND
+    mismatch = getattr(pynvml, "NVMLLibraryMismatchError", AttributeError)
+    return isinstance(error, AttributeError | mismatch) or code_of(error) == _FUNCTION_NOT_FOUND
 
 
 def newest(*calls: Callable[[], T]) -> T:
@@ -37,7 +38,7 @@ def newest(*calls: Callable[[], T]) -> T:
     for call in calls[:-1]:
         try:
             return call()
-        except (AttributeError, pynvml.NVMLError) as error:
+        except Exception as error:
             if not is_too_new(error):
                 raise
     return calls[-1]()

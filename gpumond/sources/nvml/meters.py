@@ -16,7 +16,7 @@ from gpumond.sources.tally import Values, memory_in_use, throttling
 MIB = 1 << 20
 
 # NVML's own numbers, which old bindings have no names for.
-_GPM_WORK = {
+_GPM_TAGS = {
     1: "utilization",
     2: "utilization/sm",
     3: "utilization/occupancy",
@@ -24,8 +24,9 @@ _GPM_WORK = {
     10: "utilization/dram",
     20: "pcie/tx_mib_per_s",
     21: "pcie/rx_mib_per_s",
+    60: "nvlink/rx_mib_per_s",
+    61: "nvlink/tx_mib_per_s",
 }
-_GPM_NVLINK = {60: "nvlink/rx_mib_per_s", 61: "nvlink/tx_mib_per_s"}
 _POWER_SAMPLES, _UTILIZATION_SAMPLES = 0, 1
 _POWER_CAPPED_NS, _MEMORY_CELSIUS, _NVLINK_TX_KIB, _NVLINK_RX_KIB = 74, 82, 138, 139
 _ALL_LINKS = 0xFFFFFFFF
@@ -52,11 +53,11 @@ class Meter:
 def meters(gpu: Handle, options: Options) -> list[Meter]:
     """Where two meters give one tag, the earlier wins. Limits precede what they bound."""
     return [
-        _one("power/limit_watts", lambda: nvml.nvmlDeviceGetEnforcedPowerLimit(gpu) / 1000),
+        _slow("power/limit_watts", lambda: nvml.nvmlDeviceGetEnforcedPowerLimit(gpu) / 1000),
         *_whole_interval(gpu, options),
-        _polled("memory", lambda: _memory(gpu), "reading every 0.5 s"),
+        _polled("memory", lambda: _memory(gpu), method="reading every 0.5 s"),
         _polled("utilization", lambda: _utilization(gpu)),
-        _polled("power", lambda: [("power/watts", nvml.nvmlDeviceGetPowerUsage(gpu) / 1000)]),
+        _polled("power", lambda: _power(gpu), stand_in_for="power/watts"),
         _polled("throttling", lambda: throttling(_clock_event_reasons(gpu))),
         _polled("video engines", lambda: _video_engines(gpu)),
         _one("temperature/celsius", lambda: _temperature(gpu)),
@@ -96,15 +97,13 @@ def _whole_interval(gpu: Handle, options: Options) -> list[Meter]:
     # The counter moves only ten times a second, and costs as much as six reads of the buffer.
     energy = Rate(millijoules, "power/watts", 1e-3, shortest_s=0.9 * SLOW_S)
     capped = Rate(lambda: field(gpu, _POWER_CAPPED_NS), "throttled/power_percent", 1e-7)
-    gpm_s = 0.2 if options.gpm else math.inf
     # Each with the shortest interval that it can resolve. The buffers are 14 s and 2.4 s deep.
     candidates = [
-        (gpm_s, meter("GPM", Gpm(gpu, _GPM_WORK), "GPM")),
+        (0.2 if options.gpm else math.inf, meter("GPM", Gpm(gpu, _GPM_TAGS), "GPM")),
         (0.4, buffer("utilization buffer", _UTILIZATION_SAMPLES, "utilization", 1.0, 10.0)),
-        (0.0, buffer("power buffer", _POWER_SAMPLES, "power/watts", 1e-3, 1.6)),
+        (0.0, buffer("power buffer", _POWER_SAMPLES, "power/watts", 1e-3, 2.0)),
         (SLOW_S, meter("energy counter", energy, "energy counter", stand_in_for="power/watts")),
         (1.0, meter("power cap counter", lambda: _at_most_100(capped()), "counter")),
-        (gpm_s, meter("GPM for NVLink", Gpm(gpu, _GPM_NVLINK), "GPM", slow=True)),
         (0.0, nvlink(_NVLINK_TX_KIB, "nvlink/tx_mib_per_s")),
         (0.0, nvlink(_NVLINK_RX_KIB, "nvlink/rx_mib_per_s")),
     ]
@@ -116,10 +115,7 @@ def _one(tag: str, read: Callable[[], float], *, slow: bool = False) -> Meter:
 
 
 _slow = partial(_one, slow=True)
-
-
-def _polled(name: str, read: Callable[[], Values], method: str = "sub-sampling") -> Meter:
-    return Meter(name, read, method, poll_s=0.0)
+_polled = partial(Meter, method="sub-sampling", poll_s=0.0)
 
 
 def _memory(gpu: Handle) -> Values:
@@ -139,6 +135,10 @@ def _memory(gpu: Handle) -> Values:
 def _utilization(gpu: Handle) -> Values:
     rates = nvml.nvmlDeviceGetUtilizationRates(gpu)
     return [("utilization", rates.gpu), ("utilization/memory", rates.memory)]
+
+
+def _power(gpu: Handle) -> Values:
+    yield "power/watts", nvml.nvmlDeviceGetPowerUsage(gpu) / 1000
 
 
 def _video_engines(gpu: Handle) -> Values:

@@ -9,17 +9,16 @@ import pynvml
 from gpumond.model.samples import Process
 from gpumond.sources.nvml.calls import Handle, Isolation, newest, or_nothing
 from gpumond.sources.nvml.meters import MIB
-from gpumond.sources.schedule import SLOW_S, Pace, now
+from gpumond.sources.schedule import Pace, now
 
 _BUFFER_S = 10.0  # the driver remembers a little more than this
 
 
 class ProcessReader:
-    def __init__(self, handle: Handle, isolation: Isolation) -> None:
-        self.measures_utilization = False
+    def __init__(self, handle: Handle, isolation: Isolation, pace: Pace | None) -> None:
         self._handle = handle
         self._attempt = isolation.attempt
-        self._pace = Pace(SLOW_S)
+        self._pace = pace
         self._cursor_us = 0
         self._since_s = self._read_s = now()
         self._busy_s: dict[int, float] | None = defaultdict(float)  # None after a failure
@@ -29,6 +28,8 @@ class ProcessReader:
             self._read_utilization()
 
     def finish(self) -> tuple[Process, ...] | None:
+        if self._pace and not self._pace.is_due():
+            return None
         compute = self._attempt("processes", lambda: self._memory_by_pid("Compute"))
         if compute is None:
             return None
@@ -53,12 +54,10 @@ class ProcessReader:
         return memory
 
     def _take_utilization(self, wanted: bool) -> Mapping[int, float] | None:
-        if not wanted:
-            self._cursor_us, self._read_s = 0, now()
-        elif self._pace.is_due():
+        if wanted:
             self._read_utilization()
         else:
-            return None
+            self._cursor_us, self._read_s = 0, now()
         busy_s, self._busy_s = self._busy_s, defaultdict(float)
         span_s, self._since_s = self._read_s - self._since_s, self._read_s
         return None if busy_s is None else {pid: 100 * s / span_s for pid, s in busy_s.items()}
@@ -67,7 +66,6 @@ class ProcessReader:
         before_s, self._read_s = self._read_s, now()
         span_s = self._read_s - before_s
         samples = self._attempt("process utilization", lambda: self._samples(span_s))
-        self.measures_utilization = samples is not None
         if samples is None or self._busy_s is None:
             self._busy_s = None
             return

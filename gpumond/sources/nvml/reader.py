@@ -3,13 +3,16 @@
 import math
 from collections.abc import Mapping
 
-from gpumond.model.samples import PROCESS_UTILIZATION
 from gpumond.sources.nvml.calls import Handle, Isolation
 from gpumond.sources.nvml.meters import Meter, meters
 from gpumond.sources.nvml.processes import ProcessReader
 from gpumond.sources.schedule import SLOW_S, Pace, now
 from gpumond.sources.source import Options, Reading
-from gpumond.sources.tally import Plausibility, Tally, add_derived
+from gpumond.sources.tally import BOUNDS, Plausibility, Tally, add_derived
+
+
+def _slow_pace(interval_s: float) -> Pace | None:
+    return Pace(SLOW_S) if interval_s < SLOW_S else None
 
 
 class _RunningMeter:
@@ -18,16 +21,15 @@ class _RunningMeter:
     ) -> None:
         self.meter = meter
         self.methods: dict[str, str] = {}  # for the tags that it gave last
-        rarely = meter.slow and interval_s < SLOW_S
-        self._method = f"{meter.method}, every {SLOW_S:g} s" if rarely else meter.method
-        self._pace = Pace(SLOW_S) if rarely else None
+        self._pace = _slow_pace(interval_s) if meter.slow else None
+        self._method = f"{meter.method}, every {SLOW_S:g} s" if self._pace else meter.method
         self._attempt = isolation.attempt
         self._tally = Tally(plausibility)
         self._has_start = not meter.cumulative
         self._next_poll_s = math.inf
 
     def begin(self) -> None:
-        """Read once, to set the start of what accumulates and to learn the card's limits."""
+        """Read once, to set the start of what accumulates or to learn a limit of the card."""
         self._read()
         self._tally.take()
 
@@ -52,7 +54,8 @@ class _RunningMeter:
         values = self._attempt(self.meter.name, lambda: list(self.meter.read()))
         self._next_poll_s = now() + 0.9 * self.meter.poll_s
         if values is None:
-            self._lose_start()
+            if self.meter.cumulative:
+                self._lose_start()
         elif self._has_start:
             self._tally.add(values)
         else:
@@ -60,9 +63,8 @@ class _RunningMeter:
 
     def _lose_start(self) -> None:
         """Part of an interval must not pass for the whole."""
-        if self.meter.cumulative:
-            self._has_start = False
-            self._tally.take()
+        self._has_start = False
+        self._tally.take()
 
 
 class GpuReader:
@@ -79,10 +81,10 @@ class GpuReader:
             for meter in meters(handle, options)
         ]
         self._polled = [running for running in self._meters if running.meter.poll_s < interval_s]
-        self._processes = ProcessReader(handle, self._isolation)
+        self._processes = ProcessReader(handle, self._isolation, _slow_pace(interval_s))
         self._sampling_s = 0.0
         for running in self._meters:
-            if running.meter.cumulative or not running.meter.slow:
+            if running.meter.cumulative or running.meter.name in BOUNDS:
                 running.begin()
 
     def poll(self) -> None:
@@ -107,8 +109,6 @@ class GpuReader:
             methods = running.methods | methods
         add_derived(values, methods, span_s, self._plausibility)
         processes = self._processes.finish()
-        if self._processes.measures_utilization:
-            methods[PROCESS_UTILIZATION] = "the driver's accounting"
         sampling_s, self._sampling_s = self._sampling_s + now() - moment_s, 0.0
         unsupported, failing = dict(self._isolation.unsupported), dict(self._isolation.failing)
         return Reading(

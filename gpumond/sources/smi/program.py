@@ -64,16 +64,16 @@ class Smi:
         answer, found = self._query()
         if answer.code and not found:  # one lost GPU can fail a call that the others would answer
             found = self._query_one_by_one()
-        gpus = {gpu.index: gpu for gpu, _ in found}
-        answering = frozenset(gpu.uuid for gpu, has_values in found if has_values and gpu.uuid)
+        gpus = {gpu.index: gpu for gpu in filter(None, map(rows.gpu_of, found))}
+        answering = frozenset(row["uuid"] for row in found if any(rows.values_of(row)))
         if not answering:
             raise DriverError(f"no GPU answers (it {answer.summary})")
-        count = min(max(gpus) + 1, _MAX_GPUS)
+        count = min(max(map(rows.gpu_count, found)), _MAX_GPUS)
         return Inventory(tuple(gpus.get(index, Gpu(index)) for index in range(count)), answering)
 
-    def _query_one_by_one(self) -> list[tuple[Gpu, bool]]:
+    def _query_one_by_one(self) -> list[rows.Row]:
         """Goes on until several in a row have failed: a lost GPU and none at all look alike."""
-        found: list[tuple[Gpu, bool]] = []
+        found: list[rows.Row] = []
         index = misses = 0
         while misses < 4 and index < _MAX_GPUS:
             _, some = self._query("-i", str(index))
@@ -81,7 +81,7 @@ class Smi:
             index, misses = index + 1, 0 if some else misses + 1
         return found
 
-    def _query(self, *arguments: str) -> tuple[Answer, list[tuple[Gpu, bool]]]:
+    def _query(self, *arguments: str) -> tuple[Answer, list[rows.Row]]:
         """Valid rows count whatever the exit status."""
         while True:
             fields = [*self.fields, *self._identity_fields]
@@ -89,7 +89,7 @@ class Smi:
             if not self._drop_unknown_field(answer):
                 break
         parsed = filter(None, (rows.parse_row(line, fields) for line in answer.lines))
-        found = [(gpu, any(rows.values_of(row))) for row in parsed if (gpu := rows.gpu_of(row))]
+        found = [row for row in parsed if rows.gpu_of(row)]
         if not found and answer.code in _HOPELESS:
             raise DriverError(_HOPELESS[answer.code])
         return answer, found

@@ -32,7 +32,7 @@ _REMAPPED = ("remapped_rows.correctable", "remapped_rows.uncorrectable")
 _REASONS = "clocks_throttle_reasons.active"  # the old name, which new drivers still take
 
 VALUE_FIELDS = (*_TAGS, "memory.used", *_POWER, *_REMAPPED, _REASONS)
-IDENTITY_FIELDS = ("index", "pci.bus_id", "driver_version", "mig.mode.current", "name")
+IDENTITY_FIELDS = ("index", "count", "pci.bus_id", "driver_version", "mig.mode.current", "name")
 PROCESS_QUERY = "--query-compute-apps=gpu_uuid,pid,used_gpu_memory"  # /proc gives the names
 
 _UUID = re.compile(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -82,6 +82,11 @@ def gpu_of(row: Row) -> Gpu | None:
         _text(row.get(key, "")) for key in ("name", "pci.bus_id", "driver_version")
     )
     return Gpu(int(index), row["uuid"], name, bus, driver, row.get("mig.mode.current") == "Enabled")
+
+
+def gpu_count(row: Row) -> int:
+    """How many GPUs the driver knows of, those that it cannot reach too."""
+    return int(max(_number(row.get("count", "")) or 0, (_number(row["index"]) or 0) + 1))
 
 
 def parse_processes(lines: Sequence[bytes]) -> dict[str, tuple[Process, ...]]:
