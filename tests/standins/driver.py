@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from tests.standins.driver_state import Process, Rule, State, c_declarations, map_state
+from tests.standins.driver_state import Card, Process, Rule, State, c_declarations, map_state
 
 HERE = Path(__file__).parent
 NOT_SUPPORTED, NOT_FOUND, NOT_LOADED, GPU_IS_LOST, VERSION_MISMATCH, UNKNOWN = 3, 6, 9, 15, 18, 999
@@ -47,11 +47,12 @@ def uuid_of(index):
 
 
 def build_library(directory, *, old=False):
-    """Compile the library into `directory`, and return that."""
+    """Compile the libraries into `directory`, and return that."""
     (directory / "state.h").write_text(c_declarations())
-    command = ["cc", "-shared", "-fPIC", "-O1", "-w", f"-I{directory}", HERE / "nvml.c", "-lm"]
-    flags = ["-DOLD_DRIVER"] if old else []
-    subprocess.run([*command, *flags, "-o", directory / "libnvidia-ml.so.1"], check=True)
+    command = ["cc", "-shared", "-fPIC", "-O1", "-w", f"-I{directory}", *["-DOLD_DRIVER"] * old]
+    for source, library in (("nvml.c", "libnvidia-ml.so.1"), ("machine.c", "machine.so")):
+        output = directory / library
+        subprocess.run([*command, HERE / source, "-lm", "-ldl", "-o", output], check=True)
     return directory
 
 
@@ -70,6 +71,8 @@ class Driver:
         command = shlex.join([sys.executable, "-S", str(HERE / "nvidia_smi.py")])
         (directory / "nvidia-smi").write_text(f'#!/bin/sh\nexec {command} "$@"\n')
         (directory / "nvidia-smi").chmod(0o755)
+        self.faulty_machine = {"LD_PRELOAD": str(library / "machine.so")}
+        """With this in its environment, a process meets `break_disk` and the clock offsets."""
         self.environment = {
             "STANDIN_DRIVER": str(directory / "state"),
             "LD_LIBRARY_PATH": str(library),
@@ -106,7 +109,20 @@ class Driver:
     def heal(self):
         for rule in self.state.rules:
             rule.fault = 0
+        self.state.disk_fault = 0
         self.script_smi()
+
+    def break_disk(self, directory, fault):
+        """Writes below `directory` fail with the errno `fault`, or STALL."""
+        self.state.disk = os.fsencode(directory)
+        self.state.disk_fault = fault
+
+    def swap_cards(self, first, second):
+        cards = self.cards
+        cards[first], cards[second] = (
+            Card.from_buffer_copy(cards[second]),
+            Card.from_buffer_copy(cards[first]),
+        )
 
     def reload(self):
         """Ends every open session, as unloading the kernel module does."""

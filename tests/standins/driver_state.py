@@ -46,6 +46,8 @@ class Rule(ctypes.Structure):
 class State(ctypes.Structure):
     _fields_ = [
         *_doubles("gpu_count generation stamps_from_boot origin_s inits"),
+        *_doubles("disk_fault clock_offset_s slept_s"),  # for machine.c
+        ("disk", ctypes.c_char * 1024),
         ("rules", Rule * 16),
         ("cards", Card * MAX_GPUS),
     ]

@@ -7,14 +7,14 @@ exit        [status, text]: print that and exit
 code        the exit status after a normal answer
 noise       lines to print among the rows
 lost        GPUs that it cannot reach; with `lost_fails_all`, they fail any call that includes them
-mode        "hang", "rubbish" (lines without end), "one line" (without end) or "cut" (mid-row)
+mode        "hang" (a loop for good, a single call until the mode changes), "rubbish" (lines
+            without end), "one line" (without end) or "cut" (mid-row)
 newline     how lines end
 """
 
 import itertools
 import json
 import os
-import signal
 import sys
 import time
 from pathlib import Path
@@ -51,6 +51,7 @@ def cells(index):
     swing = card.busy_watts - card.idle_watts
     numbers = {
         "index": index,
+        "count": STATE.gpu_count,
         "utilization.gpu": None if card.mig else utilization,
         "utilization.memory": None if card.mig else utilization // 2,
         "utilization.encoder": card.encoder,
@@ -109,8 +110,8 @@ def answer(query, fields, wanted):
     time.sleep(script().get("delay_s", 0))
     rules = script()
     mode = rules.get("mode")
-    while mode == "hang":
-        signal.pause()
+    while mode == "hang" and ("-lms" in sys.argv or script().get("mode") == "hang"):
+        time.sleep(0.1)
     while mode in ("rubbish", "one line"):
         emit("x" * 997 + "\n" * (mode == "rubbish"))
     if "exit" in rules:

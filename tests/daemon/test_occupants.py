@@ -1,0 +1,46 @@
+from gpumond.daemon.occupants import Occupants, process_values
+from gpumond.model.catalogue import METRICS
+from gpumond.model.samples import Owner, Process
+from gpumond.sources.source import Reading
+
+
+def idle_times(*intervals):
+    """Each interval is the GPU's utilization and each process's, or None if none were listed."""
+    occupants = Occupants(lambda pid: Owner())
+    for gpu, shares in intervals:
+        listed = shares and tuple(Process(pid, 1, share) for pid, share in enumerate(shares))
+        values = {} if gpu is None else {"utilization": gpu}
+        present, _, _ = occupants.update(Reading(0, 0, 5.0, values, processes=listed))
+    return [process.idle_s for process in present]
+
+
+def test_idle_time_adds_up_until_the_process_works():
+    busy, idle = (50, [50, 50]), (50, [0, 50])
+    assert idle_times(busy, idle, (50, None), idle) == [15, 0]
+    assert idle_times(busy, idle, busy) == [0, 0]
+
+
+def test_on_an_idle_gpu_all_are_idle_though_the_source_cannot_tell_them_apart():
+    assert idle_times((50, [None, None]), (0, [None, None])) == [5, 5]
+
+
+def test_work_that_cannot_be_attributed_leaves_idleness_unknown():
+    assert idle_times((50, None), (0, [None, None])) == [None, None]
+    assert idle_times((None, [None])) == [None]
+    assert idle_times((0.5, [0, 0])) == [None, None]
+
+
+def test_a_lone_process_is_credited_with_the_gpus_work():
+    assert idle_times((0.5, [0])) == idle_times((50, [None])) == [0]
+
+
+def test_tags_stay_bounded_and_a_process_keeps_its_slot():
+    occupants, tags, slots = Occupants(lambda pid: Owner()), set(), {}
+    for first in range(1000):
+        listed = tuple(Process(pid, 1, 1) for pid in range(first, first + 12))
+        present, started, exited = occupants.update(Reading(0, 0, 1, processes=listed))
+        assert (len(started), len(exited)) == ((1, 1) if first else (12, 0))
+        assert all(slots.setdefault(p.pid, p.slot) == p.slot for p in present)
+        tags |= process_values(present).keys()
+    assert len(tags) == 17
+    assert tags <= METRICS.keys()
