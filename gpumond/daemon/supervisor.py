@@ -18,7 +18,7 @@ from gpumond.sources.source import Ended, Inventory, Options, Reading, Source, X
 
 OPENERS: dict[str, Callable[[Children, Options], Source]] = {"nvml": NvmlSource, "smi": SmiSource}
 
-_SETTLED_S = 60.0  # a source that has worked for this long has its failures forgiven
+_SETTLED_S = 20.0  # a source that has worked for this long has its failures forgiven
 _HANDOVER_S = 0.25
 
 

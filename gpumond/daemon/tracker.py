@@ -1,6 +1,7 @@
 """One GPU's history: turns its Readings into Samples, and notices what has changed."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Mapping
 
 from gpumond.daemon.occupants import Occupants, process_values
@@ -47,7 +48,9 @@ class Tracker:
 
     def sample(self, reading: Reading, step: int, wall_time: float, source: str) -> Sample:
         up = bool(reading.values)
-        values = {**reading.values, "health/up": float(up)}
+        # Each reading brings its own copies of the tags, which would add up while a disk is full.
+        values = {sys.intern(tag): value for tag, value in reading.values.items()}
+        values["health/up"] = float(up)
         incidents = [*self._card_change(wall_time), *self._health_change(reading, wall_time)]
         if up:
             self._say_failures(reading.failing)

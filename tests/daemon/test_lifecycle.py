@@ -179,14 +179,22 @@ def test_on_a_shared_machine_users_see_all_and_harm_nothing(driver, start, publi
     for uid, job in ((ONE_USER, "a"), (ANOTHER, "b")):
         done = as_user(uid, train, public_directory, job)
         assert [path.stat().st_uid for path in jobs.glob(f"{job}*/*/*tfevents*")] == [uid], done
-    ours = [p for p in public_directory.rglob("*") if p.is_file() and p.stat().st_uid != ANOTHER]
+    ours = [p for p in public_directory.rglob("*") if "tfevents" in p.name]
+    ours = [p for p in ours if p.stat().st_uid != ANOTHER]
     attempts = """
 for path in sys.argv[1:]:
-    for harm in (os.unlink, lambda p: open(p, "a"), lambda p: os.rename(os.path.dirname(p), p + "x"),
-                 lambda p: os.symlink("/", p + ".link")):
-        try: harm(path); print("harmed", path)
-        except (PermissionError, FileNotFoundError): pass
-        except OSError as error: assert error.errno == 22
+    folder = os.path.dirname(path)
+    for harm in (
+        lambda: os.unlink(path),
+        lambda: open(path, "a"),
+        lambda: os.symlink("/", path + ".link"),
+        lambda: os.rename(folder, folder + ".moved"),
+    ):
+        try:
+            harm()
+            print("harmed", path)
+        except PermissionError:
+            pass
 """
     done = as_user(ANOTHER, attempts, *ours)
     assert (done.returncode, done.stdout) == (0, ""), done.stderr

@@ -82,7 +82,7 @@ def test_reading_goes_on_past_megabytes_of_zeros_and_a_foreign_record(intact):
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
     path = write(tmp_path, [0], Run(RUN.path, dataclasses.replace(RUN.header, format=2)))
-    with pytest.raises(reader.NewerFormatError, match="format 2. Upgrade"):
+    with pytest.raises(reader.NewerFormatError, match=r"format 2\. Upgrade"):
         reader.read_file(path)
 
 

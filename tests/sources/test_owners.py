@@ -29,7 +29,8 @@ def proc(root, cgroup="0::/user.slice", namespace=4026531836, uid=0, comm=b"pyth
         (f"0::/machine.slice/libpod-{ID}.scope/container", {"container": ID[:12]}),
         (f"5:pids:/kubepods/burstable/pod{POD}/{ID}", {"container": ID[:12], "pod": POD}),
         (
-            f"0::/kubepods.slice/kubepods-pod{POD.replace('-', '_')}.slice/cri-containerd-{ID}.scope",
+            f"0::/kubepods.slice/kubepods-pod{POD.replace('-', '_')}.slice"
+            f"/cri-containerd-{ID}.scope",
             {"container": ID[:12], "pod": POD},
         ),
     ],

@@ -1,0 +1,57 @@
+"""The daemon under soak: `subject.py LOGDIR TALLY_FILE INTERVAL_S`.
+
+It is the real daemon on a fast clock: each of its short intervals passes for five seconds, so that
+its files rotate as they would in service. It keeps a tally of what it has sampled and dropped.
+"""
+
+import json
+import signal
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+from gpumond.daemon.core import Daemon
+from gpumond.daemon.settings import Settings
+from gpumond.model.samples import Sample
+from gpumond.sources.schedule import Pace
+
+PRETENDED_INTERVAL_S = 5.0
+
+
+class TallySink:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._taken: Counter[str] = Counter()
+        self._pace = Pace(0.2)
+
+    def write(self, sample: Sample) -> None:
+        self._taken[f"gpu_{sample.gpu.index}" if sample.gpu else "host"] += 1
+        if self._pace.is_due():
+            self.save()
+
+    def close(self, timeout_s: float) -> None:
+        """The last tally is saved later, once the drops are known."""
+
+    def save(self, **more: int) -> None:
+        draft = self._path.with_suffix(".new")
+        draft.write_text(json.dumps({"taken": self._taken, **more}))
+        draft.replace(self._path)
+
+
+def main(logdir: Path, tally_path: Path, interval_s: float) -> None:
+    began, speed = time.monotonic(), PRETENDED_INTERVAL_S / interval_s
+    tally = TallySink(tally_path)
+    daemon = Daemon(
+        Settings(logdir, interval_s=interval_s),
+        say=lambda message: print(message, flush=True),
+        sinks=[tally],
+        wall_clock=lambda: 1.7e9 + speed * (time.monotonic() - began),
+    )
+    signal.signal(signal.SIGTERM, lambda *_: daemon.stop())
+    daemon.run()
+    tally.save(dropped=daemon.spool.dropped)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Path(sys.argv[2]), float(sys.argv[3]))
