@@ -19,8 +19,8 @@ from gpumond.model import client_tags
 from gpumond.model.points import Ending, Launch, OutOfMemory, Point
 from gpumond.model.region_stats import TIMES, Measure, RegionStats, Site
 
-FULL_DETAIL_POINTS = 600
-DETAIL_EVERY_POINTS = 8
+FULL_DETAIL_POINTS = 300
+DETAIL_EVERY_POINTS = 16
 HELD_POINTS = 600  # for each run, while the disk is full, slow or gone
 
 
@@ -77,9 +77,8 @@ class Journal:
 
         self.identity = Identity(settings)
         self._job_run = jobs.job_run
-        self._announcement: str | None = (
-            f"Logging to {logdir / jobs.job_directory(self.identity.job)}"
-        )
+        self._directory = logdir / jobs.job_directory(self.identity.job)
+        self._announced = self.identity.worker is not None
         self._pens: dict[Gpu | None, _Pen] = {}
         self._part = 0
         self.spool = Spool(
@@ -140,9 +139,9 @@ class Journal:
         scalars: Mapping[str, float],
         *values: job_records.JobValue,
     ) -> None:
-        if self._announcement is not None:
-            say(self._announcement)
-            self._announcement = None
+        if not self._announced:
+            self._announced = True
+            say(f"Logging to {self._directory}")
         header = Header(
             role="job",
             host=host_name(),

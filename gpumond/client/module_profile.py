@@ -96,7 +96,9 @@ class _ModuleProfile(Profile):
 
     def _open(self, direction: str, name: str, parent: Span | None) -> Span:
         path = f"{direction}/{name}" if name else direction
-        return self._recorder.open(self._node(path, parent and parent.node.site.path), parent)
+        return self._recorder.open(
+            self._node(path, parent.node.site.path if parent else None), parent
+        )
 
     def _claim(self, value: Any, call: _Call | None) -> None:
         """Give `call` all the nodes behind `value` that no other call has."""

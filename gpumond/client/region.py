@@ -35,9 +35,11 @@ class Region:
 
     def __enter__(self) -> "Region":
         timer = self._timer
-        if timer._enabled and not is_tracing():
-            span = self._span = timer._recorder.enter(self._label, self._device, self._stream)
-            span.owner = self
+        if timer._enabled and not is_tracing():  # Timer._is_on, without the cost of a call
+            recorder = timer._recorder
+            if recorder.resolver is not None or timer._starts():
+                span = self._span = recorder.enter(self._label, self._device, self._stream)
+                span.owner = self
         return self
 
     def __exit__(
@@ -104,7 +106,7 @@ class Phase(Region):
     __slots__ = ()
 
     def __enter__(self) -> "Phase":
-        if self._timer._enabled and not is_tracing():
+        if self._timer._is_on():
             self._span = self._timer._session.stepper.begin_phase(self._label or "")
             self._span.owner = self
         return self

@@ -34,7 +34,6 @@ class Settings:
     memory: MemoryMode = "auto"
     exact_peaks: bool = False
     budget: float | None = None
-    enabled: bool = True
 
 
 def is_count(value: object, least: int = 0) -> bool:
@@ -80,7 +79,7 @@ def is_enabled(options: Mapping[str, Any]) -> bool:
 def resolve(options: Mapping[str, Any]) -> Settings:
     """Fill in from the environment what the checked `options` leave open."""
     found = {"run": options.get("run") or _variable("GPUMOND_RUN") or None}
-    fields = {**options, **found, "enabled": is_enabled(options)}
+    fields = {name: value for name, value in options.items() if name != "enabled"} | found
     if "logdir" not in fields:
         fields["logdir"] = resolve_logdir(_variable("GPUMOND_LOGDIR") or DEFAULT_LOGDIR)
     return Settings(**fields)

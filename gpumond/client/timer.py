@@ -70,7 +70,7 @@ class Timer:
 
     def step(self, n: int | None = None) -> None:
         """End the open step, and begin step `n` or the next. If `n` is open, it goes on."""
-        if self._enabled and not is_tracing():
+        if self._is_on():
             self._session.stepper.begin_step(_checked_step(n))
 
     def phase(self, label: str) -> Region:
@@ -83,7 +83,7 @@ class Timer:
 
     def count(self, **amounts: float) -> None:
         """Count samples, tokens or anything else, for its rate per second."""
-        if self._enabled and not is_tracing():
+        if self._is_on():
             counts = {self._count_name(name): _amount(name, n) for name, n in amounts.items()}
             self._session.stepper.count(counts)
 
@@ -165,9 +165,18 @@ class Timer:
             self._options = (family.inherited("options") or {}) | self._options
         found = settings.resolve(self._options)
         self._options["logdir"] = found.logdir  # so that a later chdir does not move it
-        self._enabled = found.enabled
         self._bequeath(self._options)
-        return found if found.enabled else settings.Settings(enabled=False)
+        return found
+
+    def _starts(self) -> bool:
+        """Before the first use: the program may have set GPUMOND_ENABLED since the import."""
+        self._enabled = settings.is_enabled(self._options)
+        return self._enabled
+
+    def _is_on(self) -> bool:
+        if not self._enabled or is_tracing():
+            return False
+        return self._recorder.resolver is not None or self._starts()
 
     def _bequeath(self, options: dict[str, Any]) -> None:
         if self is timer:
@@ -201,7 +210,7 @@ class Steps(Generic[T]):
         self._accumulate = accumulate
 
     def __iter__(self) -> Iterator[T]:
-        if not self._timer._enabled or is_tracing():
+        if not self._timer._is_on():
             return iter(self._iterable)
         start, self._start = self._start, None
         return self._timer._session.stepper.iterate(self._iterable, start, self._accumulate)

@@ -88,7 +88,7 @@ def dispatch_mode(run: Callable[[Any, Any, Any], Any]) -> Any:
     """
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    class Mode(TorchDispatchMode):
+    class Mode(TorchDispatchMode):  # type: ignore[no-untyped-call,unused-ignore]
         supports_higher_order_operators = True
 
         def __torch_dispatch__(

@@ -8,7 +8,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from gpumond.logs import job_records
-from gpumond.logs.reader import find_runs, read_run
+from gpumond.logs.layout import event_files
+from gpumond.logs.reader import find_runs, read_header, read_run
 from gpumond.model.points import Point
 from gpumond.model.region_stats import RegionStats
 
@@ -47,6 +48,10 @@ def runs(logdir):
 def only_run(logdir):
     (run,) = find_runs(logdir)
     return run
+
+
+def header_of(run):
+    return read_header(event_files(run)[-1])
 
 
 def logged(run, kind=Point):

@@ -8,9 +8,17 @@ import time
 import pytest
 
 from gpumond.client import Timer, benchmark, profile_modules, profile_ops
-from gpumond.logs.reader import last_header
 from gpumond.model.points import OutOfMemory
-from tests.client.support import calls, counts, logged, only_run, repeat, run_program, runs
+from tests.client.support import (
+    calls,
+    counts,
+    header_of,
+    logged,
+    only_run,
+    repeat,
+    run_program,
+    runs,
+)
 
 pytestmark = pytest.mark.gpu
 MIB = 2**20
@@ -84,7 +92,7 @@ def test_lag_is_known_though_the_gpu_is_never_idle(torch, timer):
 def test_the_run_names_the_physical_gpu(torch, timer, logdir):
     repeat(timer, "x")
     timer.close()
-    header = last_header(only_run(logdir))
+    header = header_of(only_run(logdir))
     assert header.gpu_uuid == f"GPU-{torch.cuda.get_device_properties(0).uuid}"
     assert only_run(logdir).name == f"rank0-gpu_{header.gpu_index}"
 

@@ -8,6 +8,7 @@ and a query from a thread that is not in relaxed mode destroys a capture.
 import contextlib
 import math
 import threading
+import time
 import types
 from time import perf_counter
 
@@ -135,6 +136,9 @@ class Cuda:
 
     def is_initialized(self):
         return bool(self.contexts)
+
+    def synchronize(self, index):
+        time.sleep(max(self._streams[index].busy_until - perf_counter(), 0))
 
     def device_count(self):
         return len(self._streams)

@@ -15,7 +15,7 @@ class Loop:
     @property
     def phase(self) -> str | None:
         span = self._frames[-1].phase
-        return span and span.node.label
+        return span.node.label if span else None
 
     @property
     def section(self) -> str | None:
@@ -25,12 +25,12 @@ class Loop:
     def begin(self) -> None:
         """Start afresh, whatever an interrupted run has left open."""
         self.abandon(None)
-        if self._timer._enabled:
+        if self._timer._is_on():
             self._timer._session.stepper.abandon_step()
 
     def await_batch(self, step: int | None = None) -> None:
         """Begin step `step`, unless it is open already, and a wait for data."""
-        if self._timer._enabled:
+        if self._timer._is_on():
             frame = self._frames[-1]
             self.begin_section(None)
             span = self._timer._session.stepper.begin_step(step)
@@ -47,7 +47,7 @@ class Loop:
         if frame.section is not None:
             self._timer._recorder.leave(frame.section)
         frame.section = (
-            self._timer._recorder.enter(label) if label and self._timer._enabled else None
+            self._timer._recorder.enter(label) if label and self._timer._is_on() else None
         )
 
     def end_section(self, label: str) -> None:
@@ -64,7 +64,7 @@ class Loop:
         frame.step = frame.section = None
 
     def begin_phase(self, label: str) -> None:
-        if self._timer._enabled:
+        if self._timer._is_on():
             self._frames.append(_Frame(self._timer._session.stepper.begin_phase(label)))
 
     def end_phase(self, label: str) -> None:

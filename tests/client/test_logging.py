@@ -1,0 +1,221 @@
+import errno
+import gc
+import itertools
+import random
+import shutil
+import threading
+
+import pytest
+
+from gpumond.client import Timer, journal, series, session
+from gpumond.client.gpus import Gpus
+from gpumond.client.ledger import Ledger
+from gpumond.client.memory import Levels, Use
+from gpumond.client.notices import Notices
+from gpumond.client.settings import Settings
+from gpumond.client.spans import Span
+from gpumond.client.tree import Tree
+from gpumond.logs import writer
+from gpumond.logs.reader import read_run
+from gpumond.model.points import Allocator, Ending, Launch
+from tests.client.support import calls, header_of, logged, only_run, repeat, runs, totals
+from tests.support.logs import points
+from tests.support.waiting import wait_until
+
+REGIONS = ("data", "forward", "loss", "backward", "optimizer")
+
+
+def test_tensorboard_reads_every_tag(cuda, timer, logdir):
+    timer.configure(memory="always")
+    for _ in timer.steps(range(4)):
+        with timer("forward"):
+            cuda.allocate(2)
+            gc.collect(0)
+    timer.close()
+    run = only_run(logdir)
+    last = {tag: pairs[-1] for tag, pairs in points(run).items()}
+    groups = {"gpu_ms", "host_ms", "calls", "lag_ms", "memory_rss_delta_mib"}
+    groups |= {"memory_cuda_delta_mib", "memory_cuda_peak_mib"}
+    levels = {"cuda/allocated_mib", "cuda/reserved_mib", "cuda/retries"}
+    levels |= {"process/rss_mib", "process/gc_ms"}
+    assert set(last) == levels | {f"{g}/{p}" for g in groups for p in ("step", "data", "forward")}
+    assert last["memory_cuda_delta_mib/forward"] == (3, 2)
+    assert run == logdir / "jobs/job/rank0-gpu_0"
+    assert (header_of(run).job, header_of(run).rank) == ("job", 0)
+    assert sum(point.pauses.count for point in logged(run)) >= 4
+    assert logged(run, Launch)[0].process_began < logged(run)[0].steps.began
+    assert logged(run, Ending) == [Ending()]
+
+
+def test_without_steps_points_are_counted_and_come_unasked(no_cuda, timer, logdir):
+    repeat(timer, "x", 3)
+    wait_until(lambda: runs(logdir))
+    repeat(timer, "x")
+    timer.close()
+    steps, amounts = zip(*points(only_run(logdir))["calls/x"], strict=True)
+    assert (steps, sum(amounts)) == (tuple(range(len(steps))), 4)
+
+
+def test_a_region_drawn_before_the_steps_is_not_hidden_by_them(no_cuda, timer, logdir):
+    for label in ("setup", "setup", "forward"):
+        repeat(timer, label)
+        timer.flush()
+    for _ in timer.steps(range(2)):
+        repeat(timer, "forward")
+    timer.close()
+    drawn = {name: points(run)["host_ms/forward"][-1][0] for name, run in runs(logdir).items()}
+    assert drawn == {"rank0-cpu": 2, "rank0-cpu.2": 1}
+
+
+def test_a_step_that_is_cut_by_a_point_still_has_its_whole_total(no_cuda, timer, logdir):
+    for _ in timer.steps(range(6), accumulate=3):
+        repeat(timer, "forward")
+        timer.flush()
+    timer.close()
+    assert points(only_run(logdir))["calls/forward"] == [(0, 3), (1, 3)]
+    assert calls(only_run(logdir))["forward"] == 6
+
+
+def test_a_rerun_has_a_directory_of_its_own(no_cuda, logdir):
+    for _ in range(3):
+        with Timer(logdir=logdir, run="my run/../x", rank=2) as timer:
+            repeat(timer, "x")
+    assert list(runs(logdir)) == ["rank2-cpu", "rank2-cpu.2", "rank2-cpu.3"]
+    assert [path.name for path in (logdir / "jobs").iterdir()] == ["my_run_.._x"]
+
+
+def test_the_log_directory_is_fixed_at_first_use(no_cuda, tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUMOND_LOGDIR", "here")
+    monkeypatch.setenv("GPUMOND_RUN", "named")
+    with Timer() as timer:
+        repeat(timer, "x")
+        monkeypatch.chdir(tmp_path.parent)
+        timer.configure(memory="off")
+        repeat(timer, "x")
+        timer.configure(logdir=None)
+        repeat(timer, "x")
+    assert calls(tmp_path / "here/jobs/named/rank0-cpu") == {"x": 2}
+    assert timer.summary()["x"].count == 3
+
+
+class Simulation:
+    """Feeds a ledger with noisy steps on a clock of its own, far faster than they would come."""
+
+    def __init__(self, logdir):
+        notices, gpus = Notices(), Gpus()
+        self.lane, self.tree, self.now = gpus.lane(), Tree(notices), 0.0
+        self.series = series.Series(gpus, notices)
+        self.series.journal = journal.Journal(logdir, Settings(run="job"))
+        self.series.steps_begin(0)
+        self.ledger, self.numbers = Ledger(self.series), itertools.count()
+        self.random = random.Random(0)
+
+    def run(self, steps, step_s):
+        node = self.tree.child(self.tree.root, "step", "step")
+        for number in itertools.islice(self.numbers, steps):
+            step = self.span(node, None, number, step_s)
+            inner = [self.span(self.tree.child(node, r), step, number, step_s / 6) for r in REGIONS]
+            step.counts, self.now = {"samples": 256}, self.now + step_s
+            allocator = Allocator(self.noisy(9000), self.noisy(20_000), 19_000.5, 0, 0)
+            self.series.levels = Levels({self.lane.gpu: allocator}, self.noisy(5000))
+            self.ledger.take([*inner, step])
+            if self.series.journal.spool.held > 100:
+                assert self.series.journal.spool.flush(60)
+
+    def span(self, node, parent, number, seconds):
+        span = Span(node, parent, number, 1)
+        span.began, span.ended = self.now, self.now + seconds
+        span.lane, span.gpu = self.lane, self.lane.gpu
+        span.host_ms, span.gpu_ms, span.lag_ms = (self.noisy(seconds * 1e3) for _ in range(3))
+        span.memory = Use(self.noisy(500), self.noisy(900), self.noisy(0.1), 1)
+        return span
+
+    def noisy(self, value):
+        return value * self.random.lognormvariate(0, 0.2)
+
+    def close(self):
+        self.series.close(Ending())
+        self.series.journal.spool.close(60)
+
+
+@pytest.mark.parametrize(("step_s", "window"), [(0.003, 512), (0.3, 4), (1.5, 1)])
+def test_fast_steps_merge_in_aligned_powers_of_two(cuda, logdir, step_s, window):
+    simulation = Simulation(logdir)
+    simulation.run(1, 30.0)
+    simulation.run(4 * window - 1, step_s)
+    simulation.close()
+    spans = [(point.steps.first, point.steps.last) for point in logged(only_run(logdir))]
+    ends = [0, *(last for last in range(window - 1, 4 * window, window) if last)]
+    assert spans == list(zip([0, *(last + 1 for last in ends)], ends, strict=False))
+    assert [step for step, _ in points(only_run(logdir))["gpu_ms/forward"]] == ends
+
+
+@pytest.mark.parametrize("window", [1, 8, 128])
+def test_five_regions_take_under_50_mb_a_day(cuda, logdir, window, monkeypatch):
+    """At the worst step times, whose windows are just long enough, and with all figures noisy."""
+    for module in (journal, series):
+        monkeypatch.setattr(module, "FULL_DETAIL_POINTS", 8)
+    step_s = series.LATE_SPACING_S / window * 1.001
+    simulation, sizes = Simulation(logdir), []
+    for windows in (24, 32):
+        simulation.run(windows * window, step_s)
+        assert simulation.series.journal.spool.flush(60)
+        sizes.append(sum(path.stat().st_size for path in only_run(logdir).iterdir()))
+    simulation.close()
+    day_mb = (sizes[1] - sizes[0]) / (32 * window * step_s) * 86_400 / 1e6
+    print(f"{day_mb:.1f} MB a day")
+    assert day_mb + 300 * 4000 / 1e6 < 50  # the first 300 points are larger, and come sooner
+    forward = totals(only_run(logdir))["forward"]
+    assert sum(forward.gpu_ms.buckets.values()) == forward.calls == 56 * window
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_failing_disk_warns_once_counts_its_losses_and_recovers(
+    no_cuda, timer, logdir, monkeypatch, capsys, code
+):
+    def refuse(stream, data):
+        raise OSError(code, "Refused")
+
+    monkeypatch.setattr(journal, "HELD_POINTS", 2)
+    with monkeypatch.context() as failing:
+        failing.setattr(writer, "_write_all", refuse)
+        for _ in range(5):
+            repeat(timer, "x")
+            assert not timer.flush()
+    assert timer.flush()
+    err = capsys.readouterr().err
+    assert (err.count("Cannot write"), err.count("again; 3 entries dropped")) == (1, 1)
+    assert calls(only_run(logdir)) == {"x": 2}
+    assert [r for e in read_run(only_run(logdir)) for r in e.records("dropped")] == [{"entries": 3}]
+
+
+def test_a_log_directory_that_cannot_be_made_yet(no_cuda, timer, logdir):
+    logdir.write_text("in the way")
+    repeat(timer, "x")
+    assert not timer.flush()
+    logdir.unlink()
+    assert timer.flush()
+    assert calls(only_run(logdir)) == {"x": 1}
+
+
+def test_a_deleted_log_directory_comes_back_readable(no_cuda, timer, logdir):
+    repeat(timer, "x")
+    timer.flush()
+    shutil.rmtree(logdir)
+    repeat(timer, "y")
+    timer.flush()
+    assert calls(only_run(logdir)) == {"y": 1}
+    assert logged(only_run(logdir), Launch)
+
+
+def test_a_hung_disk_stalls_nothing(no_cuda, timer, logdir, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(session, "_DISK_UNTIL_S", 0.05)
+    monkeypatch.setattr("gpumond.logs.jobs.gpu_numbers", lambda logdir: released.wait() and {})
+    for count in (100, 200):
+        repeat(timer, "x", 100)
+        assert not timer.flush()
+        assert timer.summary()["x"].count == count
+    released.set()
+    wait_until(timer.flush)
+    assert calls(only_run(logdir)) == {"x": 200}
