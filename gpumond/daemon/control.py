@@ -8,7 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from gpumond.daemon.state import pid_identity, read_live_status, read_status
+from gpumond.daemon.pids import is_running, start_ticks
+from gpumond.daemon.state import read_live_status, read_status
 from gpumond.model.errors import GpumondError
 from gpumond.model.text import printable
 
@@ -20,7 +21,7 @@ def stop_daemon(logdir: Path) -> int:
     """Returns its PID once it and its children have gone."""
     status, author_uid = read_status(logdir) or (None, None)
     daemon = status.daemon if status else None
-    if not status or not daemon or not _exists(daemon.pid, daemon.pid_identity):
+    if not status or not daemon or not is_running(status):
         if elsewhere := read_live_status(logdir):
             where = f"on {printable(elsewhere.host)}, in another container or as another user"
             raise GpumondError(f"The daemon for {logdir} runs {where}. Stop it from there.")
@@ -28,7 +29,7 @@ def stop_daemon(logdir: Path) -> int:
     try:
         process = psutil.Process(daemon.pid)  # psutil never signals a PID that has been reused
         _check_right_to_stop(process, author_uid, daemon.embedded)
-        family = {member.pid: pid_identity(member.pid) for member in (process, *process.children())}
+        family = {member.pid: start_ticks(member.pid) for member in (process, *process.children())}
         process.terminate()
         process.send_signal(signal.SIGCONT)
     except psutil.NoSuchProcess:
@@ -57,11 +58,11 @@ def _check_right_to_stop(process: psutil.Process, author_uid: int | None, embedd
         )
 
 
-def _exists(pid: int, identity: str | None) -> bool:
-    return identity is not None and pid_identity(pid) == identity
+def _exists(pid: int, ticks: int | None) -> bool:
+    return ticks is not None and start_ticks(pid) == ticks
 
 
-def _await_end(family: dict[int, str | None], timeout_s: float) -> list[int]:
+def _await_end(family: dict[int, int | None], timeout_s: float) -> list[int]:
     """The PIDs that are still there after `timeout_s`."""
     deadline = time.monotonic() + timeout_s
     while (left := [p for p in family if _exists(p, family[p])]) and time.monotonic() < deadline:

@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gpumond.daemon.caretaker import Caretaker
+from gpumond.daemon.pids import own_identity
 from gpumond.daemon.settings import Settings
-from gpumond.daemon.state import already_running, pid_identity, read_live_status
+from gpumond.daemon.state import already_running, read_live_status
 from gpumond.daemon.supervisor import Connected, Message, Supervisor
 from gpumond.daemon.timeline import Timeline
 from gpumond.logs.directories import check_writable
@@ -83,7 +84,7 @@ class Daemon:
         if settings.logdir:
             pid, logdir = os.getpid(), str(settings.logdir)
             interval_s = settings.interval_s
-            self._identity = DaemonStatus(pid, pid_identity(pid), embedded, logdir, interval_s)
+            self._identity = DaemonStatus(pid, own_identity(), embedded, logdir, interval_s)
         self._caretaker: Caretaker | None = None
         self._timeline: Timeline | None = None
         self._ready = self._stopping = False

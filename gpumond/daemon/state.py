@@ -7,8 +7,9 @@ import stat
 import time
 from pathlib import Path
 
+from gpumond.daemon.pids import is_running
 from gpumond.logs.directories import make_directory
-from gpumond.logs.layout import STATE, host_name
+from gpumond.logs.layout import STATE
 from gpumond.model.errors import GpumondError
 from gpumond.model.status import Status
 from gpumond.model.text import printable
@@ -107,44 +108,7 @@ def read_status(logdir: Path) -> tuple[Status, int] | None:
 
 def read_live_status(logdir: Path) -> Status | None:
     """The status of a daemon that is running now, here or on another host."""
-    found = read_status(logdir)
-    if found is None or found[0].daemon is None:
+    status, _ = read_status(logdir) or (None, None)
+    if not status or not status.daemon or abs(time.time() - status.wall_time) > _STALE_AFTER_S:
         return None
-    status, daemon = found[0], found[0].daemon
-    if abs(time.time() - status.wall_time) > _STALE_AFTER_S:
-        return None
-    if status.host == host_name() and _is_surely_gone(daemon.pid, daemon.pid_identity):
-        return None
-    return status
-
-
-def pid_identity(pid: int) -> str | None:
-    """The boot, the PID namespace and the start time, which together outlast no process."""
-    try:
-        after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return None
-    return None if after_name[0] == b"Z" else f"{_pid_space()}/{int(after_name[19])}"
-
-
-def _pid_space() -> str:
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
-    except OSError:
-        return "unknown"
-
-
-def _is_surely_gone(pid: int, identity: str | None) -> bool:
-    """Not so where the process may be in another container, or hidden from this user."""
-    if not str(identity).startswith(_pid_space() + "/"):
-        return False
-    if os.path.exists(f"/proc/{pid}/stat"):
-        return pid_identity(pid) != identity
-    try:
-        os.kill(pid, 0)
-    except PermissionError:
-        return False
-    except (OSError, OverflowError, TypeError):
-        return True
-    return False
+    return None if is_running(status) is False else status

@@ -16,9 +16,18 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
+class ProcessIdentity:
+    """Tells a process from any other that gets its PID."""
+
+    boot_id: str
+    pid_namespace: int | None
+    start_ticks: int | None
+
+
+@dataclass(frozen=True)
 class DaemonStatus:
     pid: int
-    pid_identity: str | None  # tells this process from any other that gets its number
+    identity: ProcessIdentity
     embedded: bool  # a GPUMonitor inside someone's program
     logdir: str
     interval_s: float
@@ -74,12 +83,18 @@ class Status:
             return _build(
                 cls,
                 data,
-                daemon=data["daemon"] and _build(DaemonStatus, data["daemon"]),
+                wall_time=float(data["wall_time"]),
+                daemon=data["daemon"] and _daemon_status(data["daemon"]),
                 gpus=[_gpu_status(gpu) for gpu in data["gpus"]],
                 incidents=[_build(Incident, incident) for incident in data["incidents"]],
             )
         except (KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"not a status: {error!r}") from error
+
+
+def _daemon_status(data: dict[str, Any]) -> DaemonStatus:
+    identity = _build(ProcessIdentity, data["identity"])
+    return _build(DaemonStatus, data, pid=int(data["pid"]), identity=identity)
 
 
 def _gpu_status(data: dict[str, Any]) -> GpuStatus:

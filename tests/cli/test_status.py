@@ -10,7 +10,7 @@ from rich.console import Console
 
 from gpumond.cli.status_view import render
 from gpumond.model.samples import Gpu, Incident, Owner, Process
-from gpumond.model.status import DaemonStatus, GpuStatus, Status
+from gpumond.model.status import DaemonStatus, GpuStatus, ProcessIdentity, Status
 from tests.standins.driver import GPU_IS_LOST, uuid_of
 from tests.support.daemons import COMMAND, environment, run
 
@@ -28,7 +28,7 @@ def example():
         GpuStatus(Gpu(0, "GPU-a", "NVIDIA H200"), time.time(), values, {}, {}, processes, history),
         GpuStatus(Gpu(1), time.time(), {"health/up": 0}, {}, {}, None, dict.fromkeys(history, [])),  # noqa: RUF024
     ]
-    daemon = DaemonStatus(9, None, False, "runs", 5.0)
+    daemon = DaemonStatus(9, ProcessIdentity("boot", 1, 2), False, "runs", 5.0)
     incidents = [Incident("xid", 1, 1e9, "GPU 1 reports Xid 79", 79, 3)]
     return Status("node", time.time(), "nvml", daemon, gpus, incidents, ["GPU 1 is down."])
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gpumond.daemon.state import pid_identity
+from gpumond.daemon.pids import start_ticks
 from gpumond.logs.reader import read_run
 from tests.standins.driver import GPU_IS_LOST
 from tests.support.daemons import is_gone, run
@@ -79,7 +79,8 @@ def bystander(driver, start):
     status = json.loads(path.read_text())
 
     def name_it(**changes):
-        status["daemon"].update(pid=process.pid, **changes)
+        status["daemon"]["pid"] = process.pid
+        status["daemon"]["identity"].update(changes)
         path.write_text(json.dumps(status))
         return path
 
@@ -95,10 +96,17 @@ def test_a_reused_pid_is_never_signalled(bystander):
     assert "No daemon is writing to" in run("stop").stderr
 
 
+def test_a_service_that_sees_another_boot_id_can_be_stopped(driver, start):
+    sandboxed = "import gpumond.cli, gpumond.daemon.pids as p; p._boot_id = str; gpumond.cli.main()"
+    daemon = start(command=[sys.executable, "-c", sandboxed])
+    daemon.wait((daemon.logdir / ".gpumond/status.json").exists)
+    assert run("stop").returncode == daemon.popen.wait(60) == 0
+
+
 @as_root
 def test_another_users_status_cannot_point_root_at_a_process(bystander):
     process, name_it = bystander
-    os.chown(name_it(pid_identity=pid_identity(process.pid)), ONE_USER, ONE_USER)
+    os.chown(name_it(start_ticks=start_ticks(process.pid)), ONE_USER, ONE_USER)
     assert "did not write the status" in run("stop").stderr
 
 
