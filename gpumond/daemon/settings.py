@@ -3,6 +3,7 @@
 import codecs
 import difflib
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -146,5 +147,8 @@ def _read_toml(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise SettingError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        hint = 'Text needs quotes, as in keep = "90d"'
-        raise SettingError(f"{path} is not valid TOML: {error}. {hint}.") from None
+        at = re.search(r"at line (\d+)", str(error))
+        line = "".join(text.splitlines()[int(at[1]) - 1 :][:1]) if at else ""
+        quoted = f": {line[:80]!r}" if line else ""
+        hint = 'Each line goes like keep = "90d", with text in quotes'
+        raise SettingError(f"{path} is not valid TOML: {error}{quoted}. {hint}.") from None

@@ -1,0 +1,25 @@
+#!/usr/bin/env python3
+"""Writes the tables of docs/metrics.md from the catalogue. A test checks that they are current."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from gpumond.model import catalogue
+
+PAGE = Path(__file__).parents[1] / "docs/metrics.md"
+_TABLE = re.compile(r"(<!-- (\w+) -->\n)(?:\|.*\n)*")
+
+
+def table(metrics: Iterable[catalogue.Metric]) -> str:
+    rows = [f"| `{m.tag}` | {m.unit} | {m.kind.value} | {m.meaning} |\n" for m in metrics]
+    return "".join(["| Tag | Unit | Kind | Meaning |\n", "| --- | --- | --- | --- |\n", *rows])
+
+
+def with_tables(page: str) -> str:
+    """Each comment such as `<!-- GPU_METRICS -->` is followed by that part of the catalogue."""
+    return _TABLE.sub(lambda match: match[1] + table(getattr(catalogue, match[2])), page)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(with_tables(PAGE.read_text("utf-8")), "utf-8")
