@@ -35,8 +35,13 @@ def is_capturing(stream_handle: int) -> bool | None:
     return bool(status.value) if known else None
 
 
-def new_stream() -> int | None:
-    """A stream in this thread's context. One from torch's pool could be the program's too."""
-    handle = ctypes.c_void_p()
-    made = _succeeds("cuStreamCreate", ctypes.pointer(handle), _NON_BLOCKING)
+def new_stream(index: int) -> int | None:
+    """A stream on a device that is in use. One from torch's pool could be the program's too."""
+    device, context, handle = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_void_p()
+    made = (
+        _succeeds("cuDeviceGet", ctypes.pointer(device), index)
+        and _succeeds("cuDevicePrimaryCtxRetain", ctypes.pointer(context), device)
+        and _succeeds("cuCtxSetCurrent", context)
+        and _succeeds("cuStreamCreate", ctypes.pointer(handle), _NON_BLOCKING)
+    )
     return handle.value if made else None

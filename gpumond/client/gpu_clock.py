@@ -39,7 +39,6 @@ class GpuClock:
         if not unread:
             return
         with gpu.calls.cuda.device(gpu.index):  # or the driver opens a context on GPU 0
-            unread[0].end_event.query()  # makes the context current, which a new stream needs
             self._read(unread, self._fresh_anchor() if with_lag else None)
 
     def _read(self, spans: list[Span], anchor: _Anchor | None) -> None:
@@ -91,6 +90,6 @@ class GpuClock:
 
     def _own_stream(self) -> Any:
         index = self._gpu.index
-        if index not in own_streams and (handle := driver.new_stream()):
+        if index not in own_streams and (handle := driver.new_stream(index)):
             own_streams[index] = self._gpu.calls.cuda.ExternalStream(handle, device=index)
         return own_streams.get(index)

@@ -16,7 +16,10 @@ from gpumond.client.settings import Settings
 from gpumond.client.torch_calls import distributed_rank, loaded_torch
 
 _SET_BY_LAUNCHERS = ("LOCAL_RANK", "OMPI_COMM_WORLD_RANK")
-_MULTIPROCESSING_MARKS = ("multiprocessing.spawn", "multiprocessing.forkserver")
+_MULTIPROCESSING_MARKS = (
+    "from multiprocessing.spawn import",
+    "from multiprocessing.forkserver import",
+)
 
 
 class Identity:

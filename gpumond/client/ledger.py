@@ -4,18 +4,15 @@ import math
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from operator import attrgetter
 
 from gpumond.client.gpus import Gpu
 from gpumond.client.series import Series
 from gpumond.client.spans import Span
 from gpumond.client.tree import Node
 from gpumond.model.points import Throughput
-from gpumond.model.region_stats import MEMORY, SUMS, RegionStats, Site
+from gpumond.model.region_stats import MEMORY, RegionStats, Site
 
 HISTORY_LENGTH = 10_000
-
-_GET = {name: attrgetter(name) for name in (*SUMS, "host_ms", "memory")}
 
 
 class Errand:
@@ -30,16 +27,17 @@ class Errand:
 
 def statistics(spans: Sequence[Span], weight: int) -> RegionStats:
     """Whole columns at a time, which costs a fraction of going span by span."""
-    stats = RegionStats(calls=len(spans), raised=sum(map(_GET["raised"], spans)))
+    stats = RegionStats(calls=len(spans), raised=len([span for span in spans if span.raised]))
     if not weight:
         return stats
-    stats.overlapped = sum(map(_GET["overlapped"], spans))
-    stats.host_inner_ms = sum(map(_GET["host_inner_ms"], spans))
-    stats.gpu_inner_ms = sum([span.gpu_inner_ms for span in spans if span.gpu_ms is not None])
-    stats.host_ms.add_times(list(map(_GET["host_ms"], spans)), weight)
-    stats.gpu_ms.add_times([span.gpu_ms for span in spans if span.gpu_ms is not None], weight)
-    stats.lag_ms.add_times([span.lag_ms for span in spans if span.lag_ms is not None], weight)
-    for use in filter(None, map(_GET["memory"], spans)):
+    on_gpu = [span for span in spans if span.gpu_ms is not None]
+    stats.overlapped = len([span for span in spans if span.overlapped])
+    stats.host_inner_ms = sum([span.host_inner_ms for span in spans])
+    stats.gpu_inner_ms = sum([span.gpu_inner_ms for span in on_gpu])
+    stats.host_ms.add_times([span.host_ms for span in spans], weight)
+    stats.gpu_ms.add_times([span.gpu_ms or 0.0 for span in on_gpu], weight)
+    stats.lag_ms.add_times([span.lag_ms for span in on_gpu if span.lag_ms is not None], weight)
+    for use in [span.memory for span in spans if span.memory is not None]:
         for name in MEMORY:
             if (amount_mib := getattr(use, name)) is not None:
                 getattr(stats, name).add(amount_mib, use.weight)

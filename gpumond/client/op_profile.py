@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ class _OpProfile(Profile):
     def __init__(self) -> None:
         super().__init__(ranked=True)
         self._outside_backward = "forward"
+        self._pid = os.getpid()
 
     def before_optimizer(self, *_: object) -> None:
         self._outside_backward = "optimizer"
@@ -29,7 +31,8 @@ class _OpProfile(Profile):
 
     def run(self, operator: Any, args: Any, kwargs: Any) -> Any:
         path = _path("backward" if in_backward() else self._outside_backward, operator)
-        if "/profiler." in path:  # record_function's markers, which do no work
+        # record_function's markers do no work, and a forked loader worker inherits the mode.
+        if "/profiler." in path or os.getpid() != self._pid:
             return operator(*args, **kwargs)
         span = self._recorder.open(self._node(path, None), None)
         try:

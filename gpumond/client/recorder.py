@@ -1,6 +1,7 @@
 """Opening and closing spans: the code that runs in the program's own threads, at every region."""
 
 import contextvars
+import sys
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
@@ -40,6 +41,8 @@ class Recorder:
         self._probe: MemoryProbe | None = None
 
     def start(self) -> Resolver:
+        if sys.is_finalizing():  # a generator is being collected; starting a thread would hang
+            return Resolver(self.ledger, self.gpus, self.notices)
         with self.ledger.lock:
             if self.resolver is not None:
                 return self.resolver
@@ -89,13 +92,16 @@ class Recorder:
         return span
 
     def leave(self, span: Span, *, keep: bool = True) -> None:
-        """Close a span that was made the current one."""
+        """Close a span that was made the current one, and a step that `step()` began in it."""
+        inner, steps = self.current.get(), []
+        while inner is not None and inner is not span:
+            steps += [inner] if inner.node.is_step else []
+            inner = inner.parent
+        if inner is span:
+            for step in steps:
+                self.close(step)
+            self.current.set(span.parent)  # regions that outlive it, in a generator, lose it
         self.close(span, keep=keep)
-        current = self.current.get()
-        while current is not None and current is not span:
-            current = current.parent
-        if current is not None:  # regions that outlive it, in a generator, stop being a prefix
-            self.current.set(span.parent)
 
     def open(
         self,
@@ -119,12 +125,12 @@ class Recorder:
                     self._read_memory(span)
                 if lane is not None:
                     span.start_event = lane.mark()
-                    if span.start_event is not None:
-                        span.lane = lane
-                        if node.label is not None:
-                            if lane.open and lane.open[-1] is not parent:
-                                _flag_overlap(span, lane)
-                            lane.open.append(span)
+                if lane is not None and span.start_event is not None:
+                    span.lane = lane
+                    if node.label is not None:
+                        if lane.open and lane.open[-1] is not parent:
+                            _flag_overlap(span, lane)
+                        lane.open.append(span)
             except Exception as error:  # noqa: BLE001 - no fault of ours reaches the program
                 self.notices.failed("time the GPU", error)
         span.began = perf_counter()
@@ -142,16 +148,16 @@ class Recorder:
         lane = span.lane
         if lane is not None:
             try:
+                if span.node.label is not None:
+                    if lane.open[-1] is not span:
+                        span.overlapped = lane.open[-1].overlapped = True
+                    lane.open.remove(span)
                 if keep and span.weight:
                     span.end_event = lane.mark()
             except Exception as error:  # noqa: BLE001 - no fault of ours reaches the program
                 self.notices.failed("time the GPU", error)
             if span.end_event is None:
                 span.give_up_gpu_time()
-            if span.node.label is not None:
-                if lane.open[-1] is not span:
-                    span.overlapped = lane.open[-1].overlapped = True
-                lane.open.remove(span)
         if span.memory_before is not None:
             self._read_memory(span)
         if span.parent is not None and span.parent.closed:
@@ -185,5 +191,5 @@ def _flag_overlap(span: Span, lane: Lane) -> None:
     """The stream's time counts for every region that is open on it, nested or not."""
     around = set(open_chain(span.parent))
     for other in lane.open[-_OVERLAPS_CHECKED:]:
-        if other not in around:
+        if other not in around and not other.closed:
             span.overlapped = other.overlapped = True

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from gpumond.client.decorating import timed
 from gpumond.client.results import Occurrence, occurrence_of
@@ -56,25 +56,27 @@ class Region:
         if span is not None and span.owner is self and error is None:
             recorder.close(span)
             recorder.current.set(span.parent)
-        else:
-            recorder.leave(self._leaving(span, self._span, error))
-
-    def _leaving(self, current: Span | None, latest: Span, error: BaseException | None) -> Span:
-        span = current if current is not None and current.owner is self else latest
+            return
+        if span is None or span.owner is not self:
+            span = self._span
         if error is not None and not isinstance(error, GeneratorExit) and not span.closed:
             span.raised = True
             self._timer._session.out_of_memory.note(error, span)
-        return span
+        recorder.leave(span)
 
     def __call__(self, function: F) -> F:
         """Time each call of `function`, under its own name if the region has no label."""
+        if isinstance(function, staticmethod | classmethod):
+            return cast(F, type(function)(self(function.__func__)))
         if not callable(function):
             raise TypeError(f"A timer decorates functions, not {function!r}.")
         label = self._label or str(getattr(function, "__name__", type(function).__name__))
         return timed(function, self._again, label)
 
     def _again(self, label: str) -> "Region":
-        return self._timer(label, device=self._device, stream=self._stream)
+        region = self._timer(label)
+        region._device, region._stream = self._device, self._stream
+        return region
 
     def done(self) -> bool:
         """Whether `result()` would return at once."""
@@ -110,16 +112,6 @@ class Phase(Region):
             self._span = self._timer._session.stepper.begin_phase(self._label or "")
             self._span.owner = self
         return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if self._span is not None and not is_tracing():
-            span = self._leaving(self._timer._recorder.current.get(), self._span, error)
-            self._timer._session.stepper.end_phase(span)
 
     def _again(self, label: str) -> "Region":
         return self._timer.phase(label)

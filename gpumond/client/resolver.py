@@ -1,6 +1,5 @@
 """The thread that waits for the GPU, so that the program never does."""
 
-import itertools
 import threading
 import time
 from collections import Counter, deque
@@ -17,10 +16,12 @@ from gpumond.client.tree import Node
 from gpumond.model.points import Ending
 
 POLL_S = 0.3
-WAKE_AT = 2048  # queued spans
+WAKE_AT = 512  # queued spans. From 700 new objects on, we would set off garbage collections
 MAX_QUEUED = 32_768
 MAX_PENDING = 16_384  # spans that the GPU has yet to reach
 
+_YIELD_AT = 640
+_YIELD_S = 0.0001
 _SHORTEST_NAP_S = 0.0005
 _LONGEST_NAP_S = 0.02
 
@@ -63,6 +64,8 @@ class Resolver:
             self._pass_at_boundary()
         elif len(self.queue) > WAKE_AT and not self._wake.is_set():
             self._wake.set()
+        elif len(self.queue) % _YIELD_AT == 0:
+            time.sleep(_YIELD_S)  # a thread that lets go of the GIL only briefly starves ours
 
     def run_pass(self, timeout_s: float) -> None:
         """Have the thread look at all that is queued now."""
@@ -128,8 +131,9 @@ class Resolver:
         self._read_events(asked)
         if last or len(self._pending) > MAX_PENDING:
             self._give_up(self._pending if last else self._pending[:-MAX_PENDING])
-        ready = list(itertools.takewhile(lambda item: item.end_event is None, self._pending))
-        del self._pending[: len(ready)]
+        unread = (n for n, item in enumerate(self._pending) if item.end_event is not None)
+        first_unread = next(unread, len(self._pending))
+        ready, self._pending = self._pending[:first_unread], self._pending[first_unread:]
         with self._passed:
             unqueued, self._unqueued = self._unqueued, Counter()
         with self._ledger.lock:

@@ -113,14 +113,16 @@ def _amounts(measure: Measure) -> Amounts | None:
 
 
 def summarize(site: Site, stats: RegionStats) -> RegionSummary:
+    is_sampled = stats.host_ms.weight > stats.host_ms.measured
+    scale = stats.scale if is_sampled else 1.0  # a call whose end was missed gets no time
     return RegionSummary(
         path=site.path,
         parent=site.parent,
         count=stats.calls,
         raised=stats.raised,
         overlapped=stats.overlapped,
-        gpu_ms=_times(stats.gpu_ms, stats.gpu_inner_ms, stats.scale),
-        host_ms=_times(stats.host_ms, stats.host_inner_ms, stats.scale),
+        gpu_ms=_times(stats.gpu_ms, stats.gpu_inner_ms, scale),
+        host_ms=_times(stats.host_ms, stats.host_inner_ms, scale),
         lag_ms=_amounts(stats.lag_ms),
         cuda_delta_mib=_amounts(stats.cuda_delta_mib),
         cuda_peak_mib=_amounts(stats.cuda_peak_mib),
@@ -140,7 +142,9 @@ class Summary(Mapping[str, RegionSummary]):
         # Of a PATH's sites, the one with the most calls says where it hangs in the tree.
         sites = {site.path: site for site in sorted(totals, key=lambda site: totals[site].calls)}
         self._regions = {path: summarize(sites[path], stats) for path, stats in merged.items()}
-        outermost = [summarize(site, stats) for site, stats in totals.items() if not site.parent]
+        outermost = [
+            summarize(site, stats) for site, stats in totals.items() if site.parent not in merged
+        ]
         self.total_gpu_ms = _total([region.gpu_ms for region in outermost])
         self.total_host_ms = _total([region.host_ms for region in outermost])
         self.per_second = dict(rates(throughput))

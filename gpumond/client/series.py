@@ -166,14 +166,13 @@ class Series:
         regions.setdefault(home, defaultdict(RegionStats))
         for site, stats in regions.pop(None, {}).items() if home else ():  # from before CUDA
             regions[home][site].merge(stats)
-        counted = {phase: each for phase, each in window.throughput.items() if each.seconds}
         return {
             gpu: Point(
                 began=min(window.began, now) + to_unix,
-                ended=(window.ended if window.regions and window.ended > 0 else now) + to_unix,
+                ended=(window.ended if math.isfinite(window.ended) else now) + to_unix,
                 regions=regions[gpu],
                 steps=_steps(window, to_unix),
-                throughput=counted if gpu is home else {},
+                throughput=window.throughput if gpu is home else {},
                 allocator=levels.allocators.get(gpu) if gpu else None,
                 rss_mib=levels.rss_mib if gpu is home else None,
                 at_step_end=at_step_end,

@@ -25,7 +25,7 @@ _DISK_UNTIL_S = 4.5
 _RESULTS_WAIT_S = 30.0
 
 _running: set["Session"] = set()
-_parents: list["Session"] = []  # a forked child must not even destroy its parent's CUDA events
+_parents: set["Session"] = set()  # a forked child must not even destroy its parent's CUDA events
 
 
 class Session:
@@ -84,18 +84,18 @@ class Session:
 
     def close(self) -> None:
         """End the step that `step()` left open, write everything, and end the threads."""
-        if (step := self.stepper.open_step()) is not None:
+        if (step := self.stepper.open_step() or self.stepper.training_step) is not None:
             self.stepper.end_step(step)
         stop_all([self], Ending())
 
     def close_soon(self) -> None:
-        if self in _running:
+        if self in _running and not sys.is_finalizing():
             with contextlib.suppress(RuntimeError):  # Python is exiting, which closes it too
                 threading.Thread(target=self.close, name="gpumond-close").start()
 
     def disown(self) -> None:
         """In a forked child, where the parent's threads, locks and GPUs are of no use."""
-        _parents.append(self)
+        _parents.add(self)
         self.recorder.ledger.series.pauses.stop()
         for span in open_chain(self.recorder.current.get()):
             span.closed = True
@@ -147,6 +147,11 @@ def _close_when_child_ends() -> None:
         Finalize(None, _at_exit, exitpriority=100)
 
 
+def _after_fork() -> None:
+    _parents.update(_running)
+    _running.clear()
+
+
 atexit.register(_at_exit)  # at import, so that it runs after the program's own handlers
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_running.clear)
+    os.register_at_fork(after_in_child=_after_fork)

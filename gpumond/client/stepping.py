@@ -63,10 +63,15 @@ class Stepper:
 
     def open_step(self) -> Span | None:
         """The step that is open in this thread or task, and in its present phase."""
-        for span in open_chain(self._recorder.current.get()):
-            if span.node.is_step or span.node.site.kind == "phase":
-                return span if span.node.is_step else None
-        return None
+        scope = self._scope()
+        return scope if scope is not None and scope.node.is_step else None
+
+    def _scope(self) -> Span | None:
+        """The innermost open step or phase."""
+        span = self._recorder.current.get()
+        while span is not None and (span.closed or span.node.site.kind not in ("step", "phase")):
+            span = span.parent
+        return span
 
     def begin_step(self, number: int | None = None) -> Span:
         """End the open step and begin step `number`, or the next."""
@@ -95,8 +100,15 @@ class Stepper:
         recorder.current.set(span)
         return span
 
+    def end_stray_step(self) -> None:
+        """End a training step that another thread or task began with `step()`."""
+        if self.training_step is not None and self._scope() is None:
+            self.end_step(self.training_step)
+
     def end_step(self, span: Span) -> None:
         recorder = self._recorder
+        if span.closed:
+            return
         if span.node.site.phase is None and perf_counter() > self._levels_due:
             self._levels_due = perf_counter() + _LEVELS_EVERY_S
             with recorder.notices.isolating("read memory"):
@@ -134,16 +146,9 @@ class Stepper:
         recorder.current.set(span)
         return span
 
-    def end_phase(self, span: Span) -> None:
-        step = self.open_step()
-        if step is not None and step.node.site.phase == span.node.site.path:
-            self.end_step(step)  # step() has no other end
-        self._recorder.leave(span)
-
     def count(self, counts: Mapping[str, float]) -> None:
         recorder = self._recorder
-        chain = open_chain(recorder.current.get())
-        scope = next((s for s in chain if s.node.site.kind in ("step", "phase")), None)
+        scope = self._scope()
         if scope is None and self.training_step is not None and not self.training_step.closed:
             scope = self.training_step  # another thread's
         if scope is not None and scope.node.is_step:

@@ -71,7 +71,9 @@ class Timer:
     def step(self, n: int | None = None) -> None:
         """End the open step, and begin step `n` or the next. If `n` is open, it goes on."""
         if self._is_on():
-            self._session.stepper.begin_step(_checked_step(n))
+            number, stepper = _checked_step(n), self._session.stepper
+            stepper.end_stray_step()
+            stepper.begin_step(number)
 
     def phase(self, label: str) -> Region:
         """A region, such as evaluation, that is kept out of the training step's figures."""

@@ -2,11 +2,9 @@
 
 import math
 import re
-from bisect import bisect
-from collections import Counter
-from collections.abc import Sequence
+from bisect import bisect, bisect_left
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import repeat
 from typing import Literal, NamedTuple
 
 from gpumond.model.text import printable
@@ -14,7 +12,7 @@ from gpumond.model.text import printable
 # Bucket k holds the times from edge k - 1 up to edge k. Its middle is within 1.5% of them all.
 FIRST_EDGE_MS = 1e-4
 EDGE_RATIO = 1.03
-_EDGES_MS = [FIRST_EDGE_MS * EDGE_RATIO**k for k in range(1100)]
+_EDGES_MS = [*(FIRST_EDGE_MS * EDGE_RATIO**k for k in range(1200)), math.inf]
 
 STEP_LABEL = "step"
 DATA_LABEL = "data"
@@ -62,14 +60,19 @@ class Measure:
         self.total += value * weight
         self.maximum = max(self.maximum, value)
 
-    def add_times(self, times_ms: Sequence[float], weight: int = 1) -> None:
-        """Take in many times at once, with no Python step for each."""
-        if not times_ms:
-            return
-        counts = Counter(map(bisect, repeat(_EDGES_MS), times_ms))
-        buckets = {bucket: count * weight for bucket, count in counts.items()}
-        count = len(times_ms)
-        self.merge(Measure(count, count * weight, sum(times_ms) * weight, max(times_ms), buckets))
+    def add_times(self, times_ms: Iterable[float], weight: int = 1) -> None:
+        """Take in many times at once, with a Python step for each bucket rather than each time."""
+        ordered, buckets, taken = sorted(times_ms), self.buckets, 0
+        while taken < len(ordered):
+            bucket = bisect(_EDGES_MS, ordered[taken], hi=len(_EDGES_MS) - 1)
+            until = bisect_left(ordered, _EDGES_MS[bucket], taken + 1)
+            buckets[bucket] = buckets.get(bucket, 0) + (until - taken) * weight
+            taken = until
+        if ordered:
+            self.measured += taken
+            self.weight += taken * weight
+            self.total += sum(ordered) * weight
+            self.maximum = max(self.maximum, ordered[-1])
 
     def merge(self, other: "Measure") -> None:
         self.measured += other.measured

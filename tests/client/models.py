@@ -1,8 +1,24 @@
-"""Small models with all that breaks naive profilers."""
+"""Small models and data sets, with all that breaks naive profilers."""
+
+import time
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+
+class SlowData(torch.utils.data.Dataset):
+    """Four times one item, each taking 10 ms to load."""
+
+    def __init__(self, item):
+        self.item = item
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        time.sleep(0.01)
+        return self.item
 
 
 class Block(nn.Module):

@@ -29,11 +29,11 @@ def start_program(source, *, launcher=(), **variables):
     )
 
 
-def run_program(source, *, status=0, **options):
+def run_program(source, *, status=0, timeout_s=200, **options):
     """Its stdout and stderr."""
     with start_program(source, **options) as process:
         try:
-            out, err = process.communicate(timeout=200)
+            out, err = process.communicate(timeout=timeout_s)
         finally:
             process.kill()
     assert process.returncode == status, err

@@ -1,5 +1,4 @@
 import pickle
-import time
 
 import pytest
 
@@ -9,17 +8,11 @@ lightning = pytest.importorskip("lightning")
 import torch  # noqa: E402
 
 from gpumond.client.integrations.lightning import TimerCallback  # noqa: E402
+from tests.client.models import SlowData  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-
-class Data(torch.utils.data.Dataset):
-    def __len__(self):
-        return 4
-
-    def __getitem__(self, index):
-        time.sleep(0.01)
-        return torch.ones(2)
+DATA = SlowData(torch.ones(2))
 
 
 class Model(lightning.LightningModule):
@@ -46,7 +39,7 @@ def fit(timer, model=None, resume=None, **options):
     trainer = lightning.Trainer(
         accelerator="cpu", callbacks=[TimerCallback(timer)], **quiet, **options
     )
-    loader = torch.utils.data.DataLoader(Data())
+    loader = torch.utils.data.DataLoader(DATA)
     trainer.fit(model or Model(), loader, loader, ckpt_path=resume)
     return trainer
 

@@ -245,3 +245,19 @@ def test_job_names_hold_nothing_that_differs_between_hosts(environ, name, monkey
 )
 def test_rank_from_the_environment(environ, rank):
     assert identity.launched_rank(environ)[0] == rank
+
+
+def test_generators_that_are_collected_as_python_ends_do_no_harm(logdir):
+    _, err = run_program("""
+        from gpumond.client import timer
+
+        def reader():
+            with timer("reading"):
+                yield
+
+        held = [reader(), iter(timer.steps(range(3)))]
+        for generator in held:
+            next(generator)
+    """)
+    assert err.count("\n") == 1
+    assert calls(only_run(logdir)) == {"reading/data": 1, "reading/step": 1}

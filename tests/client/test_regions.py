@@ -2,13 +2,14 @@ import asyncio
 import copy
 import enum
 import inspect
+import os
 import pickle
 import threading
 import time
 
 import pytest
 
-from gpumond.client import Timer, tree
+from gpumond.client import Timer, memory, tree
 from gpumond.model.errors import GpumondError, SettingError
 from tests.client.support import counts, repeat, run_program, runs
 from tests.support.waiting import wait_until
@@ -257,3 +258,28 @@ def test_a_dropped_timer_writes_its_log_and_ends_its_threads(logdir):
     threads = set(threading.enumerate())
     repeat(Timer(logdir=logdir), "x")
     wait_until(lambda: runs(logdir) and not set(threading.enumerate()) - threads)
+
+
+def test_methods_of_every_kind_can_be_decorated_with_any_arguments(timer):
+    class Model:
+        @timer("static", device="cpu")
+        @staticmethod
+        def static(x):
+            return x
+
+        @timer.phase("eval")
+        def evaluate(self):
+            return self.static(1)
+
+    assert Model().evaluate() == 1
+    assert counts(timer) == {"eval": 1, "eval/static": 1}
+
+
+def test_rss_is_read_where_there_is_no_proc(timer, monkeypatch):
+    def no_proc(path, flags):
+        raise FileNotFoundError(path)
+
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(os, "open", no_proc)
+        portable = memory._rss_reader.__wrapped__(os.getpid())
+    assert portable() == pytest.approx(memory.rss_bytes(), rel=0.1)

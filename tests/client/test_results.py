@@ -195,10 +195,12 @@ def test_bad_benchmark_arguments(no_cuda, bad):
         benchmark(print, **bad)
 
 
+@pytest.mark.timeout(900)
 def test_memory_is_flat_over_ten_million_regions():
-    """One in fifty of them, unless TEN_MILLION is set: the leak that it allows is the same."""
+    """A fiftieth of them, unless TEN_MILLION is set. The growth allowed is the same."""
     count = 10_000_000 if os.environ.get("TEN_MILLION") else 200_000
-    out, _ = run_program(f"""
+    out, _ = run_program(
+        f"""
         import gc, sys
         from gpumond.client import timer
         from gpumond.client.memory import rss_bytes
@@ -213,7 +215,9 @@ def test_memory_is_flat_over_ten_million_regions():
             timer._recorder.gpus.used[0].idle_events.clear()
             gc.collect()
             print(sys.getallocatedblocks(), rss_bytes())
-    """)
+    """,
+        timeout_s=800,
+    )
     (blocks, rss), (later_blocks, later_rss) = (map(int, row.split()) for row in out.splitlines())
     print(f"blocks {blocks} to {later_blocks}, RSS {rss >> 20} to {later_rss >> 20} MiB")
     assert later_blocks - blocks < 20_000

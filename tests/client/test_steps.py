@@ -189,3 +189,22 @@ def test_a_budget_times_few_of_the_steps_that_are_all_overhead():
     forward = timer.summary()["forward"]
     assert forward.count == 20_000
     assert 16 < forward.host_ms.measured < 5000
+
+
+def test_a_step_ends_with_the_region_around_it(cuda, timer):
+    for _ in range(2):
+        with timer("epoch"):
+            for _ in range(3):
+                timer.step()
+                repeat(timer, "forward")
+    assert counts(timer) == {"epoch": 2, "epoch/step": 6, "epoch/forward": 6}
+    assert not any(each.overlapped for each in timer.history())
+
+
+def test_each_step_may_have_a_thread_of_its_own(timer):
+    for _ in range(3):
+        thread = threading.Thread(target=timer.step)
+        thread.start()
+        thread.join()
+    timer.close()
+    assert steps_of(timer, "step") == [0, 1, 2]

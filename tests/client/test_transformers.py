@@ -1,5 +1,3 @@
-import time
-
 import pytest
 
 from tests.client.support import counts, only_run
@@ -8,17 +6,11 @@ transformers = pytest.importorskip("transformers")
 import torch  # noqa: E402
 
 from gpumond.client.integrations.transformers import TimerCallback  # noqa: E402
+from tests.client.models import SlowData  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-
-class Data(torch.utils.data.Dataset):
-    def __len__(self):
-        return 4
-
-    def __getitem__(self, index):
-        time.sleep(0.01)
-        return {"input_ids": torch.arange(4), "labels": torch.arange(4)}
+DATA = SlowData({"input_ids": torch.arange(4), "labels": torch.arange(4)})
 
 
 def new_trainer(timer, model=None, **options):
@@ -36,8 +28,8 @@ def new_trainer(timer, model=None, **options):
     return transformers.Trainer(
         model or transformers.GPT2LMHeadModel(config),
         arguments,
-        train_dataset=Data(),
-        eval_dataset=Data(),
+        train_dataset=DATA,
+        eval_dataset=DATA,
         callbacks=[TimerCallback(timer)],
     )
 
@@ -85,3 +77,17 @@ def test_training_again_after_an_interruption_counts_once(timer):
     new_trainer(timer, trainer.model, save_strategy="no").train()
     assert counts(timer) == dict.fromkeys(("step", "data", "forward", "backward", "optimizer"), 9)
     assert timer.summary()["step"].host_ms.measured == 8
+
+
+def test_logging_and_evaluating_from_another_callback_splits_no_step(timer, logdir):
+    class Meddler(transformers.TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            trainer.log({"mine": 1})
+            trainer.evaluate()
+
+    trainer = new_trainer(timer, save_strategy="no", max_steps=3)
+    trainer.add_callback(Meddler)
+    trainer.train()
+    timer.close()
+    assert counts(timer).items() >= {"step": 3, "forward": 3, "eval": 3, "eval/forward": 6}.items()
+    assert only_run(logdir)

@@ -205,6 +205,19 @@ class _Driver:
         status.contents.value = self._cuda._handles[handle.value].capturing
         return 0
 
+    def cuDeviceGet(self, device, index):
+        device.contents.value = index
+        return 0
+
+    def cuDevicePrimaryCtxRetain(self, context, device):
+        self._cuda.touch(device.value)
+        context.contents.value = device.value + 1
+        return 0
+
+    def cuCtxSetCurrent(self, context):
+        self._cuda.thread.context = context.value
+        return 0
+
     def cuStreamCreate(self, handle, flags):
-        handle.contents.value = self._cuda.Stream(self._cuda.current_device()).cuda_stream
+        handle.contents.value = self._cuda.Stream(self._cuda.thread.context - 1).cuda_stream
         return 0

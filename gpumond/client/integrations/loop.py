@@ -22,6 +22,11 @@ class Loop:
         span = self._frames[-1].section
         return span.node.label if span and not span.closed else None
 
+    def is_within(self, step: int) -> bool:
+        """Whether training step `step` has had a batch, and is open."""
+        frame = self._frames[0]
+        return frame.step is not None and frame.step.step == step and frame.has_batch
+
     def begin(self) -> None:
         """Start afresh, whatever an interrupted run has left open."""
         self.abandon(None)
@@ -72,7 +77,7 @@ class Loop:
         if span is not None and self.phase == label:
             self.end_step()
             self._frames.pop()
-            self._timer._session.stepper.end_phase(span)
+            self._timer._recorder.leave(span)
 
     def abandon(self, error: BaseException | None) -> None:
         """Count all that is open. Where an `error` is known to have ended it, time it too."""

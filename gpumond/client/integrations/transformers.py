@@ -80,7 +80,7 @@ class TimerCallback(TrainerCallback):
             self._go_on(state, control)
 
     def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._loop.phase is None and self._loop.section is None:
+        if self._loop.section is None:
             self._go_on(state, control)
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
@@ -102,7 +102,7 @@ class TimerCallback(TrainerCallback):
     def _go_on(self, state: Any, control: Any) -> None:
         """End the step, and begin whatever the Trainer is about to do."""
         loop = self._loop
-        if loop.phase is not None:
+        if loop.phase is not None or loop.is_within(state.global_step):
             return
         loop.end_step()
         if control.should_evaluate:
@@ -118,9 +118,10 @@ class TimerCallback(TrainerCallback):
 
     def _before_forward(self, model: Any) -> None:
         loop = self._loop
-        if not model.training and loop.phase is None and loop.section == "data":
-            loop.end_step()  # an evaluation that no flag announced, or a second data set's
-            self._begin_evaluation()
+        if self._in_epoch and not model.training and loop.phase is None:
+            if loop.section == "data":
+                loop.end_step()
+            self._begin_evaluation()  # one that no flag announced, or a second data set's
         if self._in_epoch or loop.phase is not None:
             loop.got_batch()
             loop.begin_section("forward")
