@@ -1,4 +1,4 @@
-# docker run -d --gpus all --pid host -v gpumond:/logs gpumond
+# docker run -d --gpus all --pid host --uts host -v gpumond:/logs gpumond
 # Any base with Python 3.10 or later, venv, useradd and find will do.
 ARG BASE_IMAGE=python:3.12-slim
 

@@ -26,13 +26,16 @@ def print_table(rows: Mapping[str, Mapping[str, str]]) -> None:
 
 
 def first_sample(scratch: Path) -> None:
-    times_s = []
+    times_s, stops_s = [], []
     for attempt in range(3):
         began = time.monotonic()
         monitor = monitors.gpumond(scratch / f"first{attempt}", "--interval=1h")
         monitor.await_first_entry()
         times_s.append(time.monotonic() - began)
+        began = time.monotonic()
         monitor.stop()
+        stops_s.append(time.monotonic() - began)
+    print("From SIGTERM to exit, s:", ", ".join(f"{t:.2f}" for t in stops_s))
     print("From launch to a first sample on disk, s:", ", ".join(f"{t:.2f}" for t in times_s))
 
 

@@ -71,7 +71,7 @@ def render(status: Status, bars: str | None = None) -> Group:
 def _heading(status: Status) -> str:
     through = f" through {SOURCE_TITLES.get(status.source)}" if status.source else ""
     if status.daemon is None:
-        return f"{status.host}: a direct reading{through}, as no daemon was found"
+        return f"{status.host}: a direct reading{through}, not a daemon's"
     daemon = status.daemon
     heading = f"{status.host}: daemon {daemon.pid}, every {daemon.interval_s:g} s{through}"
     if status.gpus:

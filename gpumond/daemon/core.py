@@ -11,7 +11,7 @@ from pathlib import Path
 from gpumond.daemon.caretaker import Caretaker
 from gpumond.daemon.pids import own_identity
 from gpumond.daemon.settings import Settings
-from gpumond.daemon.state import already_running, read_live_status
+from gpumond.daemon.state import refuse_if_taken
 from gpumond.daemon.supervisor import Connected, Message, Supervisor
 from gpumond.daemon.timeline import Timeline
 from gpumond.logs.directories import check_writable
@@ -31,12 +31,13 @@ from gpumond.sinks.tensorboard import TensorBoardSink
 from gpumond.sources.children import Children
 from gpumond.sources.host import HostReader
 from gpumond.sources.schedule import now
-from gpumond.sources.source import Reading, Xid
+from gpumond.sources.source import Listing, News, Reading, Xid
 
 _LONGEST_WAIT_S = 6.0
 _OVERSLEPT_S = 0.5
-# Together well under the second that stopping may take.
-_FINISH_S, _CHILDREN_S, _SINK_S, _CARETAKER_S = 0.25, 0.1, 0.25, 0.1
+_LAST_READING_S = 0.05
+_STOP_S = 0.75  # which leaves time to print and to exit within the second
+_EMBEDDED_STOP_S = 3.0
 
 
 def held_entries(interval_s: float) -> int:
@@ -88,7 +89,9 @@ class Daemon:
         self._caretaker: Caretaker | None = None
         self._timeline: Timeline | None = None
         self._ready = self._stopping = False
+        self._no_driver: NoDriverError | None = None
         self._end_s = math.inf
+        self._stop_within_s = _EMBEDDED_STOP_S if embedded else _STOP_S
 
     def stop(self) -> None:
         """Safe in a signal handler."""
@@ -103,13 +106,14 @@ class Daemon:
 
     def run(self) -> None:
         if logdir := self._settings.logdir:
-            if read_live_status(logdir):
-                raise already_running(logdir)
+            refuse_if_taken(logdir)
             check_writable(logdir)
         self._supervisor = Supervisor(self._settings, self._children, self._faults, self._inbox.put)
         try:
             while not self._stopping and now() < self._end_s:
                 self._turn()
+            if self._no_driver and not self._timeline and not self._stopping:
+                raise self._no_driver
         finally:
             self._shut_down()
 
@@ -130,22 +134,23 @@ class Daemon:
 
     def _handle(self, message: Message | None) -> None:
         match message:
-            case Reading() if self._timeline:
-                self._timeline.add_reading(message)
-            case Xid() if self._timeline:
-                self._timeline.add_xid(message)
+            case Reading() | Listing() | Xid() if self._timeline:
+                self._timeline.add(message)
             case Connected() if self._timeline:
                 self._timeline.reconnect(message)
             case Connected():
                 self._begin(message)
             case NoDriverError() if self._settings.wait:
-                self._await_driver(message.why)
+                self._await_driver(message)
             case Exception():
                 raise message
 
-    def _await_driver(self, causes: str) -> None:
+    def _await_driver(self, error: NoDriverError) -> None:
+        if self._no_driver is None and self._settings.duration_s is not None:
+            self._end_s = now() + self._settings.duration_s
+        self._no_driver = error
         self._claim_logdir()
-        self._faults.begin("driver", f"Waiting for the NVIDIA driver. {causes}")
+        self._faults.begin("driver", f"Waiting for the NVIDIA driver. {error.why}")
         self._become_ready()
 
     def _begin(self, connection: Connected) -> None:
@@ -168,7 +173,7 @@ class Daemon:
             on_complete=self._interval_complete,
         )
         if settings.duration_s is not None:
-            self._end_s = connection.schedule.origin_s + settings.duration_s + _FINISH_S / 5
+            self._end_s = connection.schedule.origin_s + settings.duration_s + _LAST_READING_S
         self._observer.watching(connection)
 
     def _claim_logdir(self) -> None:
@@ -212,14 +217,20 @@ class Daemon:
             self._observer.ready()
 
     def _shut_down(self) -> None:
-        self._supervisor.close(_FINISH_S if self._timeline else 0)
-        self._children.close(_CHILDREN_S)
+        began_s = time.monotonic()
+
+        def until(share: float) -> float:
+            """The seconds left until that share of the time for stopping has been used."""
+            return max(began_s + share * self._stop_within_s - time.monotonic(), 0.01)
+
+        self._supervisor.close(until(0.5))
+        self._children.close(until(0.6))
         if self._timeline:
             while not self._inbox.empty():
-                if isinstance(message := self._inbox.get(), Reading | Xid):
-                    self._handle(message)
+                if isinstance(message := self._inbox.get(), News):
+                    self._timeline.add(message)
             self._timeline.close()
-        for sink in self._sinks:
-            sink.close(_SINK_S)
+        for sink in reversed(self._sinks):  # the logs first
+            sink.close(until(0.95))
         if self._caretaker:
-            self._caretaker.close(_CARETAKER_S)
+            self._caretaker.close(until(1.0))

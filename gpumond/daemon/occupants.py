@@ -1,16 +1,33 @@
 """Following the processes of one GPU from one listing to the next."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable
 
 from gpumond.model.catalogue import PROCESS_SLOTS, SLOT_METRICS, slot_tag
 from gpumond.model.samples import Owner, Process
-from gpumond.sources.schedule import POLL_S
-from gpumond.sources.source import Reading
+from gpumond.sources.schedule import POLL_S, SLOW_S, now
+from gpumond.sources.source import Listing, Reading
 
 _IDLE_BELOW_PERCENT = 0.1
+_STALE_AFTER_S = 3 * SLOW_S
 
 Processes = tuple[Process, ...]
+
+
+@dataclasses.dataclass
+class _Period:
+    """What has been learnt since the processes were last put into a sample."""
+
+    span_s: float = 0.0
+    gpu_worked: bool | None = False
+    listed_at_s: float | None = None
+    listed_s: float = 0.0
+    busy_s: dict[int, float] = dataclasses.field(default_factory=lambda: defaultdict(float))
+    unmeasured: set[int] = dataclasses.field(default_factory=set)
+
+    def utilization(self, pid: int) -> float | None:
+        return None if pid in self.unmeasured else 100 * self.busy_s[pid] / self.listed_s
 
 
 class Occupants:
@@ -19,55 +36,71 @@ class Occupants:
     def __init__(self, owner_of: Callable[[int], Owner]) -> None:
         self._owner_of = owner_of
         self._known: dict[int, Process] = {}
-        # The time since the last listing, and whether the GPU worked in it: None if unknown.
-        self._span_s = 0.0
-        self._gpu_worked: bool | None = False
+        self._started: list[Process] = []
+        self._exited: list[Process] = []
+        self._period = _Period()
 
-    def update(self, reading: Reading) -> tuple[Processes | None, Processes, Processes]:
-        """Those present, those that have started, and those that have exited."""
-        self._note_work(reading)
-        listed = reading.processes
-        if listed is None:
-            return None, (), ()
-        gone = self._known.keys() - {process.pid for process in listed}
-        exited = tuple(self._known.pop(pid) for pid in sorted(gone))
-        started = tuple(self._admit(p) for p in listed if p.pid not in self._known)
-        for process in listed:
-            known = self._known[process.pid]
-            span_s = min(self._span_s, POLL_S) if known in started else self._span_s
-            idle = self._was_idle(process, listed)
-            idle_s = None if idle is None else ((known.idle_s or 0) + span_s if idle else 0.0)
+    def note(self, listing: Listing, wall_time: float) -> None:
+        period = self._period
+        period.listed_at_s, period.listed_s = now(), period.listed_s + listing.span_s
+        gone = self._known.keys() - {process.pid for process in listing.processes}
+        self._exited += [self._known.pop(pid) for pid in sorted(gone)]
+        for process in listing.processes:
+            known = self._known.get(process.pid) or self._admit(process, wall_time)
             self._known[process.pid] = dataclasses.replace(
-                process, owner=known.owner, slot=known.slot, idle_s=idle_s
+                known, memory_mib=process.memory_mib, last_seen=wall_time
             )
-        self._span_s, self._gpu_worked = 0.0, False
-        return tuple(self._known.values()), started, exited
+            if process.utilization is None:
+                period.unmeasured.add(process.pid)
+            else:
+                period.busy_s[process.pid] += process.utilization / 100 * listing.span_s
 
-    def _note_work(self, reading: Reading) -> None:
-        self._span_s += reading.span_s
+    def take(self, reading: Reading) -> tuple[Processes | None, Processes, Processes]:
+        """Those present, if they were listed lately; those that started; and those that exited."""
+        period = self._period
+        period.span_s += reading.span_s
         utilization = reading.values.get("utilization")
         if utilization is None:
-            self._gpu_worked = self._gpu_worked or None
+            period.gpu_worked = period.gpu_worked or None
         elif utilization >= _IDLE_BELOW_PERCENT:
-            self._gpu_worked = True
+            period.gpu_worked = True
+        if period.listed_at_s is None:
+            return None, (), ()
+        started = tuple(self._started)
+        exited = tuple(self._judged(process) for process in self._exited)
+        self._known = {pid: self._judged(process) for pid, process in self._known.items()}
+        self._started, self._exited, self._period = [], [], _Period()
+        fresh = reading.values and now() - period.listed_at_s < _STALE_AFTER_S
+        return tuple(self._known.values()) if fresh else None, started, exited
 
-    def _admit(self, process: Process) -> Process:
+    def _admit(self, process: Process, wall_time: float) -> Process:
         free = set(range(PROCESS_SLOTS)) - {known.slot for known in self._known.values()}
-        slot = min(free, default=None)
-        admitted = dataclasses.replace(process, owner=self._owner_of(process.pid), slot=slot)
-        self._known[process.pid] = admitted
+        owner, slot = self._owner_of(process.pid), min(free, default=None)
+        admitted = dataclasses.replace(process, owner=owner, slot=slot, first_seen=wall_time)
+        self._started.append(admitted)
         return admitted
 
-    def _was_idle(self, process: Process, listed: Processes) -> bool | None:
+    def _judged(self, process: Process) -> Process:
+        seen_for_s = (process.last_seen or 0) - (process.first_seen or 0)
+        is_new = any(process.pid == other.pid for other in self._started)
+        span_s = min(self._period.span_s, seen_for_s + POLL_S) if is_new else self._period.span_s
+        idle = self._was_idle(process.pid)
+        idle_s = None if idle is None else ((process.idle_s or 0) + span_s if idle else 0.0)
+        utilization = self._period.utilization(process.pid)
+        return dataclasses.replace(process, utilization=utilization, idle_s=idle_s)
+
+    def _was_idle(self, pid: int) -> bool | None:
         """None where the GPU may have worked and nothing says for whom."""
-        if process.utilization:
+        period = self._period
+        if period.busy_s[pid]:
             return False
-        if self._gpu_worked is False:
+        if period.gpu_worked is False:
             return True
-        if process.utilization == 0 and any(other.utilization for other in listed):
+        if pid not in period.unmeasured and any(period.busy_s.values()):
             return True
         # The driver rounds light work down to 0%, so a lone process on a working GPU is not idle.
-        return False if self._gpu_worked and len(listed) == 1 else None
+        alone = len(self._known) + len(self._exited) == 1
+        return False if period.gpu_worked and alone else None
 
 
 def process_values(processes: Processes) -> dict[str, float]:

@@ -37,6 +37,12 @@ def is_running(status: Status) -> bool | None:
     return None if psutil.pid_exists(pid) else False
 
 
+def is_on_another_machine(status: Status) -> bool:
+    """A container has a host name of its own, but shares our boot."""
+    assert status.daemon
+    return status.host != host_name() and status.daemon.identity.boot_id != _boot_id()
+
+
 def _boot_id() -> str:
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()

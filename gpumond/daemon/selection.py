@@ -1,5 +1,6 @@
 """Which GPUs to watch, as people type it."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -11,6 +12,7 @@ Selection = tuple[int | str, ...] | None
 
 _RANGE = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")
 _UUID = re.compile(r"gpu-([0-9a-f][0-9a-f-]*)|([0-9a-f]{8}-[0-9a-f-]+)")
+_UUID_LENGTH = 40
 _FORMS = "Give indices (0,1), a range (0-3), UUIDs or all"
 
 
@@ -25,11 +27,30 @@ def parse_selection(value: object) -> Selection:
     return None if "all" in words else chosen
 
 
-def select(selection: Selection, gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
+def select(selection: Selection, gpus: Sequence[Gpu], *, patient: bool = False) -> tuple[Gpu, ...]:
+    """A GPU that is missing may be watched all the same, and is down until it comes.
+
+    That is so for a UUID that may be a card's which does not answer; and, if `patient`, for any
+    GPU so long as another that was asked for is here.
+    """
     if selection is None:
         return tuple(gpus)
-    chosen = {_find(wanted, gpus) for wanted in selection}
-    return tuple(gpu for gpu in gpus if gpu in chosen)
+    found = {wanted: _find(wanted, gpus) for wanted in selection}
+    chosen = {gpu.index: gpu for gpu in found.values() if gpu}
+    patient = patient and bool(chosen)
+    silent = [gpu.index for gpu in gpus if gpu.uuid is None]
+    spare = (index for index in itertools.count(len(gpus)) if index not in selection)
+    for wanted in (wanted for wanted, gpu in found.items() if gpu is None):
+        if isinstance(wanted, int) and patient:
+            chosen[wanted] = Gpu(wanted)
+        elif isinstance(wanted, str) and len(wanted) == _UUID_LENGTH and (silent or patient):
+            index = silent.pop(0) if silent else next(spare)
+            chosen[index] = Gpu(index, wanted)
+        else:
+            have = "only GPU 0" if len(gpus) == 1 else f"0-{len(gpus) - 1}"
+            name = f"GPU {wanted}" if isinstance(wanted, int) else wanted
+            raise SettingError(f"{name} not found; this machine has {have}. Change --gpus.")
+    return tuple(gpu for _, gpu in sorted(chosen.items()))
 
 
 def _expand(word: str) -> Iterator[int | str]:
@@ -46,15 +67,11 @@ def _expand(word: str) -> Iterator[int | str]:
         raise ValueError(f"is not a list of GPUs. {_FORMS}")
 
 
-def _find(wanted: int | str, gpus: Sequence[Gpu]) -> Gpu:
+def _find(wanted: int | str, gpus: Sequence[Gpu]) -> Gpu | None:
     if isinstance(wanted, int):
         found = [gpu for gpu in gpus if gpu.index == wanted]
     else:
         found = [gpu for gpu in gpus if gpu.uuid and gpu.uuid.startswith(wanted)]
-    if len(found) == 1:
-        return found[0]
-    if found:
+    if len(found) > 1:
         raise SettingError(f"{wanted} is the start of {len(found)} UUIDs. Give more of it.")
-    have = "only GPU 0" if len(gpus) == 1 else f"0-{len(gpus) - 1}"
-    name = f"GPU {wanted}" if isinstance(wanted, int) else wanted
-    raise SettingError(f"{name} not found; this machine has {have}. Change --gpus.")
+    return found[0] if found else None

@@ -15,7 +15,7 @@ from gpumond.model.text import printable
 from gpumond.sinks.console import ConsoleSink
 from gpumond.sinks.printer import Printer
 
-_FLUSH_S = 0.1
+_FLUSH_S = 0.05
 
 
 class Service(Observer):

@@ -5,7 +5,7 @@ import difflib
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -74,9 +74,10 @@ class Given:
     label: str
 
 
-def settle(*layers: Iterator[Given]) -> Settings:
+def settle(*layers: Iterable[Given]) -> Settings:
     """Later layers win."""
-    fields: dict[str, Any] = {"logdir": resolve_logdir(DEFAULT_LOGDIR)}
+    fields: dict[str, Any] = {}
+    layers = ([Given("logdir", DEFAULT_LOGDIR, "logdir")], *layers)
     for given in {given.key: given for layer in layers for given in layer}.values():
         field, parse = _KEYS[given.key]
         try:
@@ -90,15 +91,22 @@ def settle(*layers: Iterator[Given]) -> Settings:
 
 def load_settings(flags: Mapping[str, object], config: str | None = None) -> Settings:
     """For the command line. Flags that were not given are None."""
-    config = config or os.environ.get("GPUMOND_CONFIG")
-    typed = (Given(k, v, "--" + k.replace("_", "-")) for k, v in flags.items() if v is not None)
-    return settle(from_file(config) if config else iter(()), from_environment(*_KEYS), typed)
+    return settle(_from_everywhere(flags, config))
 
 
 def load_logdir(flag: str | None, config: str | None = None) -> Path:
-    logdir = load_settings({"logdir": flag}, config).logdir
+    """A bad value of another setting must not keep anyone from stopping a daemon."""
+    givens = _from_everywhere({"logdir": flag}, config)
+    logdir = settle(given for given in givens if given.key == "logdir").logdir
     assert logdir
     return logdir
+
+
+def _from_everywhere(flags: Mapping[str, object], config: str | None) -> Iterator[Given]:
+    if config := config or os.environ.get("GPUMOND_CONFIG"):
+        yield from from_file(config)
+    yield from from_environment(*_KEYS)
+    yield from (Given(k, v, "--" + k.replace("_", "-")) for k, v in flags.items() if v is not None)
 
 
 def from_environment(*keys: str) -> Iterator[Given]:

@@ -7,7 +7,7 @@ import stat
 import time
 from pathlib import Path
 
-from gpumond.daemon.pids import is_running
+from gpumond.daemon.pids import is_on_another_machine, is_running
 from gpumond.logs.directories import make_directory
 from gpumond.logs.layout import STATE
 from gpumond.model.errors import GpumondError
@@ -65,6 +65,13 @@ class Lock:
         if descriptor is not None:
             forks.forget(descriptor)
             os.close(descriptor)
+
+
+def refuse_if_taken(logdir: Path) -> None:
+    """Needs no lock, and so creates nothing. Where it cannot be sure, the lock will decide."""
+    status = read_live_status(logdir)
+    if status and (is_running(status) or is_on_another_machine(status)):
+        raise already_running(logdir)
 
 
 def already_running(logdir: Path) -> AlreadyRunningError:

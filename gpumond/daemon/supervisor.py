@@ -10,16 +10,13 @@ from gpumond.daemon.settings import Settings
 from gpumond.model.errors import DriverError, NoDriverError
 from gpumond.model.faults import Faults
 from gpumond.model.samples import SOURCE_TITLES, Gpu
-from gpumond.sources.children import Children
+from gpumond.sources.children import MAX_CHILDREN, Children
 from gpumond.sources.nvml.source import NvmlSource
 from gpumond.sources.schedule import Backoff, Schedule, now
 from gpumond.sources.smi.source import SmiSource
-from gpumond.sources.source import Ended, Inventory, Options, Reading, Source, Xid
+from gpumond.sources.source import Ended, Inventory, News, Options, Reading, Source
 
 OPENERS: dict[str, Callable[[Children, Options], Source]] = {"nvml": NvmlSource, "smi": SmiSource}
-
-_SETTLED_S = 20.0  # a source that has worked for this long has its failures forgiven
-_HANDOVER_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,7 @@ class Connected:
     schedule: Schedule
 
 
-Message = Connected | Reading | Xid | Exception
+Message = Connected | News | Exception
 
 
 class Supervisor:
@@ -52,7 +49,11 @@ class Supervisor:
         self._connection: Connected | None = None
         self._connected_s = now()
         self._ended = False
+        # A source that has worked for this long has its failures forgiven.
+        self._settled_s = max(20.0, 2.5 * settings.interval_s)
         self._early_deaths = 0
+        self._delivered: dict[int, int] = {}
+        self._handing_over = False
         self._causes: dict[str, str] = {}
         self._down: set[int] = set()
         self._closing = False
@@ -97,9 +98,9 @@ class Supervisor:
             elif self._source and self._source.name != self._kinds[0]:
                 if not self._wait(upgrades.next_wait_s(), self._in_trouble):
                     self._seek_successor()
-                    if now() - self._connected_s > _SETTLED_S:
+                    if now() - self._connected_s > self._settled_s:
                         repairs.reset()
-            elif not self._wait(_SETTLED_S, self._in_trouble):
+            elif not self._wait(self._settled_s, self._in_trouble):
                 repairs.reset()
                 upgrades.reset()
 
@@ -112,6 +113,8 @@ class Supervisor:
         last = self._source.name if self._source else None
         present = None if self._ended else last
         shunned = last if self._ended and self._early_deaths >= 2 else None
+        if present and len(self._children.pids()) > MAX_CHILDREN // 2:
+            return  # earlier candidates are stuck; keep room to replace the present source
         for kind in sorted(self._kinds, key=lambda kind: kind == shunned):
             if kind == present and not self._in_trouble():
                 return
@@ -120,6 +123,8 @@ class Supervisor:
             except DriverError as error:
                 self._causes[kind] = str(error)
                 continue
+            if self._is_better(candidate):
+                self._let_interval_end()
             if self._is_better(candidate):
                 self._hand_over(candidate)
                 return
@@ -130,56 +135,77 @@ class Supervisor:
             self._post(NoDriverError(dict(self._causes)))
 
     def _is_better(self, candidate: Source) -> bool:
-        if self._connection is None or self._source is None:
-            return True
+        if self._closing or self._connection is None or self._source is None:
+            return not self._closing
         gpus = _recognise(self._connection.gpus, candidate.inventory)
         offered = sum(gpu.uuid in candidate.inventory.answering for gpu in gpus)
         working = 0 if self._ended else len(gpus) - len(self._down)
         preferred = self._kinds.index(candidate.name) < self._kinds.index(self._source.name)
         return offered > working or (offered == working > 0 and preferred)
 
+    def _let_interval_end(self) -> None:
+        """Only the present source can finish the interval of the GPUs that it still reads."""
+        if self._connection is None:
+            return
+        gpus, schedule = self._connection.gpus, self._connection.schedule
+        tick = schedule.last_tick(now()) + 1
+
+        def is_over() -> bool:
+            working = (gpu.index for gpu in gpus if gpu.index not in self._down)
+            return self._ended or all(self._delivered.get(i, -1) >= tick for i in working)
+
+        self._handing_over = True
+        self._wait(schedule.due(tick) + schedule.grace_s - now(), is_over)
+        self._handing_over = False
+
     def _hand_over(self, source: Source) -> None:
         if self._connection is None:
-            gpus = select(self._settings.gpus, source.inventory.gpus)
+            gpus = select(self._settings.gpus, source.inventory.gpus, patient=self._settings.wait)
             schedule = Schedule.starting_now(self._settings.interval_s)
         else:
             gpus = _recognise(self._connection.gpus, source.inventory)
             schedule = self._connection.schedule
-            # An interval that is about to end can be finished only by the old source.
-            left_s = schedule.due(schedule.last_tick(now()) + 1) - now()
-            if left_s < _HANDOVER_S:
-                self._wait(left_s + min(0.05, schedule.interval_s / 2), lambda: False)
         if self._source:
             self._source.close()
         with self._changed:
             self._source, self._ended, self._connected_s = source, False, now()
             self._down = {gpu.index for gpu in gpus if gpu.uuid not in source.inventory.answering}
         self._connection = Connected(source.name, gpus, schedule)
-        self._say_which(source.name)
+        self._say_fallback(source.name)
         self._post(self._connection)
         source.watch(gpus, schedule, self._deliver)
 
-    def _say_which(self, kind: str) -> None:
-        title, best = SOURCE_TITLES[kind], self._kinds[0]
-        if kind == best:
-            self._faults.clear("fallback", f"{title} works again, and is back in use.")
-        else:
-            cause = self._causes.get(best, "it gives less")
-            message = f"{SOURCE_TITLES[best]} cannot be used ({cause}); using {title} instead."
-            self._faults.begin("fallback", message)
+    def _say_fallback(self, kind: str) -> None:
+        if kind != (best := self._kinds[0]):
+            why = (
+                f"{SOURCE_TITLES[best]} cannot be used ({self._causes.get(best, 'it gives less')})"
+            )
+            self._faults.begin("fallback", f"{why}; using {SOURCE_TITLES[kind]} instead.")
 
-    def _deliver(self, message: Reading | Xid | Ended) -> None:
+    def _deliver(self, message: News | Ended) -> None:
         assert self._source
         kind = self._source.name
-        if not isinstance(message, Ended):
-            self._faults.clear("ended", f"Sampling again, through {SOURCE_TITLES[kind]}.")
-            self._post(message)
+        if isinstance(message, Ended):
+            self._note_death(kind, message.cause)
             return
-        self._faults.begin("ended", f"Lost {SOURCE_TITLES[kind]}: {message.cause}. Reopening.")
+        self._post(message)
+        if isinstance(message, Reading):
+            if message.first and message.values:
+                title = SOURCE_TITLES[kind]
+                self._faults.clear("ended", f"Sampling again, through {title}.")
+                if kind == self._kinds[0]:
+                    self._faults.clear("fallback", f"{title} works again, and is back in use.")
+            self._delivered[message.index] = message.tick
+            if self._handing_over:
+                with self._changed:
+                    self._changed.notify()
+
+    def _note_death(self, kind: str, cause: str) -> None:
+        self._faults.begin("ended", f"Lost {SOURCE_TITLES[kind]}: {cause}. Reopening.")
         with self._changed:
-            early = now() - self._connected_s < _SETTLED_S
+            early = now() - self._connected_s < self._settled_s
             self._early_deaths = self._early_deaths + 1 if early else 0
-            self._causes[kind], self._ended = message.cause, True
+            self._causes[kind], self._ended = cause, True
             self._changed.notify()
 
 

@@ -1,16 +1,18 @@
 """Gives every GPU at most one sample for each interval, whether or not its source delivers."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping
 
 from gpumond.daemon.supervisor import Connected
 from gpumond.daemon.tracker import Tracker
+from gpumond.model.catalogue import END, only
 from gpumond.model.faults import Faults
 from gpumond.model.samples import Sample
 from gpumond.sources.host import HostReader
 from gpumond.sources.owners import Owners
 from gpumond.sources.schedule import POLL_S, SLOW_S, Pace, now
-from gpumond.sources.source import Reading, Xid
+from gpumond.sources.source import Listing, News, Reading, Xid
 
 
 class Timeline:
@@ -43,6 +45,7 @@ class Timeline:
         self._complete_tick = -1  # the latest interval for which every GPU has had its sample
         self._behind = set(self._trackers)  # those with nothing later than that
         self._excused_tick = -1
+        self._host_tick = -1
         self._host_pace = Pace(SLOW_S)
         self._sampling_s: float | None = None
 
@@ -51,22 +54,15 @@ class Timeline:
         for gpu in connection.gpus:
             self._trackers[gpu.index].gpu = gpu
 
-    def add_xid(self, xid: Xid) -> None:
-        self._trackers[xid.index].note_xid(xid.code, self._wall_clock())
-
-    def add_reading(self, reading: Reading) -> None:
-        index, tick = reading.index, reading.tick
-        if tick <= self._ticks[index]:
-            return  # too late: that interval has been written off
-        self._ticks[index] = tick
-        step = self._first_step + tick
-        wall_time = self._wall_clock() - max(now() - self._schedule.due(tick), 0)
-        self._emit(self._trackers[index].sample(reading, step, wall_time, self.source))
-        if reading.sampling_s is not None:
-            self._sampling_s = max(self._sampling_s or 0, reading.sampling_s)
-        self._behind.discard(index)
-        if not self._behind:
-            self._complete(wall_time)
+    def add(self, news: News) -> None:
+        tracker = self._trackers[news.index]
+        match news:
+            case Xid():
+                tracker.note_xid(news.code, self._wall_clock())
+            case Listing():
+                tracker.occupants.note(news, self._wall_clock())
+            case Reading() if news.tick > self._ticks[news.index]:  # else it was written off
+                self._add_reading(tracker, news)
 
     def mark_silent_gpus(self, slowness_s: float) -> None:
         """Write off the latest overdue interval of each GPU. Those before it stay empty."""
@@ -76,7 +72,7 @@ class Timeline:
         if overdue > self._excused_tick:
             cause = {"GPU": "the driver does not answer for it"}
             for index in self._trackers:
-                self.add_reading(Reading(index, overdue, schedule.interval_s, failing=cause))
+                self.add(Reading(index, overdue, schedule.interval_s, failing=cause))
         self.next_check_s = schedule.due(max(overdue, self._complete_tick) + 1) + patience_s
 
     def excuse_the_past(self) -> None:
@@ -89,13 +85,28 @@ class Timeline:
                 step = self._first_step + self._ticks[index] + 1
                 self._emit(tracker.last_words(step, self._wall_clock(), self.source))
 
-    def _complete(self, wall_time: float) -> None:
-        self._complete_tick = min(self._ticks.values())
-        self._behind = {i for i, tick in self._ticks.items() if tick == self._complete_tick}
-        if self._host_pace.is_due():
+    def _add_reading(self, tracker: Tracker, reading: Reading) -> None:
+        schedule, tick = self._schedule, reading.tick
+        if reading.first and tick and reading.span_s < schedule.interval_s / 2:
+            # Sampling has only just resumed, and cannot speak for the interval.
+            reading = dataclasses.replace(reading, values=only(reading.values, END))
+        self._ticks[reading.index] = tick
+        wall_time = self._wall_clock() - max(now() - schedule.due(tick), 0)
+        self._emit(tracker.sample(reading, self._first_step + tick, wall_time, self.source))
+        if reading.sampling_s is not None:
+            self._sampling_s = max(self._sampling_s or 0, reading.sampling_s)
+        self._add_host(max(tick, schedule.last_tick(now())))
+        self._behind.discard(reading.index)
+        if not self._behind:
+            self._complete_tick = min(self._ticks.values())
+            self._behind = {i for i, last in self._ticks.items() if last == self._complete_tick}
+            self._on_complete()
+
+    def _add_host(self, tick: int) -> None:
+        if tick > self._host_tick and self._host_pace.is_due():
+            self._host_tick = tick
             span_s, values = self._host.read()
             if self._sampling_s is not None:
                 values["daemon/sampling_ms"], self._sampling_s = 1000 * self._sampling_s, None
-            step = self._first_step + self._complete_tick
-            self._emit(Sample(None, step, wall_time, span_s, "psutil", values))
-        self._on_complete()
+            step = self._first_step + tick
+            self._emit(Sample(None, step, self._wall_clock(), span_s, "psutil", values))

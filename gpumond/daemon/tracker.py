@@ -27,12 +27,13 @@ class Tracker:
     ) -> None:
         self.gpu = gpu
         self._faults = faults
-        self._occupants = Occupants(owner_of)
+        self.occupants = Occupants(owner_of)
         self._previous_uuid = previous_uuid
         self._up = True
         self._failing: Mapping[str, str] = {}
         self._levels = dict.fromkeys(_ALARMING, 0.0)
         self._xids: dict[int, Incident] = {}
+        self._recent_xids: set[int] = set()  # those of the last interval, which have been said
 
     @property
     def holds_xids(self) -> bool:
@@ -43,7 +44,8 @@ class Tracker:
         if first := self._xids.get(code):
             self._xids[code] = dataclasses.replace(first, count=first.count + 1)
         else:
-            incident = self._announce("xid", wall_time, f"reports {explain_xid(code)}")
+            note = self._incident if code in self._recent_xids else self._announce
+            incident = note("xid", wall_time, f"reports {explain_xid(code)}")
             self._xids[code] = dataclasses.replace(incident, code=code)
 
     def sample(self, reading: Reading, step: int, wall_time: float, source: str) -> Sample:
@@ -56,7 +58,7 @@ class Tracker:
             self._say_failures(reading.failing)
             incidents += self._alarms(reading.values, wall_time)
         incidents += self._take_xids(values)
-        processes, started, exited = self._occupants.update(reading)
+        processes, started, exited = self.occupants.take(reading)
         if processes is not None:
             values.update(process_values(processes))
         return Sample(
@@ -81,6 +83,7 @@ class Tracker:
         return Sample(self.gpu, step, wall_time, 0.0, source, values, incidents=incidents)
 
     def _take_xids(self, values: dict[str, float]) -> list[Incident]:
+        self._recent_xids = set(self._xids)
         xids, self._xids = list(self._xids.values()), {}
         if xids:
             values["health/xid"] = sum(xid.count for xid in xids)

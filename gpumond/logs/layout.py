@@ -27,7 +27,11 @@ def resolve_logdir(logdir: str | os.PathLike[str]) -> Path:
     if not text.strip() or "\0" in text:
         raise SettingError(f"The log directory {text!r} is not a path. Give one, such as runs/.")
     text = os.path.expanduser(text).replace("{host}", safe_name(host_name()))
-    return Path(text).absolute()
+    try:
+        return Path(text).absolute()
+    except FileNotFoundError:
+        cause = "The working directory has been deleted"
+        raise SettingError(f"{cause}. Give an absolute log directory, not {text!r}.") from None
 
 
 def safe_name(text: str) -> str:

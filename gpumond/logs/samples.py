@@ -26,11 +26,14 @@ def records_of(sample: Sample) -> list[Record]:
         facts["processes"] = [
             [p.pid, _rounded(p.memory_mib), _rounded(p.utilization)] for p in sample.processes
         ]
-    for key, processes in (("started", sample.started), ("exited", sample.exited)):
-        if processes:
-            facts[key] = [process.pid for process in processes]
+    if sample.started:
+        facts["started"] = [process.pid for process in sample.started]
+    if sample.exited:
+        facts["exited"] = [[p.pid, p.last_seen, _rounded(p.utilization)] for p in sample.exited]
+    present = {process.pid for process in sample.processes or ()}
+    passing = [process_record(p) for p in sample.started if p.pid not in present]
     incidents = [Record("incident", _known(dataclasses.asdict(i))) for i in sample.incidents]
-    return [Record("sample", facts), *incidents]
+    return [Record("sample", facts), *passing, *incidents]
 
 
 def gpu_record(sample: Sample) -> Record:
@@ -43,7 +46,8 @@ def gpu_record(sample: Sample) -> Record:
 
 
 def process_record(process: Process) -> Record:
-    facts = {"pid": process.pid, "compute": process.compute, "slot": process.slot}
+    facts: dict[str, Any] = {"pid": process.pid, "compute": process.compute, "slot": process.slot}
+    facts["first_seen"] = process.first_seen
     return Record("process", _known(facts | dataclasses.asdict(process.owner)))
 
 

@@ -1,6 +1,7 @@
 """Every figure that the daemon logs. Outputs and docs/metrics.md derive from these rows."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 
@@ -58,8 +59,8 @@ GPU_METRICS = (
     Metric("throttled/power_percent", "%", MEAN, "Time slowed to keep to the power limit", 100),
     Metric("throttled/thermal_percent", "%", MEAN, "Time slowed by heat", 100),
     Metric("throttled/hardware_percent", "%", MEAN, "Time slowed by a hardware brake", 100),
-    Metric("pcie/tx_mib_per_s", "MiB/s", MEAN, "PCIe traffic from the GPU", 2**20),
-    Metric("pcie/rx_mib_per_s", "MiB/s", MEAN, "PCIe traffic to the GPU", 2**20),
+    Metric("pcie/tx_mib_per_s", "MiB/s", MEAN, "PCIe traffic out; without GPM, of 20 ms", 2**20),
+    Metric("pcie/rx_mib_per_s", "MiB/s", MEAN, "PCIe traffic in; without GPM, of 20 ms", 2**20),
     Metric("pcie/generation", "generation", END, "PCIe link speed; it falls when idle", 15),
     Metric("pcie/lanes", "lanes", END, "PCIe link width", 64),
     Metric("pcie/replays", "count", END, "PCIe packets sent again since the driver loaded"),
@@ -104,6 +105,10 @@ def slot_tag(metric: Metric, slot: int) -> str:
 METRICS = {metric.tag: metric for metric in (*GPU_METRICS, *HOST_METRICS)} | {
     slot_tag(metric, slot): metric for metric in SLOT_METRICS for slot in range(PROCESS_SLOTS)
 }
+
+
+def only(values: Mapping[str, float], *kinds: Kind) -> dict[str, float]:
+    return {tag: value for tag, value in values.items() if METRICS[tag].kind in kinds}
 
 
 def describe(tag: str) -> str:

@@ -53,6 +53,8 @@ class Process:
     owner: Owner = Owner()
     slot: int | None = None
     idle_s: float | None = None
+    first_seen: float | None = None
+    last_seen: float | None = None
 
 
 @dataclass(frozen=True)

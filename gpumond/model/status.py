@@ -1,6 +1,7 @@
 """The present state of a machine's GPUs: what `gpumond status --json` prints."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
@@ -49,14 +50,15 @@ class GpuStatus:
 
     @property
     def free(self) -> bool:
-        """Whether it answers, can be used whole, and shows no sign of a computation."""
+        """Whether it answers, can be used whole, and is seen to have no computation."""
         processes = self.processes or ()
         drawing_mib = sum(process.memory_mib or 0 for process in processes)
         return (
             self.up
             and not self.gpu.mig
             and not any(process.compute for process in processes)
-            and self.values.get("utilization", 0) < _FREE_BELOW_UTILIZATION
+            and (self.processes is not None or "memory_used" in self.values)
+            and self.values.get("utilization", math.inf) < _FREE_BELOW_UTILIZATION
             and self.values.get("memory_used", 0) - drawing_mib < _FREE_BELOW_MIB
         )
 

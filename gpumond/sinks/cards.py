@@ -55,8 +55,8 @@ def event_texts(sample: Sample) -> list[Text]:
     lines = {
         "incidents": [incident.message for incident in sample.incidents],
         "processes": [
-            *(f"Exited: {_process(process)}" for process in sample.exited),
             *(f"Started: {_process(process)}" for process in sample.started),
+            *(f"Exited: {_process(process)}" for process in sample.exited),
         ],
     }
     return [

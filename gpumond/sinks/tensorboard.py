@@ -17,6 +17,7 @@ class _RunState:
     run: Run
     measured_as: object = None
     card: Sequence[Note] = ()
+    pids: Sequence[int] = ()
     processes: Sequence[Record] = ()
     standing: Sequence[Note] = (OVERVIEW,)
 
@@ -26,9 +27,11 @@ class _RunState:
         if measured_as != self.measured_as and (sample.up or not self.card):
             self.measured_as, changed = measured_as, True
             self.card = (samples.gpu_record(sample), gpu_card(sample))
-        if sample.processes is not None and (
-            sample.started or sample.exited or len(sample.processes) != len(self.processes)
+        if (
+            sample.processes is not None
+            and (pids := [p.pid for p in sample.processes]) != self.pids
         ):
+            self.pids = pids
             self.processes, changed = [samples.process_record(p) for p in sample.processes], True
         if changed:
             self.standing = (OVERVIEW, *self.card, *self.processes)

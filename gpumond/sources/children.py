@@ -80,7 +80,7 @@ class Children:
         return self._children
 
 
-def kill(child: Child, timeout_s: float = 0.1) -> None:
+def kill(child: Child, timeout_s: float = 0.05) -> None:
     """Kill `child` and what it started. One that hangs in the driver may not die at once."""
     if child.poll() is None:
         with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -46,9 +46,16 @@ class Schedule:
         """The latest interval to have ended by then; -1 before the first."""
         return max(math.floor((moment_s - self.origin_s) / self.interval_s), -1)
 
-    def first_tick(self) -> int:
-        """The first interval of which a source that starts now can see enough."""
-        return self.last_tick(now() + min(SHORTEST_SPAN_S, self.interval_s)) + 1
+    def first_tick(self) -> tuple[int, float]:
+        """For a source that starts now: its first interval, and when it will have seen enough.
+
+        Interval 0 is not skipped for a slow start, since the next may be an hour away.
+        """
+        moment_s = now()
+        ended = self.last_tick(moment_s)
+        just_missed = moment_s < self.due(0) + min(self.interval_s / 4, self.grace_s / 2)
+        tick = 0 if just_missed else ended + 1
+        return tick, max(self.due(tick), moment_s + min(SHORTEST_SPAN_S, self.interval_s))
 
     def next_poll(self, moment_s: float) -> float:
         """Polls divide each interval evenly."""

@@ -1,6 +1,6 @@
 """What a source of GPU readings is, and what it delivers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -25,10 +25,20 @@ class Reading:
     span_s: float
     values: Mapping[str, float] = field(default_factory=dict)
     methods: Mapping[str, str] = field(default_factory=dict)
-    processes: tuple[Process, ...] | None = None
     unsupported: Mapping[str, str] = field(default_factory=dict)
     failing: Mapping[str, str] = field(default_factory=dict)
+    first: bool = False
+    """No reading came just before it, so its span may be a small part of the interval."""
     sampling_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The processes on a GPU now, with their utilization over the last `span_s`."""
+
+    index: int
+    span_s: float
+    processes: tuple[Process, ...]
 
 
 @dataclass(frozen=True)
@@ -44,7 +54,8 @@ class Ended:
     cause: str
 
 
-Deliver = Callable[[Reading | Xid | Ended], None]
+News = Reading | Listing | Xid
+Deliver = Callable[[News | Ended], None]
 
 
 @dataclass(frozen=True)
@@ -72,3 +83,11 @@ class Source(Protocol):
         """Deliver the part of an interval that has passed."""
 
     def close(self) -> None: ...
+
+
+def memory_by_pid(rows: Iterable[tuple[int, float | None]]) -> dict[int, float | None]:
+    """Under MIG, a process is listed once for each instance that it uses."""
+    memory: dict[int, float | None] = {}
+    for pid, mib in rows:
+        memory[pid] = memory.get(pid) if mib is None else (memory.get(pid) or 0) + mib
+    return memory

@@ -1,10 +1,13 @@
 """Where `gpumond status` gets its figures."""
 
+import dataclasses
+import time
 from pathlib import Path
 
 from gpumond.daemon.monitor import BackgroundDaemon
+from gpumond.daemon.pids import is_running
 from gpumond.daemon.settings import Settings, from_environment, settle
-from gpumond.daemon.state import read_live_status
+from gpumond.daemon.state import read_live_status, read_status
 from gpumond.logs.layout import DEFAULT_LOGDIR, host_name, resolve_logdir
 from gpumond.model.errors import GpumondError
 from gpumond.model.status import Status
@@ -16,16 +19,18 @@ class StatusFeed:
     """Reads the daemon of `logdir`, or the system's, or else the GPUs themselves."""
 
     def __init__(self, logdir: Path) -> None:
-        is_default = logdir == resolve_logdir(DEFAULT_LOGDIR)
+        is_default = logdir.name == DEFAULT_LOGDIR and logdir == resolve_logdir(DEFAULT_LOGDIR)
         self._logdirs = [logdir, SERVICE_LOGDIR] if is_default else [logdir]
         self._direct: BackgroundDaemon | None = None
 
     def read(self) -> Status:
         status = next(filter(None, map(read_live_status, self._logdirs)), None)
-        if status is None:
-            return self._read_directly()
-        self._let_go()
-        return status
+        if status:
+            self._let_go()
+            return status
+        status = self._read_directly()
+        mute = [fault for fault in map(_mute_daemon, self._logdirs) if fault]
+        return dataclasses.replace(status, faults=[*mute, *status.faults])
 
     def free_gpus(self) -> list[str]:
         """UUIDs, since CUDA may number the GPUs otherwise than nvidia-smi does.
@@ -58,3 +63,11 @@ class StatusFeed:
         if self._direct:
             self._direct.stop()
             self._direct = None
+
+
+def _mute_daemon(logdir: Path) -> str | None:
+    status, _ = read_status(logdir) or (None, None)
+    if not (status and status.daemon and is_running(status)):
+        return None
+    since = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(status.wall_time))
+    return f"Daemon {status.daemon.pid} runs, but has written no status to {logdir} since {since}."

@@ -11,7 +11,7 @@ from rich.console import Console
 from gpumond.cli.status_view import render
 from gpumond.model.samples import Gpu, Incident, Owner, Process
 from gpumond.model.status import DaemonStatus, GpuStatus, ProcessIdentity, Status
-from tests.standins.driver import GPU_IS_LOST, uuid_of
+from tests.standins.driver import GPU_IS_LOST, UNKNOWN, uuid_of
 from tests.support.daemons import COMMAND, environment, run
 
 
@@ -84,9 +84,20 @@ def test_it_reads_the_daemon_without_touching_the_driver_and_else_reads_directly
     assert [gpu["values"]["memory_used"] for gpu in status["gpus"]] == [1000, 1001]
 
 
+def test_a_daemon_that_cannot_write_its_status_is_named(driver, start):
+    daemon = start()
+    path = daemon.logdir / ".gpumond/status.json"
+    daemon.wait(path.exists)
+    daemon.process.suspend()
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"wall_time": time.time() - 30}))
+    assert read()["faults"][0].startswith(f"Daemon {daemon.pid} runs, but has written no status")
+
+
 def test_free_gives_the_uuids_of_unused_gpus(driver):
-    driver.set_gpu_count(7)
-    for gpu in range(7):
+    driver.set_gpu_count(8)
+    driver.fail(UNKNOWN, "nvmlDeviceGetMemoryInfo_v2", gpu=7)
+    driver.fail(UNKNOWN, "nvmlDeviceGetComputeRunningProcesses_v3", gpu=7)
+    for gpu in range(8):
         driver.set(gpu, utilization=0, used_mib=1)
     driver.set(1, utilization=90)
     driver.set(2, used_mib=5000)  # by a process in another container

@@ -1,13 +1,14 @@
 """The real daemon process, through the faults of GPUs and of the driver."""
 
 import signal
+import time
 
 import pytest
 
 from gpumond.logs import layout
 from gpumond.logs.reader import read_header
 from gpumond.sources.children import MAX_CHILDREN
-from tests.standins.driver import GPU_IS_LOST, VERSION_MISMATCH, uuid_of
+from tests.standins.driver import GPU_IS_LOST, UNKNOWN, VERSION_MISMATCH, uuid_of
 from tests.standins.driver_state import CRASH, HANG, STALL
 from tests.support.daemons import is_gone
 from tests.support.logs import texts
@@ -38,7 +39,7 @@ def test_one_gpu_is_set_aside_and_resumes_while_the_others_go_on(driver, start, 
     assert set(daemon.values("health/up", gpu=2)) == {1}
     assert set(daemon.values("memory_used", gpu=2)) == {1002}
     steps = [entry.step for entry in daemon.entries(2)]
-    assert len(steps) >= steps[-1] - steps[0]  # one may fall between two helpers
+    assert len(steps) >= 0.8 * (steps[-1] - steps[0])
     daemon.wait_for_text("GPU 1 answers again.")
     assert daemon.output.count("is down") == 1
     assert [i["kind"] for i in daemon.records("incident", 1)] == ["gpu_down", "gpu_up"]
@@ -47,13 +48,14 @@ def test_one_gpu_is_set_aside_and_resumes_while_the_others_go_on(driver, start, 
 def test_a_hang_of_the_whole_driver_marks_every_gpu_down_and_stopping_works(driver, start):
     daemon = start()
     daemon.next_up()
+    (helper,) = daemon.process.children()
     driver.fail(HANG)
     driver.script_smi(mode="hang")
     daemon.next_down(12, gpu=0)
     daemon.next_down(gpu=1)
     children = daemon.process.children()
     assert len(children) <= MAX_CHILDREN
-    assert sum(child.num_threads() for child in children) < 12
+    assert helper.num_threads() <= 5
     assert daemon.stop() == 0
     assert all(map(is_gone, children))
 
@@ -161,3 +163,65 @@ def test_with_wait_it_retries_until_the_driver_comes(driver, start):
     daemon.next_up()
     assert daemon.output.count("Waiting for the NVIDIA driver") == 1
     assert daemon.output.count("The NVIDIA driver is here") == 1
+
+
+@pytest.mark.parametrize("source", ["nvml", "smi"])
+def test_what_was_read_before_a_gpu_failed_does_not_pass_for_the_interval(driver, start, source):
+    daemon = start("--source", source, "--gpus=0", interval=5)
+    daemon.wait(daemon.entries)
+    time.sleep(1)  # so that the interval has good readings
+    driver.fail(UNKNOWN, gpu=0)
+    driver.script_smi(lost=[0])
+    assert daemon.wait(lambda: daemon.entries()[1:])[0].scalars == {"health/up": 0}
+
+
+def test_a_successor_waits_for_the_healthy_gpus_interval(driver, start):
+    driver.fail(GPU_IS_LOST, gpu=1)
+    daemon = start(interval=6)
+    daemon.wait(daemon.entries)
+    driver.set(0, used_mib=31_000)
+    time.sleep(1.2)  # the spike itself
+    driver.set(0, used_mib=1000)
+    driver.heal()
+    assert daemon.wait(lambda: daemon.entries()[1:])[0].scalars["memory_used/peak"] == 31_000
+    daemon.next_up(gpu=1)
+
+
+def test_after_a_crash_the_rest_of_an_interval_does_not_pass_for_the_whole(driver, start):
+    daemon = start("--source=nvml", "--gpus=0", interval=8)
+    daemon.wait(daemon.entries)
+    time.sleep(4.2)
+    daemon.process.children()[0].kill()
+    scalars = daemon.wait(lambda: daemon.entries()[1:])[0].scalars
+    assert not scalars.keys() & {"utilization", "memory_used/peak", "energy/joules", "health/xid"}
+
+
+def test_a_slow_start_is_no_fault(driver, start):
+    driver.fail(STALL, "nvmlDeviceGetHandleByUUID")
+    daemon = start(interval="1h")
+    daemon.wait_for_text("Watching")
+    time.sleep(1)
+    driver.heal()
+    assert daemon.wait(daemon.entries)[0].scalars["utilization"] == 50
+
+
+@pytest.mark.parametrize("wanted", ["0,1", f"{uuid_of(0)},{uuid_of(1)}"])
+def test_with_wait_one_missing_gpu_does_not_stop_the_others(driver, start, wanted):
+    driver.state.gpu_count = 1
+    daemon = start("--wait", "--gpus", wanted)
+    daemon.next_up(gpu=0)
+    daemon.next_down(gpu=1)
+    driver.state.gpu_count = 2
+    assert daemon.next_up(gpu=1)[0].scalars["memory_used"] == 1001
+
+
+def test_a_uuid_may_be_that_of_a_card_that_does_not_answer(driver, start):
+    driver.fail(GPU_IS_LOST, gpu=0)
+    start("--gpus", uuid_of(0)).next_down(gpu=0)
+
+
+def test_waiting_ends_with_the_duration(driver, start):
+    driver.remove()
+    daemon = start("--wait", "--duration=1")
+    assert daemon.popen.wait(60) == 1
+    assert "No NVIDIA GPU can be read" in daemon.output

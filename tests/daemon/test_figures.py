@@ -192,7 +192,7 @@ def test_impossible_readings_are_dropped_and_counted(driver, start, source):
     driver.set(1, limit_watts=210, busy_watts=229)
     daemon = start("--source", source, interval=0.5)
     daemon.next_up(2, gpu=1)
-    for entry in daemon.entries(0):
+    for entry in daemon.next_up(2):
         assert not entry.scalars.keys() & {"power/watts", "energy/joules", "utilization"}
         assert entry.scalars["health/dropped_readings"] > 1
     assert set(daemon.values("power/watts", gpu=1)) == {229}
@@ -268,9 +268,10 @@ def test_processes_are_logged_as_plain_text_without_their_secrets(driver, start)
     assert values["process_utilization/slot_0"] == pytest.approx(40)
     first, second = daemon.records("process")
     assert (first["pid"], first["program"]) == (user.pid, "<b>[a](b)\\x1b|*")
+    assert second.pop("first_seen") == pytest.approx(time.time(), abs=100)
     assert second == {"pid": 4_000_001, "compute": False, "slot": 1}
     driver.set_processes(0)
-    daemon.wait(lambda: any(user.pid in r.get("exited", ()) for r in daemon.records("sample")))
+    daemon.wait(lambda: any("exited" in record for record in daemon.records("sample")))
     started, exited = texts(daemon.logdir / "gpu_0", "processes")
     assert (started.count("Started"), exited.count("Exited")) == (2, 2)
     assert not set("<[|*\x1b") & set(started)
@@ -289,3 +290,39 @@ def test_the_host_and_the_daemons_own_cost_are_logged(driver, start):
     resident_mib = sum(process.memory_info().rss for process in family) / 2**20
     assert scalars["daemon/rss_mib"] == pytest.approx(resident_mib, rel=0.2)
     assert resident_mib < 90
+
+
+@pytest.mark.parametrize("source", ["nvml", "smi"])
+def test_a_job_within_one_long_interval_is_logged(driver, start, source):
+    driver.set_processes(0, (4_000_001, 900, 40))
+    daemon = start("--source", source, "--duration=12", interval="1h")
+    daemon.wait(daemon.entries)
+    driver.set_processes(0, (4_000_002, 900, 40))
+    time.sleep(7)  # the job itself, over one listing
+    driver.set_processes(0)
+    assert daemon.popen.wait(60) == 0
+    assert 4_000_002 in [record["pid"] for record in daemon.records("process")]
+    assert [row[0] for row in daemon.records("sample")[-1]["exited"]] == [4_000_001, 4_000_002]
+
+
+def test_a_buffer_that_was_read_too_late_gives_no_mean(driver, start):
+    daemon = start("--gpus=0", interval=4)
+    daemon.wait(daemon.entries)
+    (helper,) = daemon.process.children()
+    helper.suspend()
+    time.sleep(3.5)  # the power buffer is 2.4 s deep
+    helper.resume()
+    late = daemon.wait(lambda: daemon.entries()[1:])[0].scalars
+    assert late["utilization"] == 50
+    assert "power/watts" not in late
+    daemon.next_entries(where=lambda entry: entry.scalars.get("power/watts") == 300)
+
+
+def test_a_failing_list_of_graphics_processes_is_no_exit(driver, start):
+    driver.set_processes(0, (4_000_001, 900, 0, 1))
+    daemon = start()
+    latest(daemon, ["process_memory_mib/slot_0"])
+    driver.fail(UNKNOWN, "nvmlDeviceGetGraphicsRunningProcesses_v3")
+    daemon.wait_for_text("cannot read graphics processes")
+    daemon.next_up()
+    assert set(daemon.values("processes/count")) == {1}

@@ -96,6 +96,22 @@ def test_a_reused_pid_is_never_signalled(bystander):
     assert "No daemon is writing to" in run("stop").stderr
 
 
+def test_the_status_of_a_killed_container_does_not_block_a_restart(bystander, start):
+    _, name_it = bystander
+    name_it(pid_namespace=1)
+    start().next_up()
+
+
+def test_stop_needs_no_other_setting_to_be_good_and_no_working_directory(driver, start, tmp_path):
+    daemon = start()
+    daemon.wait((daemon.logdir / ".gpumond/status.json").exists)
+    (tmp_path / "gone").mkdir()
+    os.chdir("gone")
+    (tmp_path / "gone").rmdir()
+    assert "working directory has been deleted" in run("stop").stderr
+    assert run("stop", "--logdir", daemon.logdir, env={"GPUMOND_INTERVAL": "x"}).returncode == 0
+
+
 def test_a_service_that_sees_another_boot_id_can_be_stopped(driver, start):
     sandboxed = "import gpumond.cli, gpumond.daemon.pids as p; p._boot_id = str; gpumond.cli.main()"
     daemon = start(command=[sys.executable, "-c", sandboxed])

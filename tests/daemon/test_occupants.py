@@ -1,16 +1,18 @@
 from gpumond.daemon.occupants import Occupants, process_values
 from gpumond.model.catalogue import METRICS
 from gpumond.model.samples import Owner, Process
-from gpumond.sources.source import Reading
+from gpumond.sources.source import Listing, Reading
 
 
 def idle_times(*intervals):
     """Each interval is the GPU's utilization and each process's, or None if none were listed."""
     occupants = Occupants(lambda pid: Owner())
     for gpu, shares in intervals:
-        listed = shares and tuple(Process(pid, 1, share) for pid, share in enumerate(shares))
-        values = {} if gpu is None else {"utilization": gpu}
-        present, _, _ = occupants.update(Reading(0, 0, 5.0, values, processes=listed))
+        if shares:
+            listed = tuple(Process(pid, 1, share) for pid, share in enumerate(shares))
+            occupants.note(Listing(0, 5.0, listed), 0.0)
+        values = {"memory_used": 1} if gpu is None else {"utilization": gpu}
+        present, _, _ = occupants.take(Reading(0, 0, 5.0, values))
     return [process.idle_s for process in present]
 
 
@@ -38,9 +40,21 @@ def test_tags_stay_bounded_and_a_process_keeps_its_slot():
     occupants, tags, slots = Occupants(lambda pid: Owner()), set(), {}
     for first in range(1000):
         listed = tuple(Process(pid, 1, 1) for pid in range(first, first + 12))
-        present, started, exited = occupants.update(Reading(0, 0, 1, processes=listed))
+        occupants.note(Listing(0, 1.0, listed), 0.0)
+        present, started, exited = occupants.take(Reading(0, 0, 1.0, {"utilization": 1}))
         assert (len(started), len(exited)) == ((1, 1) if first else (12, 0))
         assert all(slots.setdefault(p.pid, p.slot) == p.slot for p in present)
         tags |= process_values(present).keys()
     assert len(tags) == 17
     assert tags <= METRICS.keys()
+
+
+def test_within_a_long_interval_utilization_is_averaged_and_a_short_job_is_seen():
+    occupants = Occupants(lambda pid: Owner(user=str(pid)))
+    for second, shares in enumerate([{1: 100}, {1: 0, 2: 80}, {1: 0, 2: 80}, {1: 0}]):
+        listed = tuple(Process(pid, 1, share) for pid, share in shares.items())
+        occupants.note(Listing(0, 5.0, listed), 5.0 * second)
+    (present,), started, (exited,) = occupants.take(Reading(0, 0, 20.0, {"utilization": 65}))
+    assert (present.utilization, [process.pid for process in started]) == (25, [1, 2])
+    assert (exited.owner.user, exited.first_seen, exited.last_seen) == ("2", 5, 10)
+    assert exited.utilization == 40

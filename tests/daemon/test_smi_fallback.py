@@ -1,7 +1,9 @@
 """The daemon on nvidia-smi, with each of its known habits."""
 
+import contextlib
 import subprocess
 
+import psutil
 import pytest
 
 from gpumond.model.errors import DriverError
@@ -16,8 +18,11 @@ def loops(driver):
 
 
 def loop_process(daemon):
-    (loop,) = (child for child in daemon.process.children() if "-lms" in child.cmdline())
-    return loop
+    for child in daemon.process.children():
+        with contextlib.suppress(psutil.NoSuchProcess):  # a listing of processes has just ended
+            if "-lms" in child.cmdline():
+                return child
+    raise AssertionError("no loop is running")
 
 
 def test_it_falls_back_with_one_line_and_keeps_one_loop_running(driver, start):
@@ -50,9 +55,11 @@ def test_valid_rows_count_among_noise_whatever_the_exit_status(driver, start):
     noise = ["WARNING: infoROM is corrupted at gpu 0000:00:04.0", "", "Xid \udcff, 79"]
     cells = {"temperature.gpu": "[GPU requires reset]"}
     driver.script_smi(noise=noise, code=14, newline="\r\n", cells=cells)
-    scalars = start("--source=smi").next_up()[0].scalars
+    daemon = start("--source=smi")
+    scalars = daemon.next_up()[0].scalars
     assert scalars["utilization"] == 50
     assert "temperature/celsius" not in scalars
+    daemon.wait(lambda: daemon.values("processes/count"))
 
 
 @pytest.mark.parametrize(
@@ -137,6 +144,13 @@ def test_a_call_that_hangs_is_given_up_and_killed(driver, monkeypatch):
         program.Smi(children).take_inventory()
     children.close(60)
     assert children.pids() == []
+
+
+def test_one_hung_gpu_does_not_hide_the_others(driver, monkeypatch):
+    monkeypatch.setattr(program, "CALL_TIMEOUT_S", 3)
+    driver.script_smi(hung=[0])
+    inventory = program.Smi(Children()).take_inventory()
+    assert [gpu.uuid for gpu in inventory.gpus] == [None, uuid_of(1)]
 
 
 def test_on_wsl_it_is_found_off_the_path(driver, monkeypatch):

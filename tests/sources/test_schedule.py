@@ -26,7 +26,9 @@ def test_silence_is_noticed_within_three_intervals(interval_s):
 def test_the_first_interval_is_short(monkeypatch):
     monkeypatch.setattr(schedule, "now", lambda: 100.0)
     plan = Schedule.starting_now(3600)
-    assert (plan.first_tick(), plan.due(0), plan.due(1)) == (0, 100.5, 3700.5)
+    assert (plan.first_tick(), plan.due(1)) == ((0, 100.5), 3700.5)
+    monkeypatch.setattr(schedule, "now", lambda: 102.0)  # after a slow start
+    assert plan.first_tick() == (0, pytest.approx(102.12))
 
 
 def test_a_pace_bears_jitter(monkeypatch):

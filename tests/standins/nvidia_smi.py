@@ -7,6 +7,7 @@ exit        [status, text]: print that and exit
 code        the exit status after a normal answer
 noise       lines to print among the rows
 lost        GPUs that it cannot reach; with `lost_fails_all`, they fail any call that includes them
+hung        GPUs that hang any call that includes them
 mode        "hang" (a loop for good, a single call until the mode changes), "rubbish" (lines
             without end), "one line" (without end) or "cut" (mid-row)
 newline     how lines end
@@ -123,6 +124,8 @@ def answer(query, fields, wanted):
     chosen = [i for i in every if not wanted or {str(i), cells(i)["uuid"]} & set(wanted)]
     if not chosen:
         leave(6, "No devices were found")
+    while set(chosen) & set(rules.get("hung", ())):
+        time.sleep(1)
     lines = list(rules.get("noise", ()))
     for index in chosen:
         if index not in rules.get("lost", ()):

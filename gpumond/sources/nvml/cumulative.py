@@ -11,6 +11,12 @@ from gpumond.sources.nvml.calls import NOT_SUPPORTED, Handle, or_nothing, union_
 from gpumond.sources.schedule import SHORTEST_SPAN_S, now
 from gpumond.sources.tally import Values
 
+_BUFFER_SLACK_US = 250_000
+
+
+class OverrunError(Exception):
+    """A buffer was read too late: the driver has overwritten values that we had not seen."""
+
 
 class Gpm:
     """The performance counters of Hopper and later, as means between two snapshots."""
@@ -68,7 +74,13 @@ class SampleBuffer:
         cursor_us = self._cursor_us or newest_us - (self._called_s - before_s) * 1e6
         # With nothing new the driver's clock may have been set back, so the cursor is dropped.
         self._cursor_us = newest_us if newest_us > cursor_us else 0
-        return [(self._tag, v * self._scale) for stamp_us, v in samples if stamp_us > cursor_us]
+        fresh = [sample for sample in samples if sample[0] > cursor_us]
+        if len(fresh) > 1:
+            oldest_us = min(fresh)[0]
+            spacing_us = (newest_us - oldest_us) / (len(fresh) - 1)
+            if oldest_us - cursor_us > 2 * spacing_us + _BUFFER_SLACK_US:
+                raise OverrunError
+        return [(self._tag, value * self._scale) for _, value in fresh]
 
     def _fetch(self) -> list[tuple[int, float]]:
         value_type, samples = pynvml.nvmlDeviceGetSamples(self._handle, self._kind, self._cursor_us)

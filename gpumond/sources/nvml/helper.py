@@ -8,6 +8,7 @@ import os
 import pickle
 import sys
 import threading
+import time
 from collections.abc import Callable
 
 from gpumond.model.errors import DriverError
@@ -34,8 +35,9 @@ class Helper:
             self._start(sampler.xids.run)
         timeout_s = pickle.load(sys.stdin.buffer)
         stop.set()
+        deadline = time.monotonic() + timeout_s
         for thread in threads:
-            thread.join(timeout_s)
+            thread.join(deadline - time.monotonic())
 
     def _open(self, options: Options) -> None:
         # Imported here so that a missing or broken binding is reported like any other cause.

@@ -3,6 +3,7 @@
 import contextlib
 import queue
 import threading
+import time
 
 import pynvml
 
@@ -10,6 +11,7 @@ from gpumond.model.errors import DriverError
 from gpumond.model.samples import Gpu
 from gpumond.sources.nvml.calls import explain, identify
 from gpumond.sources.nvml.reader import GpuReader
+from gpumond.sources.schedule import SHORTEST_SPAN_S
 from gpumond.sources.source import Inventory, Options
 
 _FIRST_ANSWER_S = 20.0
@@ -28,7 +30,10 @@ def take_inventory(options: Options) -> Inventory:
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
             gpus[index] = identify(index, handle)
-            reading = GpuReader(index, handle, options).finish(0)
+            reader = GpuReader(index, handle, options)
+            time.sleep(SHORTEST_SPAN_S)
+            reader.list_processes()
+            reading = reader.finish(0)
             trouble = None if reading.values else next(iter(reading.failing.values()), "no data")
         except Exception as error:  # noqa: BLE001 - one GPU's failure must not hide the others
             trouble = explain(error)

@@ -1,7 +1,6 @@
 """The processes on one GPU, with the memory and the utilization of each."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from typing import Any
 
 import pynvml
@@ -9,81 +8,55 @@ import pynvml
 from gpumond.model.samples import Process
 from gpumond.sources.nvml.calls import Handle, Isolation, newest, or_nothing
 from gpumond.sources.nvml.meters import MIB
-from gpumond.sources.schedule import Pace, now
-
-_BUFFER_S = 10.0  # the driver remembers a little more than this
+from gpumond.sources.schedule import now
+from gpumond.sources.source import Listing, memory_by_pid
 
 
 class ProcessReader:
-    def __init__(self, handle: Handle, isolation: Isolation, pace: Pace | None) -> None:
+    def __init__(self, index: int, handle: Handle, isolation: Isolation) -> None:
+        self._index = index
         self._handle = handle
-        self._attempt = isolation.attempt
-        self._pace = pace
+        self._isolation = isolation
         self._cursor_us = 0
-        self._since_s = self._read_s = now()
-        self._busy_s: dict[int, float] | None = defaultdict(float)  # None after a failure
+        self._read_s = now()
 
-    def poll(self) -> None:
-        if now() - self._read_s > _BUFFER_S:
-            self._read_utilization()
-
-    def finish(self) -> tuple[Process, ...] | None:
-        if self._pace and not self._pace.is_due():
-            return None
-        compute = self._attempt("processes", lambda: self._memory_by_pid("Compute"))
-        if compute is None:
-            return None
-        graphics = self._attempt("graphics processes", lambda: self._memory_by_pid("Graphics"))
-        memory = (graphics or {}) | compute
-        shares = self._take_utilization(bool(memory))
-        return tuple(
+    def read(self) -> Listing | None:
+        attempt = self._isolation.attempt
+        before_s, self._read_s = self._read_s, now()
+        span_s = self._read_s - before_s
+        cursor_us, self._cursor_us = self._cursor_us, 0
+        compute = attempt("processes", lambda: self._memory("Compute"))
+        graphics = attempt("graphics processes", lambda: self._memory("Graphics"))
+        if compute is None or "graphics processes" in self._isolation.failing:
+            return None  # half a list would make the other half seem to exit
+        memory, shares = (graphics or {}) | compute, None
+        if memory:
+            shares = attempt("process utilization", lambda: self._utilization(cursor_us, span_s))
+        processes = tuple(
             Process(pid, mib, None if shares is None else shares.get(pid, 0.0), pid in compute)
             for pid, mib in sorted(memory.items())
         )
+        return Listing(self._index, span_s, processes)
 
-    def _memory_by_pid(self, kind: str) -> dict[int, float | None]:
+    def _memory(self, kind: str) -> dict[int, float | None]:
         name = f"nvmlDeviceGet{kind}RunningProcesses"
         listed = newest(
             lambda: getattr(pynvml, name)(self._handle),
             lambda: getattr(pynvml, name + "_v2")(self._handle),
         )
-        memory: dict[int, float | None] = {}
-        for process in listed:  # under MIG, once for each instance that it uses
-            used, before = process.usedGpuMemory, memory.get(process.pid)
-            memory[process.pid] = before if used is None else (before or 0) + used / MIB
-        return memory
+        return memory_by_pid((p.pid, p.usedGpuMemory and p.usedGpuMemory / MIB) for p in listed)
 
-    def _take_utilization(self, wanted: bool) -> Mapping[int, float] | None:
-        if wanted:
-            self._read_utilization()
-        else:
-            self._cursor_us, self._read_s = 0, now()
-        busy_s, self._busy_s = self._busy_s, defaultdict(float)
-        span_s, self._since_s = self._read_s - self._since_s, self._read_s
-        return None if busy_s is None else {pid: 100 * s / span_s for pid, s in busy_s.items()}
-
-    def _read_utilization(self) -> None:
-        before_s, self._read_s = self._read_s, now()
-        span_s = self._read_s - before_s
-        samples = self._attempt("process utilization", lambda: self._samples(span_s))
-        if samples is None or self._busy_s is None:
-            self._busy_s = None
-            return
-        percents = defaultdict(list)
-        for sample in samples:
-            if sample.smUtil <= 100:
-                percents[sample.pid].append(sample.smUtil)
-        for pid, found in percents.items():
-            self._busy_s[pid] += span_s * sum(found) / len(found) / 100
-
-    def _samples(self, span_s: float) -> list[Any]:
+    def _utilization(self, cursor_us: int, span_s: float) -> dict[int, float]:
         """The driver averages from a time on its own clock, which only its answers reveal."""
-        cursor_us, self._cursor_us = self._cursor_us, 0
         samples = self._since(cursor_us)
         if samples and not cursor_us:
             samples = self._since(max(_newest_us(samples) - int(span_s * 1e6), 0))
         self._cursor_us = _newest_us(samples)
-        return samples
+        percents = defaultdict(list)
+        for sample in samples:
+            if sample.smUtil <= 100:
+                percents[sample.pid].append(sample.smUtil)
+        return {pid: sum(found) / len(found) for pid, found in percents.items()}
 
     def _since(self, cursor_us: int) -> list[Any]:
         return or_nothing(lambda: pynvml.nvmlDeviceGetProcessUtilization(self._handle, cursor_us))

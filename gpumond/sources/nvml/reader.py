@@ -1,18 +1,17 @@
 """Runs one GPU's meters through an interval, and gives each tag by the best that works."""
 
-import math
 from collections.abc import Mapping
 
+from gpumond.model.catalogue import END, PEAK, only
 from gpumond.sources.nvml.calls import Handle, Isolation
+from gpumond.sources.nvml.cumulative import OverrunError
 from gpumond.sources.nvml.meters import Meter, meters
 from gpumond.sources.nvml.processes import ProcessReader
 from gpumond.sources.schedule import SLOW_S, Pace, now
-from gpumond.sources.source import Options, Reading
+from gpumond.sources.source import Listing, Options, Reading
 from gpumond.sources.tally import BOUNDS, Plausibility, Tally, add_derived
 
-
-def _slow_pace(interval_s: float) -> Pace | None:
-    return Pace(SLOW_S) if interval_s < SLOW_S else None
+_MOST_MISSED = 0.1  # of an interval's reads, for the rest still to give its mean
 
 
 class _RunningMeter:
@@ -21,17 +20,17 @@ class _RunningMeter:
     ) -> None:
         self.meter = meter
         self.methods: dict[str, str] = {}  # for the tags that it gave last
-        self._pace = _slow_pace(interval_s) if meter.slow else None
+        self._pace = Pace(SLOW_S) if meter.slow and interval_s < SLOW_S else None
         self._method = f"{meter.method}, every {SLOW_S:g} s" if self._pace else meter.method
         self._attempt = isolation.attempt
         self._tally = Tally(plausibility)
-        self._has_start = not meter.cumulative
-        self._next_poll_s = math.inf
+        self._has_start = True  # it has been running since the interval began
+        self._reads = self._missed = 0
+        self._next_poll_s = 0.0
 
     def begin(self) -> None:
         """Read once, to set the start of what accumulates or to learn a limit of the card."""
-        self._read()
-        self._tally.take()
+        self._end_interval()
 
     def poll(self, moment_s: float) -> None:
         if self._has_start and moment_s >= self._next_poll_s:
@@ -40,59 +39,74 @@ class _RunningMeter:
     def finish(self) -> Mapping[str, float]:
         if self._pace and not self._pace.is_due():
             return {}
-        self._read()
-        values = self._tally.take()
+        values = self._end_interval()
         if values.keys() != self.methods.keys():
             self.methods = dict.fromkeys(values, self._method)
         return values
 
     def rest(self) -> None:
-        self.methods = {}
-        self._lose_start()
-
-    def _read(self) -> None:
-        values = self._attempt(self.meter.name, lambda: list(self.meter.read()))
-        self._next_poll_s = now() + 0.9 * self.meter.poll_s
-        if values is None:
-            if self.meter.cumulative:
-                self._lose_start()
-        elif self._has_start:
-            self._tally.add(values)
-        else:
-            self._has_start = True
-
-    def _lose_start(self) -> None:
-        """Part of an interval must not pass for the whole."""
-        self._has_start = False
+        self.methods, self._has_start = {}, False
         self._tally.take()
+
+    def _end_interval(self) -> dict[str, float]:
+        """Part of an interval must not pass for the whole, nor an earlier value for the last."""
+        answered = self._read()
+        values = self._tally.take()
+        whole = self._has_start and self._missed <= _MOST_MISSED * self._reads
+        self._has_start = answered or not self.meter.cumulative
+        self._reads = self._missed = 0
+        if not answered:
+            return {}
+        return values if whole else only(values, END, PEAK)
+
+    def _read(self) -> bool:
+        answered = self._attempt(self.meter.name, self._add_values) is not None
+        self._next_poll_s = now() + 0.9 * self.meter.poll_s
+        self._reads += 1
+        self._missed += not answered
+        return answered
+
+    def _add_values(self) -> bool:
+        try:
+            self._tally.add(self.meter.read())
+        except OverrunError:
+            self._has_start = False
+        return True
 
 
 class GpuReader:
     """Making one begins an interval. Every method may hang, or raise GpuLostError."""
 
     def __init__(self, index: int, handle: Handle, options: Options) -> None:
-        interval_s = options.interval_s
-        self.began_s = now()
         self._index = index
         self._isolation = Isolation()
         self._plausibility = Plausibility()
         self._meters = [
-            _RunningMeter(meter, interval_s, self._isolation, self._plausibility)
+            _RunningMeter(meter, options.interval_s, self._isolation, self._plausibility)
             for meter in meters(handle, options)
         ]
-        self._polled = [running for running in self._meters if running.meter.poll_s < interval_s]
-        self._processes = ProcessReader(handle, self._isolation, _slow_pace(interval_s))
+        self._polled = [m for m in self._meters if m.meter.poll_s < options.interval_s]
+        self._processes = ProcessReader(index, handle, self._isolation)
+        self._listing_pace = Pace(SLOW_S)
         self._sampling_s = 0.0
+        self._first = True
         for running in self._meters:
             if running.meter.cumulative or running.meter.name in BOUNDS:
                 running.begin()
+        self.began_s = now()
 
     def poll(self) -> None:
         moment_s = now()
         for running in self._polled:
             running.poll(moment_s)
-        self._processes.poll()
         self._sampling_s += now() - moment_s
+
+    def list_processes(self) -> Listing | None:
+        """None, too, where the last listing is recent."""
+        moment_s = now()
+        listing = self._processes.read() if self._listing_pace.is_due() else None
+        self._sampling_s += now() - moment_s
+        return listing
 
     def finish(self, tick: int) -> Reading:
         """End the interval and begin the next."""
@@ -108,9 +122,9 @@ class GpuReader:
                 values.setdefault(tag, value)
             methods = running.methods | methods
         add_derived(values, methods, span_s, self._plausibility)
-        processes = self._processes.finish()
         sampling_s, self._sampling_s = self._sampling_s + now() - moment_s, 0.0
+        first, self._first = self._first, False
         unsupported, failing = dict(self._isolation.unsupported), dict(self._isolation.failing)
         return Reading(
-            self._index, tick, span_s, values, methods, processes, unsupported, failing, sampling_s
+            self._index, tick, span_s, values, methods, unsupported, failing, first, sampling_s
         )

@@ -7,7 +7,7 @@ from gpumond.model.samples import Gpu
 from gpumond.sources.nvml.calls import GpuLostError, handle_of
 from gpumond.sources.nvml.reader import GpuReader
 from gpumond.sources.nvml.xids import XidListener
-from gpumond.sources.schedule import POLL_S, SHORTEST_SPAN_S, Schedule, now
+from gpumond.sources.schedule import POLL_S, SHORTEST_SPAN_S, SLOW_S, Schedule, now
 from gpumond.sources.source import Deliver, Options, Reading
 
 
@@ -30,46 +30,57 @@ class Sampler:
     def run(self) -> None:
         while not self._stop.is_set():
             try:
-                self._sample_while_punctual()
+                self._sample_while_well()
             except GpuLostError as error:
                 self._report_loss(str(error))
 
-    def _sample_while_punctual(self) -> None:
-        """Returns after a hang or the machine's sleep, since what was gathered is then stale."""
+    def _sample_while_well(self) -> None:
+        """Returns after a hang, a sleep or a blank reading, to start afresh."""
         schedule = self._schedule
         reader = GpuReader(self._gpu.index, handle_of(self._gpu), self._options)
-        tick = schedule.first_tick()
-        while True:
+        tick, due_s = schedule.first_tick()
+        while self._poll_until(reader, due_s):
+            tick = max(tick, schedule.last_tick(now()))  # skip what was missed: no burst
+            listing, reading = reader.list_processes(), reader.finish(tick)
+            if now() - due_s > schedule.grace_s:
+                return
+            if listing:
+                self._deliver(listing)
+            self._deliver(self._with_xids(reading))
+            if not reading.values or self._stop.is_set():
+                return
+            tick += 1
             due_s = schedule.due(tick)
-            wake_s = min(schedule.next_poll(now()), due_s)
-            if self._stop.wait(wake_s - now()):
-                if now() - reader.began_s > SHORTEST_SPAN_S and now() < due_s + schedule.grace_s:
-                    self._send(reader.finish(tick))
-                return
-            if due_s - now() > min(POLL_S, schedule.interval_s) / 100:
-                reader.poll()
-                reading = None
-            else:
-                tick = max(tick, schedule.last_tick(now()))  # skip what was missed: no burst
-                reading = reader.finish(tick)
-                tick += 1
-            if now() - wake_s > schedule.grace_s:
-                return
-            if reading:
-                self._send(reading)
 
-    def _send(self, reading: Reading) -> None:
+    def _poll_until(self, reader: GpuReader, due_s: float) -> bool:
+        """False if there is nothing to report: too little time has passed, or too much."""
+        schedule = self._schedule
+        while True:
+            wake_s = min(schedule.next_poll(now()), due_s)
+            stopping = self._stop.wait(wake_s - now())
+            if stopping or due_s - now() < min(POLL_S, schedule.interval_s) / 100:
+                return not stopping or now() - reader.began_s > SHORTEST_SPAN_S
+            reader.poll()
+            if schedule.interval_s > SLOW_S and (listing := reader.list_processes()):
+                self._deliver(listing)
+            if now() - wake_s > schedule.grace_s:
+                return False
+
+    def _with_xids(self, reading: Reading) -> Reading:
+        """A count of 0, to which the daemon adds, if we have been listening all the while."""
         if self.xids.trouble:
             unsupported = {**reading.unsupported, "Xid events": self.xids.trouble}
-            reading = dataclasses.replace(reading, unsupported=unsupported)
-        elif reading.values:
-            values = {**reading.values, "health/xid": 0}  # the daemon adds those delivered
-            methods = {**reading.methods, "health/xid": "driver events"}
-            reading = dataclasses.replace(reading, values=values, methods=methods)
-        self._deliver(reading)
+            return dataclasses.replace(reading, unsupported=unsupported)
+        if not reading.values:
+            return reading
+        span_s = self._schedule.interval_s if reading.first and reading.tick else reading.span_s
+        heard_all = now() - self.xids.listening_since_s > span_s - SHORTEST_SPAN_S
+        values = {**reading.values, "health/xid": 0} if heard_all else reading.values
+        methods = {**reading.methods, "health/xid": "driver events"}
+        return dataclasses.replace(reading, values=values, methods=methods)
 
     def _report_loss(self, cause: str) -> None:
-        tick = self._schedule.last_tick(now()) + 1
-        if not self._stop.wait(self._schedule.due(tick) - now()):
+        tick, due_s = self._schedule.first_tick()
+        if not self._stop.wait(due_s - now()):
             span_s = self._schedule.interval_s
             self._deliver(Reading(self._gpu.index, tick, span_s, failing={"GPU": cause}))

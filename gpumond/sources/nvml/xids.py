@@ -1,40 +1,46 @@
 """Waiting for one GPU's Xid errors, on a thread that a stuck sampler cannot hold up."""
 
+import math
 import time
 
 import pynvml
 
 from gpumond.model.samples import Gpu
 from gpumond.sources.nvml.calls import code_of, explain, handle_of
-from gpumond.sources.schedule import Backoff
+from gpumond.sources.schedule import Backoff, now
 from gpumond.sources.source import Deliver, Xid
 
 # Asking for any kind of event that the card lacks would fail the whole registration.
 _XID_EVENTS = 0x8
 _TIMEOUT = 10
 _WAIT_MS = 30_000
+_SETTLED_S = 10.0
 
 
 class XidListener:
     def __init__(self, gpu: Gpu, deliver: Deliver) -> None:
         self.trouble: str | None = "not listening yet"
+        self.listening_since_s = math.inf
         self._gpu = gpu
         self._deliver = deliver
 
     def run(self) -> None:
-        backoff = Backoff(0.5, 60.0)
+        backoff = Backoff(0.5, 15.0)
         while True:
             try:
                 self._listen()
             except Exception as error:  # noqa: BLE001 - shown by `doctor`, and tried again
                 self.trouble = explain(error)
+            if now() - self.listening_since_s > _SETTLED_S:
+                backoff.reset()
+            self.listening_since_s = math.inf
             time.sleep(backoff.next_wait_s())
 
     def _listen(self) -> None:
         events = pynvml.nvmlEventSetCreate()
         try:
             pynvml.nvmlDeviceRegisterEvents(handle_of(self._gpu), _XID_EVENTS, events)
-            self.trouble = None
+            self.trouble, self.listening_since_s = None, now()
             while True:
                 try:
                     event = pynvml.nvmlEventSetWait(events, _WAIT_MS)

@@ -34,6 +34,14 @@ class Answer:
     lines: list[bytes]
     summary: str
 
+    @property
+    def worked(self) -> bool:
+        return self.code in (0, 14)  # 14 is only a warning about the infoROM
+
+
+class _HangError(DriverError):
+    """A call took too long."""
+
 
 class Smi:
     def __init__(self, children: Children) -> None:
@@ -61,13 +69,17 @@ class Smi:
             kill(child)
 
     def take_inventory(self) -> Inventory:
-        answer, found = self._query()
-        if answer.code and not found:  # one lost GPU can fail a call that the others would answer
+        try:
+            answer, found = self._query()
+            trouble, failed = f"it {answer.summary}", not answer.worked
+        except _HangError as error:
+            found, trouble, failed = [], str(error), True
+        if failed and not found:  # one GPU can fail or hang a call that the others would answer
             found = self._query_one_by_one()
         gpus = {gpu.index: gpu for gpu in filter(None, map(rows.gpu_of, found))}
         answering = frozenset(row["uuid"] for row in found if any(rows.values_of(row)))
         if not answering:
-            raise DriverError(f"no GPU answers (it {answer.summary})")
+            raise DriverError(f"no GPU answers ({trouble})")
         count = min(max(map(rows.gpu_count, found)), _MAX_GPUS)
         return Inventory(tuple(gpus.get(index, Gpu(index)) for index in range(count)), answering)
 
@@ -76,9 +88,12 @@ class Smi:
         found: list[rows.Row] = []
         index = misses = 0
         while misses < 4 and index < _MAX_GPUS:
-            _, some = self._query("-i", str(index))
-            found += some
-            index, misses = index + 1, 0 if some else misses + 1
+            try:
+                _, some = self._query("-i", str(index))
+                found, misses = found + some, 0 if some else misses + 1
+            except _HangError:
+                misses += 2  # each may leave a process stuck for good
+            index += 1
         return found
 
     def _query(self, *arguments: str) -> tuple[Answer, list[rows.Row]]:
@@ -127,4 +142,4 @@ def _read_all(child: Child) -> bytes:
             output += chunk
             if len(output) > _MAX_OUTPUT_BYTES:
                 raise DriverError("it prints without end")
-    raise DriverError(f"no answer in {CALL_TIMEOUT_S:g} s")
+    raise _HangError(f"no answer in {CALL_TIMEOUT_S:g} s")

@@ -1,9 +1,11 @@
 """Reading nvidia-smi's CSV. Whatever does not parse is missing."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 
 from gpumond.model.samples import Gpu, Process
+from gpumond.sources.source import memory_by_pid
 from gpumond.sources.tally import Values, memory_in_use, throttling
 
 # Limits come before what they bound.
@@ -91,14 +93,13 @@ def gpu_count(row: Row) -> int:
 
 def parse_processes(lines: Sequence[bytes]) -> dict[str, tuple[Process, ...]]:
     """The answer to PROCESS_QUERY, by GPU UUID."""
-    memory: dict[str, dict[int, float | None]] = {}
+    listed = defaultdict(list)
     for row in filter(None, (parse_row(line, ("pid", "memory")) for line in lines)):
         if pid := int(_number(row["pid"]) or 0):
-            by_pid, mib = memory.setdefault(row["uuid"], {}), _number(row["memory"])
-            by_pid[pid] = by_pid.get(pid) if mib is None else (by_pid.get(pid) or 0) + mib
+            listed[row["uuid"]].append((pid, _number(row["memory"])))
     return {
-        uuid: tuple(Process(pid, mib) for pid, mib in sorted(by_pid.items()))
-        for uuid, by_pid in memory.items()
+        uuid: tuple(Process(*process) for process in sorted(memory_by_pid(some).items()))
+        for uuid, some in listed.items()
     }
 
 

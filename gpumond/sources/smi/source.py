@@ -1,20 +1,22 @@
 """Keeps one nvidia-smi running, and turns its rows into a Reading for each interval."""
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 
 from gpumond.model.catalogue import MEAN, METRICS, PEAK
 from gpumond.model.errors import DriverError
-from gpumond.model.samples import Gpu, Process
+from gpumond.model.samples import Gpu
 from gpumond.sources.children import Child, Children, fate, kill
-from gpumond.sources.schedule import SHORTEST_SPAN_S, SLOW_S, Schedule, now
+from gpumond.sources.schedule import POLL_S, SHORTEST_SPAN_S, SLOW_S, Schedule, now
 from gpumond.sources.smi import rows
 from gpumond.sources.smi.program import CALL_TIMEOUT_S, Smi, excerpt, gpu_query
-from gpumond.sources.source import Deliver, Ended, Options, Reading
+from gpumond.sources.source import Deliver, Ended, Listing, Options, Reading
 from gpumond.sources.tally import Plausibility, Tally, add_derived
 
 _ROW_PERIOD_S = 0.2  # as often as the driver renews its utilization figure
+_FRESH_S = 1.0
 _MAX_LINE_BYTES = 4096
 _MAX_STRAY_LINES = 1000
 
@@ -24,7 +26,8 @@ class _Watched:
         self.index = index
         self.plausibility = Plausibility()
         self.tally = Tally(self.plausibility)
-        self.processes: tuple[Process, ...] | None = None
+        self.heard_s = -math.inf
+        self._first = True
 
     def take_reading(
         self, tick: int, span_s: float, unsupported: dict[str, str], failing: dict[str, str]
@@ -35,8 +38,8 @@ class _Watched:
             for tag in values
         }
         add_derived(values, methods, span_s, self.plausibility)
-        processes, self.processes = self.processes, None
-        return Reading(self.index, tick, span_s, values, methods, processes, unsupported, failing)
+        first, self._first = self._first, False
+        return Reading(self.index, tick, span_s, values, methods, unsupported, failing, first)
 
 
 class SmiSource:
@@ -75,7 +78,7 @@ class SmiSource:
             return
         self._ticker = _start_thread(lambda: self._tick(schedule))
         _start_thread(lambda: self._read_rows(loop))
-        _start_thread(lambda: self._list_processes(schedule))
+        _start_thread(self._list_processes)
 
     def finish(self, timeout_s: float) -> None:
         self._stop.set()
@@ -99,7 +102,9 @@ class SmiSource:
                     continue
                 strays, last_stray, silence_s, heard_s = 0, b"", now() - heard_s, now()
                 with self._changed:
-                    self._watched[row["uuid"]].tally.add(rows.values_of(row))
+                    if values := list(rows.values_of(row)):
+                        self._watched[row["uuid"]].tally.add(values)
+                        self._watched[row["uuid"]].heard_s = heard_s
                     if silence_s > self._period_ms / 2000:  # a new round, not the next GPU's row
                         self._silences_s.append(silence_s)
                     self._changed.notify()
@@ -107,52 +112,53 @@ class SmiSource:
         self._deliver(Ended(f"it {cause}" + (f": {excerpt(last_stray)}" if last_stray else "")))
 
     def _tick(self, schedule: Schedule) -> None:
-        tick, began_s = schedule.first_tick(), now()
+        (tick, due_s), began_s = schedule.first_tick(), now()
         with self._changed:  # it may be slow to start, and the next interval may be an hour away
             self._changed.wait_for(
                 lambda: all(watched.tally for watched in self._watched.values()), schedule.grace_s
             )
-        while True:
-            stopping = self._stop.wait(schedule.due(tick) - now())
+        stopping = False
+        while not stopping:
+            stopping = self._stop.wait(due_s - now())
+            if now() - due_s > POLL_S:  # we were held up, and rows of that time are in the pipe
+                self._stop.wait(_ROW_PERIOD_S)
             moment_s = now()
             span_s, began_s = moment_s - began_s, moment_s
-            punctual = moment_s - schedule.due(tick) <= schedule.grace_s
             tick = max(tick, schedule.last_tick(moment_s))
-            for reading in self._take_readings(tick, span_s):
-                if punctual and (span_s > SHORTEST_SPAN_S or not stopping):
+            readings = self._take_readings(tick, span_s)
+            if moment_s - due_s <= schedule.grace_s and (span_s > SHORTEST_SPAN_S or not stopping):
+                for reading in readings:
                     self._deliver(reading)
-            if stopping:
-                return
             tick += 1
+            due_s = schedule.due(tick)
 
     def _take_readings(self, tick: int, span_s: float) -> list[Reading]:
-        """A GPU with no rows gets none: whether it is slow or down, the daemon judges."""
+        """A GPU with no fresh row gets none: whether it is slow or down, the daemon judges."""
         lacks = dict.fromkeys(self._smi.unknown_fields, "this driver has no such field")
         with self._changed:
-            return [
-                watched.take_reading(tick, span_s, lacks, self._failing)
+            fresh_s = now() - max(self.slowness_s, _FRESH_S)
+            readings = [
+                (watched.heard_s, watched.take_reading(tick, span_s, lacks, self._failing))
                 for watched in self._watched.values()
-                if watched.tally
             ]
+        return [reading for heard_s, reading in readings if reading.values and heard_s > fresh_s]
 
-    def _list_processes(self, schedule: Schedule) -> None:
+    def _list_processes(self) -> None:
         """A call of its own, since a loop would print nothing at all for "no processes"."""
         while True:
+            began_s = now()
             try:
                 answer = self._smi.call(rows.PROCESS_QUERY, "-i", ",".join(self._watched))
                 found = rows.parse_processes(answer.lines)
-                if answer.code != 0 and not found:
+                if not (answer.worked or found):
                     raise DriverError(f"nvidia-smi {answer.summary}")
             except DriverError as error:
                 self._failing = {"processes": str(error)}
             else:
                 self._failing = {}
-                with self._changed:
-                    for uuid, watched in self._watched.items():
-                        watched.processes = found.get(uuid, ())
-            lead_s = min(schedule.interval_s, 1.0)  # so that the list is fresh when it is used
-            next_s = schedule.due(schedule.last_tick(now() + SLOW_S - lead_s) + 1) - lead_s
-            if self._stop.wait(next_s - now()):
+                for uuid, watched in self._watched.items():
+                    self._deliver(Listing(watched.index, SLOW_S, found.get(uuid, ())))
+            if self._stop.wait(max(began_s + SLOW_S - now(), POLL_S)):
                 return
 
 
