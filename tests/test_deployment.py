@@ -1,5 +1,6 @@
 """The systemd units, their sample settings, and the container's health check."""
 
+import errno
 import re
 import shutil
 import subprocess
@@ -45,14 +46,17 @@ def test_the_install_script_explains_itself():
     assert "--uninstall" in done.stderr
 
 
-def test_the_health_check_passes_only_while_a_gpu_is_sampled(driver, start):
+def test_the_health_check_passes_only_while_a_gpu_is_sampled_and_logged(driver, start):
     def check():
         return run("-m", "gpumond.daemon.health", command=[sys.executable])
 
     assert "No daemon" in check().stderr
     driver.remove()
-    daemon = start("--wait")
+    daemon = start("--wait", env=driver.faulty_machine)
     daemon.wait(lambda: "Waiting for the NVIDIA driver" in check().stderr)
     assert check().returncode == 1
     driver.heal()
     daemon.wait(lambda: check().returncode == 0)
+    driver.break_disk(daemon.logdir / "gpu_0", errno.EROFS)
+    daemon.wait(lambda: "Read-only file system" in check().stderr)
+    assert "Read-only file system" in run("status").stdout

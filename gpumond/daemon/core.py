@@ -1,6 +1,7 @@
 """The daemon's own thread: takes what the sources deliver, and hands Samples to the outputs."""
 
 import contextlib
+import dataclasses
 import math
 import os
 import queue
@@ -101,8 +102,10 @@ class Daemon:
     def status(self) -> Status:
         gpus, incidents = self._board.read()
         source = self._timeline.source if self._timeline else None
-        faults = self._faults.standing()
-        return Status(host_name(), time.time(), source, self._identity, gpus, incidents, faults)
+        disk_fault = self.spool.fault if self.spool else None
+        faults = [*self._faults.standing(), *filter(None, [disk_fault])]
+        identity = self._identity and dataclasses.replace(self._identity, logging=not disk_fault)
+        return Status(host_name(), time.time(), source, identity, gpus, incidents, faults)
 
     def run(self) -> None:
         if logdir := self._settings.logdir:

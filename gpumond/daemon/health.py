@@ -16,7 +16,7 @@ def ailment(status: Status | None) -> str | None:
     newest = max((gpu.wall_time for gpu in status.gpus if gpu.up), default=0.0)
     if time.time() - newest > status.daemon.interval_s + _SLACK_S:
         return " ".join(["No GPU is being sampled.", *status.faults])
-    return None
+    return None if status.daemon.logging else " ".join(status.faults)
 
 
 if __name__ == "__main__":

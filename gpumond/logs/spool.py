@@ -1,6 +1,7 @@
 """Writing logs on a thread of their own, so that nobody waits for the disk."""
 
 import dataclasses
+import functools
 import threading
 import time
 from collections import deque
@@ -45,7 +46,7 @@ class Spool:
         self._logdir = logdir
         self._capacity = capacity
         self._faults = Faults(say)
-        self._new_writer = lambda: RunWriter(logdir, describe, rotation)
+        self._new_writer = functools.partial(RunWriter, logdir, describe, rotation)
         self._place = place
         self._retry_s = retry_s
         self._stall_s = stall_s
@@ -70,6 +71,11 @@ class Spool:
             since = self._writing_since
         if since is not None and time.monotonic() - since > self._stall_s:
             self._begin_fault("the disk does not answer")
+
+    @property
+    def fault(self) -> str | None:
+        """Why the disk takes nothing at present."""
+        return self._faults.get("disk")
 
     @property
     def held(self) -> int:
@@ -127,7 +133,10 @@ class Spool:
             with self._changed:
                 self._served = ticket
                 self._changed.notify_all()
-        for queue in queues:
+        self._close_files()
+
+    def _close_files(self) -> None:
+        for queue in list(self._queues.values()):
             queue.writer.close()
 
     def _drain(self, queue: _Queue) -> None:
@@ -139,8 +148,10 @@ class Spool:
                     return
                 run, entry = queue.waiting.popleft()
                 drops, queue.unlogged_drops = queue.unlogged_drops, 0
-                self._writing_since = time.monotonic()
+                began_s = self._writing_since = time.monotonic()
             error = self._try_write(queue.writer, run, entry, drops)
+            if time.monotonic() - began_s > self._stall_s:
+                self._close_files()  # a network disk may have lost what it held in its cache
             with self._changed:
                 self._writing_since = None
                 if isinstance(error, OSError):

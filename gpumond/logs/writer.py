@@ -3,7 +3,6 @@
 import contextlib
 import io
 import os
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +14,6 @@ from gpumond.logs.layout import next_event_file
 # A file takes its real name once its first entry is in it. So a full disk leaves no empty
 # files, and TensorBoard never sees one that is then deleted, which would break it.
 _DRAFT_NAME = ".opening"
-_STALL_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -51,8 +49,7 @@ class RunWriter:
         self._file: _OpenFile | None = None
 
     def write(self, run: Run, entry: Entry) -> None:
-        """Write `entry`, or raise. The write after a failure or a stall goes to a new file."""
-        began_s = time.monotonic()
+        """Write `entry`, or raise. The write after a failure goes to a new file."""
         try:
             if self._file is not None and self._continues(self._file, run, entry):
                 self._file.size += _write_all(self._file.stream, self._file.encoder.encode(entry))
@@ -62,8 +59,6 @@ class RunWriter:
         except BaseException:
             self.close()  # readers lose whatever follows a torn record
             raise
-        if time.monotonic() - began_s > _STALL_S:
-            self.close()  # a network disk may have lost what it held in its cache
 
     def close(self) -> None:
         file, self._file = self._file, None

@@ -21,5 +21,8 @@ class Faults:
         if self._standing.pop(key, None) is not None:
             self.say(message)
 
+    def get(self, key: object) -> str | None:
+        return self._standing.get(key)
+
     def standing(self) -> list[str]:
         return list(self._standing.values())

@@ -32,6 +32,7 @@ class DaemonStatus:
     embedded: bool  # a GPUMonitor inside someone's program
     logdir: str
     interval_s: float
+    logging: bool = True  # false while the disk takes no samples
 
 
 @dataclass(frozen=True)
