@@ -293,10 +293,12 @@ def main():
     names = options.only.split(",")
     if not set(names) <= BENCHES.keys() or options.scale < 0.25:
         parser.error(f"--only takes {', '.join(BENCHES)}, and --scale is 0.25 or more")
-    if not torch.cuda.is_available():
-        parser.exit(1, "This benchmark needs an NVIDIA GPU and a CUDA build of torch.\n")
-    torch.ones(1, device="cuda")
-    results = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
+    results = {"gpu": "no GPU", "torch": torch.__version__}
+    if torch.cuda.is_available():
+        torch.ones(1, device="cuda")
+        results["gpu"] = torch.cuda.get_device_name()
+    elif names != ["disabled"]:
+        parser.exit(1, "All but --only disabled needs an NVIDIA GPU and a CUDA build of torch.\n")
     print(f"{results['gpu']}, torch {results['torch']}, {os.cpu_count()} CPUs")
     with tempfile.TemporaryDirectory() as logdir:
         for name in names:

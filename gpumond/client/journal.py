@@ -86,7 +86,7 @@ class Journal:
             capacity=HELD_POINTS,
             say=say,
             describe=client_tags.describe,
-            place=jobs.Claims(logdir).place,
+            place=jobs.Claims(logdir, say).place,
         )
 
     def write(

@@ -46,7 +46,10 @@ class Recorder:
         with self.ledger.lock:
             if self.resolver is not None:
                 return self.resolver
-            self.apply(self._find_settings())
+            settings = Settings()
+            with self.notices.isolating("find the log directory"):
+                settings = self._find_settings()
+            self.apply(settings)
             resolver = Resolver(self.ledger, self.gpus, self.notices)
             series, logdir = self.ledger.series, self.settings.logdir
             with self.notices.isolating("write logs"):

@@ -1,5 +1,6 @@
 """Steps, phases and counts."""
 
+import itertools
 import math
 import random
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,7 +11,8 @@ from gpumond.client.ledger import Ledger
 from gpumond.client.memory import read_levels
 from gpumond.client.recorder import Recorder
 from gpumond.client.spans import Span, open_chain
-from gpumond.model.region_stats import DATA_LABEL, STEP_LABEL
+from gpumond.client.tree import Node
+from gpumond.model.region_stats import DATA_LABEL, STEP_LABEL, Kind
 
 T = TypeVar("T")
 
@@ -83,9 +85,7 @@ class Stepper:
         if recorder.resolver is None:
             recorder.start()
         parent = recorder.innermost()
-        node = recorder.tree.child(
-            parent.node if parent else recorder.tree.root, STEP_LABEL, "step"
-        )
+        node = self._child(parent, STEP_LABEL, "step")
         if node.site.phase is not None:
             span = recorder.open(node, parent)
         else:
@@ -134,21 +134,17 @@ class Stepper:
         """A phase hangs beside the step that it interrupts, and takes its time out of it."""
         recorder = self._recorder
         chain = list(open_chain(recorder.current.get()))
-        interrupted = tuple(span for span in chain if span.node.site.in_training_step)
-        if chain and chain[0].node.site.phase is not None:
-            interrupted = ()
-        outside = chain[len(interrupted) :]
-        node = recorder.tree.child(
-            outside[0].node if outside else recorder.tree.root, label, "phase"
-        )
-        span = recorder.open(node, chain[0] if chain else None)
+        interrupted = tuple(itertools.takewhile(lambda s: s.node.site.in_training_step, chain))
+        outside = next(iter(chain[len(interrupted) :]), None)
+        span = recorder.open(self._child(outside, label, "phase"), recorder.innermost())
         span.interrupts = interrupted
         recorder.current.set(span)
         return span
 
     def count(self, counts: Mapping[str, float]) -> None:
-        recorder = self._recorder
-        scope = self._scope()
+        recorder, scope = self._recorder, self._scope()
+        if recorder.resolver is None:
+            recorder.start()
         if scope is None and self.training_step is not None and not self.training_step.closed:
             scope = self.training_step  # another thread's
         if scope is not None and scope.node.is_step:
@@ -156,24 +152,24 @@ class Stepper:
             for name, amount in counts.items():
                 totals[name] = totals.get(name, 0) + amount
             return
-        phase, now = scope.node.site.path if scope else "", perf_counter()
-        recorder.send(
-            lambda ledger: ledger.count(
-                phase, counts, now, scope.began if scope else recorder.began
-            )
-        )
+        phase, since = (scope.node.site.path, scope.began) if scope else ("", recorder.began)
+        now = perf_counter()
+        recorder.send(lambda ledger: ledger.count(phase, counts, now, since))
 
     def announce(self) -> None:
         """Have the next step tell the ledger, as the first does."""
         self._announced_to = None
 
+    def _child(self, outer: Span | None, label: str, kind: Kind) -> Node:
+        tree = self._recorder.tree
+        return tree.child(outer.node if outer else tree.root, label, kind)
+
     def _advance(self, number: int | None) -> None:
         recorder = self._recorder
         self._previous = previous = recorder.step
-        step = recorder.step = (
-            (0 if previous is None else previous + 1) if number is None else number
-        )
-        if previous is not None and step <= previous:
+        following = 0 if previous is None else previous + 1
+        step = recorder.step = following if number is None else number
+        if step < following:
             recorder.send(Ledger.restart)
             self.announce()
         if self._announced_to is not recorder.resolver:

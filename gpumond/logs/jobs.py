@@ -10,6 +10,7 @@ from gpumond.logs.directories import make_directory
 from gpumond.logs.entries import Header, Run
 from gpumond.logs.layout import JOBS, safe_name
 from gpumond.logs.reader import gpu_numbers
+from gpumond.model.faults import Faults, Say
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,9 @@ def job_run(header: Header, device: int | None, part: int, worker: int | None) -
 class Claims:
     """Gives each JobRun a directory that nobody has written to. It blocks on the disk."""
 
-    def __init__(self, logdir: Path) -> None:
+    def __init__(self, logdir: Path, say: Say) -> None:
         self._logdir = logdir
+        self._faults = Faults(say)
         self._placed: dict[PurePath, tuple[Run, Run]] = {}
         self._taken: dict[PurePath, int] = {}
 
@@ -41,7 +43,10 @@ class Claims:
         assert isinstance(run, JobRun)
         if run.path not in self._placed or self._placed[run.path][0] != run:
             self._placed[run.path] = run, self._claim(run)
-        return self._placed[run.path][1]
+        placed = self._placed[run.path][1]
+        if not (directory := self._logdir / placed.path).is_dir():
+            self._faults.begin("deleted", f"{directory} is gone, with its logs. Starting it anew.")
+        return placed
 
     def _claim(self, run: JobRun) -> Run:
         header = run.header

@@ -3,6 +3,7 @@ import gc
 import itertools
 import random
 import shutil
+import sys
 import threading
 
 import pytest
@@ -198,7 +199,7 @@ def test_a_log_directory_that_cannot_be_made_yet(no_cuda, timer, logdir):
     assert calls(only_run(logdir)) == {"x": 1}
 
 
-def test_a_deleted_log_directory_comes_back_readable(no_cuda, timer, logdir):
+def test_a_deleted_log_directory_comes_back_readable(no_cuda, timer, logdir, capsys):
     repeat(timer, "x")
     timer.flush()
     shutil.rmtree(logdir)
@@ -206,6 +207,7 @@ def test_a_deleted_log_directory_comes_back_readable(no_cuda, timer, logdir):
     timer.flush()
     assert calls(only_run(logdir)) == {"y": 1}
     assert logged(only_run(logdir), Launch)
+    assert capsys.readouterr().err.count("is gone") == 1
 
 
 def test_a_hung_disk_stalls_nothing(no_cuda, timer, logdir, monkeypatch):
@@ -219,3 +221,12 @@ def test_a_hung_disk_stalls_nothing(no_cuda, timer, logdir, monkeypatch):
     released.set()
     wait_until(timer.flush)
     assert calls(only_run(logdir)) == {"x": 200}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows keeps a working directory")
+def test_a_deleted_working_directory_does_not_reach_the_program(no_cuda, tmp_path, capsys):
+    tmp_path.rmdir()
+    with Timer() as timer:
+        repeat(timer, "x", 2)
+    assert timer.summary()["x"].count == 2
+    assert capsys.readouterr().err.count("Cannot find the log directory") == 1

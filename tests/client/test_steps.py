@@ -1,6 +1,7 @@
 import itertools
 import threading
 import time
+import types
 import weakref
 
 import pytest
@@ -208,3 +209,19 @@ def test_each_step_may_have_a_thread_of_its_own(timer):
         thread.join()
     timer.close()
     assert steps_of(timer, "step") == [0, 1, 2]
+
+
+def test_without_steps_counts_go_by_the_time_between_them(timer):
+    began = time.perf_counter()
+    for _ in range(3):
+        with timer("request"):
+            time.sleep(0.01)
+        timer.count(tokens=10)
+    assert 30 / (time.perf_counter() - began) <= timer.summary().per_second["tokens"] <= 1050
+
+
+def test_tensors_are_counted_unless_that_would_wait_for_the_gpu(timer):
+    timer.count(tokens=types.SimpleNamespace(is_cuda=False, item=lambda: 7))
+    with pytest.raises(ValueError, match="would wait for the GPU"):
+        timer.count(tokens=types.SimpleNamespace(is_cuda=True))
+    assert timer.summary().counts == {"tokens": 7}
