@@ -34,6 +34,7 @@ from gpumond.sources.host import HostReader
 from gpumond.sources.schedule import now
 from gpumond.sources.source import Listing, News, Reading, Xid
 
+_INBOX_SIZE = 512
 _LONGEST_WAIT_S = 6.0
 _OVERSLEPT_S = 0.5
 _LAST_READING_S = 0.05
@@ -111,7 +112,7 @@ class Daemon:
         if logdir := self._settings.logdir:
             refuse_if_taken(logdir)
             check_writable(logdir)
-        self._supervisor = Supervisor(self._settings, self._children, self._faults, self._inbox.put)
+        self._supervisor = Supervisor(self._settings, self._children, self._faults, self._post)
         try:
             while not self._stopping and now() < self._end_s:
                 self._turn()
@@ -119,6 +120,12 @@ class Daemon:
                 raise self._no_driver
         finally:
             self._shut_down()
+
+    def _post(self, message: Message) -> None:
+        """Should this thread fall behind, the sources wait, and so skip intervals."""
+        while self._inbox.qsize() >= _INBOX_SIZE and not self._stopping:
+            time.sleep(0.01)
+        self._inbox.put(message)
 
     def _turn(self) -> None:
         timeline = self._timeline
@@ -220,7 +227,7 @@ class Daemon:
             self._observer.ready()
 
     def _shut_down(self) -> None:
-        began_s = time.monotonic()
+        self._stopping, began_s = True, time.monotonic()
 
         def until(share: float) -> float:
             """The seconds left until that share of the time for stopping has been used."""

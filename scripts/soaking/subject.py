@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 from gpumond.daemon.core import Daemon
@@ -17,10 +18,12 @@ from gpumond.model.samples import Sample
 from gpumond.sources.schedule import Pace
 
 PRETENDED_INTERVAL_S = 5.0
+_BACKLOG = 200
 
 
 class TallySink:
     def __init__(self, path: Path) -> None:
+        self.backlog: Callable[[], int] = lambda: 0
         self._path = path
         self._taken: Counter[str] = Counter()
         self._pace = Pace(0.2)
@@ -29,6 +32,8 @@ class TallySink:
         self._taken[f"gpu_{sample.gpu.index}" if sample.gpu else "host"] += 1
         if self._pace.is_due():
             self.save()
+        if self.backlog() > _BACKLOG:
+            time.sleep(0.001)  # the clock must not run faster than a healthy disk thread can write
 
     def close(self, timeout_s: float) -> None:
         """The last tally is saved later, once the drops are known."""
@@ -48,6 +53,7 @@ def main(logdir: Path, tally_path: Path, interval_s: float) -> None:
         sinks=[tally],
         wall_clock=lambda: 1.7e9 + speed * (time.monotonic() - began),
     )
+    tally.backlog = lambda: daemon.spool.held
     signal.signal(signal.SIGTERM, lambda *_: daemon.stop())
     daemon.run()
     tally.save(dropped=daemon.spool.dropped)
