@@ -1,6 +1,7 @@
 """Samples into the log directory."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 from gpumond.logs import samples
@@ -9,6 +10,8 @@ from gpumond.logs.spool import Spool
 from gpumond.model.samples import Gpu, Sample
 from gpumond.sinks.cards import OVERVIEW, event_texts, gpu_card
 
+_CARD_PACE_S = 60.0
+
 
 @dataclasses.dataclass
 class _RunState:
@@ -16,25 +19,37 @@ class _RunState:
 
     run: Run
     measured_as: object = None
+    record: Sequence[Note] = ()
     card: Sequence[Note] = ()
+    card_is_outdated: bool = False
+    card_time: float = -math.inf
     pids: Sequence[int] = ()
     processes: Sequence[Record] = ()
     standing: Sequence[Note] = (OVERVIEW,)
 
     def update(self, sample: Sample) -> None:
-        changed = False
+        if self._update_card(sample) | self._update_processes(sample):
+            self.standing = (OVERVIEW, *self.record, *self.card, *self.processes)
+
+    def _update_card(self, sample: Sample) -> bool:
+        """A method may come and go with every sample. The record follows it; the card lags."""
+        if self.record and not sample.up:
+            return False
         measured_as = (sample.methods, sample.unavailable)
-        if measured_as != self.measured_as and (sample.up or not self.card):
-            self.measured_as, changed = measured_as, True
-            self.card = (samples.gpu_record(sample), gpu_card(sample))
-        if (
-            sample.processes is not None
-            and (pids := [p.pid for p in sample.processes]) != self.pids
-        ):
-            self.pids = pids
-            self.processes, changed = [samples.process_record(p) for p in sample.processes], True
+        changed = measured_as != self.measured_as
         if changed:
-            self.standing = (OVERVIEW, *self.card, *self.processes)
+            self.measured_as, self.record = measured_as, [samples.gpu_record(sample)]
+            self.card_is_outdated = True
+        if self.card_is_outdated and abs(sample.wall_time - self.card_time) >= _CARD_PACE_S:
+            self.card, self.card_time = [gpu_card(sample)], sample.wall_time
+            self.card_is_outdated, changed = False, True
+        return changed
+
+    def _update_processes(self, sample: Sample) -> bool:
+        if sample.processes is None or (pids := [p.pid for p in sample.processes]) == self.pids:
+            return False
+        self.pids, self.processes = pids, [samples.process_record(p) for p in sample.processes]
+        return True
 
 
 class TensorBoardSink:

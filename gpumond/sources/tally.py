@@ -9,33 +9,28 @@ Values = Iterable[tuple[str, float]]
 _POWER_CAP, _HARDWARE_SLOWDOWN, _SOFTWARE_THERMAL = 0x04, 0x08, 0x20
 _HARDWARE_THERMAL, _POWER_BRAKE = 0x40, 0x80
 
-# A tag, the tag that bounds it, and by what factor. Cards do overshoot their power limit
+# A tag, the tags that it bounds, and by what factor. Cards do overshoot their power limit
 # (229 W under 210 W is real), but laptops' 590 W under 115 W is not.
-_BOUNDED_BY = {
-    "power/watts": ("power/limit_watts", 2.0),
-    "memory_used": ("memory/total_mib", 1.0),
-    "memory_used/peak": ("memory/total_mib", 1.0),
+BOUNDS = {
+    "power/limit_watts": {"power/watts": 2.0},
+    "memory/total_mib": {"memory_used": 1.0, "memory_used/peak": 1.0},
 }
-BOUNDS = {bound for bound, _ in _BOUNDED_BY.values()}
 
 
 class Plausibility:
     """Tells one GPU's possible readings from the impossible ones, and counts the latter."""
 
     def __init__(self) -> None:
-        self._bounds: dict[str, float] = {}
+        self._highest = {tag: metric.highest for tag, metric in METRICS.items()}
         self._dropped = 0
 
     def accepts(self, tag: str, value: float) -> bool:
-        highest = METRICS[tag].highest
-        if tag in _BOUNDED_BY:
-            bound, factor = _BOUNDED_BY[tag]
-            highest = min(highest, factor * self._bounds.get(bound, highest))
-        if not 0 <= value <= highest:  # NaN fails this too
+        if not 0 <= value <= self._highest[tag]:  # NaN fails this too
             self._dropped += 1
             return False
         if tag in BOUNDS and value > 0:
-            self._bounds[tag] = value
+            for bounded, factor in BOUNDS[tag].items():
+                self._highest[bounded] = factor * value
         return True
 
     def take_dropped(self) -> int:

@@ -53,16 +53,17 @@ def ask_nvidia_smi():
 @pytest.mark.parametrize("flags", [("--source=nvml",), ("--no-gpm",), ("--source=smi",)], ids=str)
 def test_values_agree_with_nvidia_smis_own(load, start, flags):
     daemon = start("--gpus=0", *flags, interval=1)
-    daemon.next_up(2)
-    entries = daemon.next_up(2)
+    daemon.next_up(4)
     expected = ask_nvidia_smi()
     assert daemon.stop() == 0
     assert "gpumond:" not in daemon.output
     for field, (tag, tolerance) in FIELDS.items():
-        logged = statistics.fmean(entry.scalars[tag] for entry in entries)
+        logged = statistics.fmean(daemon.values(tag)[-2:])
         print(f"{tag}: {logged:.1f}, nvidia-smi {expected[field]:.1f}")
         assert logged == pytest.approx(expected[field], **tolerance), tag
     assert not daemon.values("health/dropped_readings")
+    if flags == ("--no-gpm",):
+        assert "sample buffer" in {gpu["methods"]["utilization"] for gpu in daemon.records("gpu")}
 
 
 def test_one_busy_thread_shows_as_low_sm_activity(load, start):

@@ -139,6 +139,7 @@ int nvmlDeviceGetSamples(Card *c, u32 is_utilization, u64 since, u32 *type, u32 
     u32 depth = is_utilization ? 70 : 120, found = 0;
     *type = U32;
     if (!out) { *count = depth; return OK; }
+    if (*count < depth) return TOO_SMALL;
     for (double n = newest - depth + 1; n <= newest; n++) {
         double t = n * step;
         if (to_stamp(t) <= since) continue;

@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 NOT_SUPPORTED, _NO_PERMISSION, NOT_FOUND, _FUNCTION_NOT_FOUND = 3, 4, 6, 13
 _UNINITIALIZED, _DRIVER_NOT_LOADED, _GPU_IS_LOST, _VERSION_MISMATCH = 1, 9, 15, 18
+_UNION_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 
 
 class GpuLostError(Exception):
@@ -115,11 +116,7 @@ def field(handle: Handle, field_id: int, scope: int | None = None) -> float:
     (result,) = pynvml.nvmlDeviceGetFieldValues(handle, [key])
     if result.nvmlReturn:
         raise pynvml.NVMLError(result.nvmlReturn)
-    return float(getattr(result.value, union_member(result.valueType)))
-
-
-def union_member(value_type: int) -> str:
-    return ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")[value_type]
+    return float(getattr(result.value, _UNION_MEMBERS[result.valueType]))
 
 
 def _text(value: str | bytes) -> str:

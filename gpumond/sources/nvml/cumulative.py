@@ -1,17 +1,23 @@
 """Reads that cover all the time since the read before them: GPM, sample buffers and counters."""
 
+import ctypes
+import functools
 import math
+import struct
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import pynvml
 
-from gpumond.sources.nvml.calls import NOT_SUPPORTED, Handle, or_nothing, union_member
+from gpumond.sources.nvml.calls import NOT_SUPPORTED, Handle, or_nothing
 from gpumond.sources.schedule import SHORTEST_SPAN_S, now
 from gpumond.sources.tally import Values
 
 _BUFFER_SLACK_US = 250_000
+_BUFFER_ROOM = 1024  # drivers keep about 120 samples
+_SAMPLE = struct.Struct("=QI4x")  # nvmlSample_t, where its value is an unsigned int
+_UNSIGNED_INT = 1
 
 
 class OverrunError(Exception):
@@ -66,11 +72,12 @@ class SampleBuffer:
         self._scale = scale
         self._cursor_us = 0  # from the epoch or from boot, depending on the driver
         self._called_s = now()
+        self._room = ctypes.create_string_buffer(_BUFFER_ROOM * _SAMPLE.size)
 
     def __call__(self) -> Values:
         before_s, self._called_s = self._called_s, now()
         samples = or_nothing(self._fetch)
-        newest_us = max((stamp_us for stamp_us, _ in samples), default=0)
+        newest_us = max(samples)[0] if samples else 0
         cursor_us = self._cursor_us or newest_us - (self._called_s - before_s) * 1e6
         # With nothing new the driver's clock may have been set back, so the cursor is dropped.
         self._cursor_us = newest_us if newest_us > cursor_us else 0
@@ -82,10 +89,16 @@ class SampleBuffer:
                 raise OverrunError
         return [(self._tag, value * self._scale) for _, value in fresh]
 
-    def _fetch(self) -> list[tuple[int, float]]:
-        value_type, samples = pynvml.nvmlDeviceGetSamples(self._handle, self._kind, self._cursor_us)
-        member = union_member(value_type)
-        return [(sample.timeStamp, getattr(sample.sampleValue, member)) for sample in samples]
+    def _fetch(self) -> list[tuple[int, int]]:
+        """Not through the binding, which asks for the size each time and is slow to unpack."""
+        value_type, count = ctypes.c_uint(), ctypes.c_uint(_BUFFER_ROOM)
+        cursor_us = ctypes.c_ulonglong(self._cursor_us)
+        outputs = ctypes.byref(value_type), ctypes.byref(count), self._room
+        if code := _library().nvmlDeviceGetSamples(self._handle, self._kind, cursor_us, *outputs):
+            raise pynvml.NVMLError(code)
+        if value_type.value != _UNSIGNED_INT:
+            raise pynvml.NVMLError(NOT_SUPPORTED)
+        return list(_SAMPLE.iter_unpack(self._room.raw[: count.value * _SAMPLE.size]))
 
 
 class Rate:
@@ -110,6 +123,11 @@ class Rate:
         if count < count_before or moment_s - before_s < self._shortest_s:
             return []
         return [(self._tag, self._scale * (count - count_before) / (moment_s - before_s))]
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libnvidia-ml.so.1")  # the one that the binding has loaded
 
 
 def _within_rounding(tag: str, value: float) -> float:

@@ -101,7 +101,7 @@ def _whole_interval(gpu: Handle, options: Options) -> list[Meter]:
     candidates = [
         (0.2 if options.gpm else math.inf, meter("GPM", Gpm(gpu, _GPM_TAGS), "GPM")),
         (0.4, buffer("utilization buffer", _UTILIZATION_SAMPLES, "utilization", 1.0, 10.0)),
-        (0.0, buffer("power buffer", _POWER_SAMPLES, "power/watts", 1e-3, 2.0)),
+        (0.1, buffer("power buffer", _POWER_SAMPLES, "power/watts", 1e-3, 2.0)),
         (SLOW_S, meter("energy counter", energy, "energy counter", stand_in_for="power/watts")),
         (1.0, meter("power cap counter", lambda: _at_most_100(capped()), "counter")),
         (0.0, nvlink(_NVLINK_TX_KIB, "nvlink/tx_mib_per_s")),
