@@ -24,10 +24,10 @@ class _Period:
     listed_at_s: float | None = None
     listed_s: float = 0.0
     busy_s: dict[int, float] = dataclasses.field(default_factory=lambda: defaultdict(float))
-    unmeasured: set[int] = dataclasses.field(default_factory=set)
+    measured: dict[int, bool] = dataclasses.field(default_factory=dict)  # in each of its listings
 
     def utilization(self, pid: int) -> float | None:
-        return None if pid in self.unmeasured else 100 * self.busy_s[pid] / self.listed_s
+        return 100 * self.busy_s[pid] / self.listed_s if self.measured.get(pid) else None
 
 
 class Occupants:
@@ -50,10 +50,9 @@ class Occupants:
             self._known[process.pid] = dataclasses.replace(
                 known, memory_mib=process.memory_mib, last_seen=wall_time
             )
-            if process.utilization is None:
-                period.unmeasured.add(process.pid)
-            else:
-                period.busy_s[process.pid] += process.utilization / 100 * listing.span_s
+            so_far = period.measured.get(process.pid, True)
+            period.measured[process.pid] = so_far and process.utilization is not None
+            period.busy_s[process.pid] += (process.utilization or 0) / 100 * listing.span_s
 
     def take(self, reading: Reading) -> tuple[Processes | None, Processes, Processes]:
         """Those present, if they were listed lately; those that started; and those that exited."""
@@ -96,7 +95,7 @@ class Occupants:
             return False
         if period.gpu_worked is False:
             return True
-        if pid not in period.unmeasured and any(period.busy_s.values()):
+        if period.measured.get(pid) and any(period.busy_s.values()):
             return True
         # The driver rounds light work down to 0%, so a lone process on a working GPU is not idle.
         alone = len(self._known) + len(self._exited) == 1

@@ -58,3 +58,6 @@ def test_within_a_long_interval_utilization_is_averaged_and_a_short_job_is_seen(
     assert (present.utilization, [process.pid for process in started]) == (25, [1, 2])
     assert (exited.owner.user, exited.first_seen, exited.last_seen) == ("2", 5, 10)
     assert exited.utilization == 40
+    occupants.note(Listing(0, 5.0, ()), 20.0)
+    _, _, (exited,) = occupants.take(Reading(0, 1, 5.0, {"utilization": 65}))
+    assert exited.utilization is None  # it was in no listing of this interval
