@@ -58,10 +58,13 @@ def test_the_clients_records_mean_what_they_meant():
     entries = reader.read_run(LOGDIR / JOB)
     found = {type(value): value for entry in entries for value in job_records.decode(entry)}
     point = found[Point]
-    regions = {site.path: stats for site, stats in point.regions.items()}
+    regions = {site.path: stats for site, stats in point.regions.items() if site.step}
     assert (point.steps.first, point.steps.last, point.steps.count) == (0, 9, 10)
     assert point.throughput[""].counts == {"samples": 320}
-    assert (regions["forward"].calls, regions["forward"].raised) == (11, 1)
+    assert regions["forward"].calls == 10
+    assert [(s.path, s.step) for s, stats in point.regions.items() if stats.raised] == [
+        ("forward", None)
+    ]
     assert regions["forward/a%2Fb"].gpu_ms.total == pytest.approx(50, rel=0.05)
     assert regions["eval/step"].calls == 3
     assert (found[OutOfMemory].regions, found[OutOfMemory].allocator.peak_mib) == (["forward"], 20)
