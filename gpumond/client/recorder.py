@@ -96,15 +96,19 @@ class Recorder:
 
     def leave(self, span: Span, *, keep: bool = True) -> None:
         """Close a span that was made the current one, and a step that `step()` began in it."""
+        if self.current.get() is span or self._end_steps_in(span):
+            self.current.set(span.parent)  # regions that outlive it, in a generator, lose it
+        self.close(span, keep=keep)
+
+    def _end_steps_in(self, span: Span) -> bool:
+        """False if `span` is not around the current one."""
         inner, steps = self.current.get(), []
         while inner is not None and inner is not span:
             steps += [inner] if inner.node.is_step else []
             inner = inner.parent
-        if inner is span:
-            for step in steps:
-                self.close(step)
-            self.current.set(span.parent)  # regions that outlive it, in a generator, lose it
-        self.close(span, keep=keep)
+        for step in steps if inner is span else ():
+            self.close(step)
+        return inner is span
 
     def open(
         self,

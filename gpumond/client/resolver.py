@@ -20,8 +20,8 @@ WAKE_AT = 512  # queued spans. From 700 new objects on, we would set off garbage
 MAX_QUEUED = 32_768
 MAX_PENDING = 16_384  # spans that the GPU has yet to reach
 
-_YIELD_AT = 640
-_YIELD_S = 0.0001
+_GIVE_WAY_AT = WAKE_AT + 16
+_GIVE_WAY_S = 0.02
 _SHORTEST_NAP_S = 0.0005
 _LONGEST_NAP_S = 0.02
 
@@ -64,8 +64,10 @@ class Resolver:
             self._pass_at_boundary()
         elif len(self.queue) > WAKE_AT and not self._wake.is_set():
             self._wake.set()
-        elif len(self.queue) % _YIELD_AT == 0:
-            time.sleep(_YIELD_S)  # a thread that lets go of the GIL only briefly starves ours
+        elif len(self.queue) % _GIVE_WAY_AT == 0:
+            # A thread that lets go of the GIL only briefly starves ours, and both burn CPU on it.
+            with self._passed:
+                self._passed.wait(_GIVE_WAY_S)
 
     def run_pass(self, timeout_s: float) -> None:
         """Have the thread look at all that is queued now."""

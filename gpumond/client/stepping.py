@@ -17,6 +17,7 @@ from gpumond.model.region_stats import DATA_LABEL, STEP_LABEL, Kind
 T = TypeVar("T")
 
 _LEVELS_EVERY_S = 0.5
+_STEP_KEY = "step", STEP_LABEL
 
 
 class Budget:
@@ -85,7 +86,22 @@ class Stepper:
         if recorder.resolver is None:
             recorder.start()
         parent = recorder.innermost()
-        node = self._child(parent, STEP_LABEL, "step")
+        return self._open_step(self._child(parent, STEP_LABEL, "step"), parent, number, ended)
+
+    def _follow(self, step: Span) -> Span:
+        """`begin_step()`, without its searches where a loop has left all as it was."""
+        recorder, parent = self._recorder, step.parent
+        outer = recorder.tree.root if parent is None else parent.node
+        is_in_place = outer.children.get(_STEP_KEY) is step.node and not (parent and parent.closed)
+        if step.closed or not is_in_place or recorder.current.get() is not step:
+            return self.begin_step()
+        self.end_step(step)
+        return self._open_step(step.node, parent, None, step)
+
+    def _open_step(
+        self, node: Node, parent: Span | None, number: int | None, ended: Span | None
+    ) -> Span:
+        recorder = self._recorder
         if node.site.phase is not None:
             span = recorder.open(node, parent)
         else:
@@ -202,6 +218,6 @@ class Stepper:
                 yield batch.pop()  # so that only the loop holds the batch, and can free it
                 taken += 1
                 if taken == accumulate or step.closed:
-                    step, taken = self.begin_step(), 0
+                    step, taken = self._follow(step), 0
         finally:
             self.end_step(step)

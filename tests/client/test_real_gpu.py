@@ -86,7 +86,8 @@ def test_lag_is_known_though_the_gpu_is_never_idle(torch, timer):
     left = time.perf_counter()
     timer.metrics()
     torch.cuda.synchronize()
-    assert region.result().lag_ms == pytest.approx((time.perf_counter() - left) * 1e3, abs=3)
+    behind_ms = (time.perf_counter() - left) * 1e3
+    assert region.result().lag_ms == pytest.approx(behind_ms, abs=3)
 
 
 def test_the_run_names_the_physical_gpu(torch, timer, logdir):
