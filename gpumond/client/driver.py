@@ -3,10 +3,12 @@
 import ctypes
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 _RELAXED = 2
 _NON_BLOCKING = 1
+_NOT_READY = 600
 
 
 @functools.cache
@@ -33,6 +35,31 @@ def is_capturing(stream_handle: int) -> bool | None:
     status = ctypes.c_int()
     known = _succeeds("cuStreamIsCapturing", ctypes.c_void_p(stream_handle), ctypes.pointer(status))
     return bool(status.value) if known else None
+
+
+def stopwatch() -> Callable[[Any, Any], float | None]:
+    """Gives the ms between two events, or None until the GPU has reached both. For one thread.
+
+    It is one call, where torch makes several and costs up to four times as much on our thread.
+    """
+    elapsed_time = getattr(library(), "cuEventElapsedTime", None)
+    if elapsed_time is None:
+        return _between_by_torch
+    elapsed_time.argtypes = [ctypes.c_void_p] * 3
+    result = ctypes.c_float()
+    address = ctypes.addressof(result)
+
+    def between(start: Any, end: Any) -> float | None:
+        status = elapsed_time(address, start.cuda_event, end.cuda_event)
+        if not status:
+            return result.value
+        return None if status == _NOT_READY else _between_by_torch(start, end)  # raises
+
+    return between
+
+
+def _between_by_torch(start: Any, end: Any) -> float | None:
+    return start.elapsed_time(end) if end.query() else None
 
 
 def new_stream(index: int) -> int | None:

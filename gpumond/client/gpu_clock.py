@@ -30,6 +30,7 @@ class _Anchor(NamedTuple):
 class GpuClock:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
+        self._between = driver.stopwatch()
         self._anchor: _Anchor | None = None
         self._tried_at = -math.inf
 
@@ -43,16 +44,15 @@ class GpuClock:
 
     def _read(self, spans: list[Span], anchor: _Anchor | None) -> None:
         behind: set[Lane | None] = set()
-        free = self._gpu.idle_events.extend
+        free, between = self._gpu.idle_events.extend, self._between
         for span in spans:
             start, end = span.start_event, span.end_event
-            if span.lane in behind or not end.query():
+            if span.lane in behind or (whole_ms := between(start, end)) is None:
                 behind.add(span.lane)
                 continue
-            whole_ms = start.elapsed_time(end)
             span.gpu_ms = whole_ms - span.gpu_away_ms if whole_ms > span.gpu_away_ms else 0.0
-            if anchor is not None:
-                lag_ms = anchor.event.elapsed_time(end) + (anchor.host_time - span.ended) * 1e3
+            if anchor is not None and (since_ms := between(anchor.event, end)) is not None:
+                lag_ms = since_ms + (anchor.host_time - span.ended) * 1e3
                 span.lag_ms = lag_ms if lag_ms > 0 else 0.0
             for outer in span.interrupts:
                 outer.gpu_away_ms += span.gpu_ms

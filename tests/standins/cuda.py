@@ -6,15 +6,18 @@ and a query from a thread that is not in relaxed mode destroys a capture.
 """
 
 import contextlib
+import ctypes
 import math
 import threading
 import time
 import types
+import weakref
 from time import perf_counter
 
 from gpumond.client import driver, gpu_clock, torch_calls
 
 MIB = 2**20
+NOT_READY, ASSERT = 600, 710
 
 
 class OutOfMemoryError(RuntimeError):
@@ -34,6 +37,8 @@ class Event:
         self._cuda = cuda
         self._stream = None
         cuda.events_made += 1
+        self.cuda_event = id(self)
+        cuda.events[self.cuda_event] = self
 
     def record(self, stream):
         self._cuda.touch(stream.device_index)
@@ -60,6 +65,7 @@ class Cuda:
     def __init__(self, devices=2, in_use=(0,)):
         self.contexts = set(in_use)
         self.violations = []
+        self.events = weakref.WeakValueDictionary()
         self.error = None  # what every call raises, as after a device-side assert
         self.events_made = self.stats_read = self.peak_resets = self.captures = 0
         self.thread = threading.local()
@@ -196,6 +202,16 @@ def uuid_of(index):
 class _Driver:
     def __init__(self, cuda):
         self._cuda = cuda
+        self.cuEventElapsedTime = lambda *arguments: self._elapsed_time(*arguments)
+
+    def _elapsed_time(self, result, start, end):
+        if self._cuda.error is not None:
+            return ASSERT
+        start, end = self._cuda.events[start], self._cuda.events[end]
+        if not (start.query() and end.query()):
+            return NOT_READY
+        ctypes.c_float.from_address(result).value = start.elapsed_time(end)
+        return 0
 
     def cuThreadExchangeStreamCaptureMode(self, mode):
         self._cuda.thread.relaxed = mode.contents.value == 2
