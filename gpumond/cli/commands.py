@@ -50,11 +50,14 @@ def main() -> None:
 @click.option("--keep", metavar="AGE", help="Delete the daemon's logs older than this, as in 90d.")
 @click.option("--max-size", metavar="SIZE", help="Delete its oldest beyond this, as in 10GB.")
 @_switch("share-jobs", "Let every user's training runs write under jobs/.")
+@click.option("--prometheus", metavar="[HOST:]PORT", help="Serve /metrics; on loopback by default.")
+@_switch("dcgm-names", "Serve it under dcgm-exporter's names too.")
 @config_option
 def start(config: str | None, **flags: object) -> None:
     """Sample GPUs until stopped.
 
     Each option can also be set by a variable, as in GPUMOND_MAX_SIZE, or in the --config file.
+    Alerts and their webhook (GPUMOND_WEBHOOK) are set only in those two ways.
     """
     from gpumond.daemon.service import Service
     from gpumond.daemon.settings import load_settings

@@ -10,7 +10,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from gpumond.model.samples import SOURCE_TITLES, Process
+from gpumond.model.durations import rough_duration
+from gpumond.model.samples import SOURCE_TITLES, Incident, Process
 from gpumond.model.status import GpuStatus, Status
 from gpumond.model.text import printable
 
@@ -59,13 +60,17 @@ def render(status: Status, bars: str | None = None) -> Group:
         parts += ["", _process_table(status.gpus)]
     if status.faults:
         parts += ["", Text("Now", "bold"), *(_plain(fault, "red") for fault in status.faults)]
-    if status.incidents:
-        parts += ["", Text("Incidents", "bold")]
-        for incident in status.incidents[-_INCIDENTS_SHOWN:]:
-            when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(incident.wall_time))
-            repeats = f" ({incident.count} times)" if incident.count > 1 else ""
-            parts.append(_plain(f"{when}  {incident.message}{repeats}"))
+    if status.alerts:
+        parts += ["", Text("Firing", "bold"), *(_dated(alert, "red") for alert in status.alerts)]
+    if past := [incident for incident in status.incidents if incident not in status.alerts]:
+        parts += ["", Text("Incidents", "bold"), *map(_dated, past[-_INCIDENTS_SHOWN:])]
     return Group(*parts)
+
+
+def _dated(incident: Incident, style: str = "") -> Text:
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(incident.wall_time))
+    repeats = f" ({incident.count} times)" if incident.count > 1 else ""
+    return _plain(f"{when}  {incident.message}{repeats}", style)
 
 
 def _heading(status: Status) -> str:
@@ -76,7 +81,7 @@ def _heading(status: Status) -> str:
     heading = f"{status.host}: daemon {daemon.pid}, every {daemon.interval_s:g} s{through}"
     if status.gpus:
         age_s = time.time() - max(gpu.wall_time for gpu in status.gpus)
-        heading += f", sampled {_duration(age_s)} ago"
+        heading += f", sampled {rough_duration(age_s)} ago"
     return heading
 
 
@@ -157,14 +162,7 @@ def _process_table(gpus: Sequence[GpuStatus]) -> Table:
 def _idle(process: Process) -> str:
     if process.idle_s is None:
         return "-"
-    return _duration(process.idle_s) if process.idle_s else "busy"
-
-
-def _duration(seconds: float) -> str:
-    for unit, size in (("d", 86_400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds // size:.0f} {unit}"
-    return f"{max(seconds, 0):.0f} s"
+    return rough_duration(process.idle_s) if process.idle_s else "busy"
 
 
 def _figure(value: float | None, unit: str = "") -> str:

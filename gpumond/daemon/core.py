@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from gpumond.daemon.alerts import Alerts
 from gpumond.daemon.caretaker import Caretaker
 from gpumond.daemon.pids import own_identity
 from gpumond.daemon.settings import Settings
@@ -37,6 +38,7 @@ from gpumond.sources.source import Listing, News, Reading, Xid
 _INBOX_SIZE = 512
 _LONGEST_WAIT_S = 6.0
 _OVERSLEPT_S = 0.5
+_STUCK_S = 30.0
 _LAST_READING_S = 0.05
 _STOP_S = 0.75  # which leaves time to print and to exit within the second
 _EMBEDDED_STOP_S = 3.0
@@ -52,6 +54,9 @@ class Observer:
 
     def watching(self, connection: Connected) -> None:
         """The GPUs have been found."""
+
+    def serving(self, metrics_url: str) -> None:
+        """Prometheus can scrape. Called just before `ready`."""
 
     def ready(self) -> None:
         """Every GPU has had its first sample, or the daemon has settled down to wait."""
@@ -78,6 +83,7 @@ class Daemon:
         self._faults = Faults(say)
         self._observer = observer or Observer()
         self._wall_clock = wall_clock
+        self._alerts = Alerts(settings, say)
         self._board = Board()
         self._sinks: list[Sink] = [self._board, *sinks]
         self._inbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
@@ -92,6 +98,8 @@ class Daemon:
         self._timeline: Timeline | None = None
         self._ready = self._stopping = False
         self._no_driver: NoDriverError | None = None
+        self._metrics_url: str | None = None
+        self._progress_s = time.monotonic()
         self._end_s = math.inf
         self._stop_within_s = _EMBEDDED_STOP_S if embedded else _STOP_S
 
@@ -101,17 +109,23 @@ class Daemon:
         self._inbox.put(None)
 
     def status(self) -> Status:
-        gpus, incidents = self._board.read()
+        gpus, incidents, alerts = self._board.read()
         source = self._timeline.source if self._timeline else None
         disk_fault = self.spool.fault if self.spool else None
         faults = [*self._faults.standing(), *filter(None, [disk_fault])]
-        identity = self._identity and dataclasses.replace(self._identity, logging=not disk_fault)
-        return Status(host_name(), time.time(), source, identity, gpus, incidents, faults)
+        identity = self._identity and dataclasses.replace(
+            self._identity, logging=not disk_fault, metrics_url=self._metrics_url
+        )
+        return Status(host_name(), time.time(), source, identity, gpus, incidents, faults, alerts)
 
     def run(self) -> None:
         if logdir := self._settings.logdir:
             refuse_if_taken(logdir)
             check_writable(logdir)
+        if self._settings.prometheus:
+            self._serve_metrics(*self._settings.prometheus)
+        if self._settings.webhook:
+            self._post_alerts_to(self._settings.webhook)
         self._supervisor = Supervisor(self._settings, self._children, self._faults, self._post)
         try:
             while not self._stopping and now() < self._end_s:
@@ -120,6 +134,28 @@ class Daemon:
                 raise self._no_driver
         finally:
             self._shut_down()
+
+    def _serve_metrics(self, host: str, port: int) -> None:
+        # HTTP and TLS take megabytes, so this and the webhook are imported only when asked for.
+        from gpumond.sinks.prometheus.listener import listen, metrics_url
+        from gpumond.sinks.prometheus.sink import PrometheusSink
+
+        listener = listen(host, port)
+        self._metrics_url = metrics_url(listener)
+        exporter = PrometheusSink(
+            listener,
+            status=self.status,
+            is_stuck=lambda: time.monotonic() - self._progress_s > _STUCK_S,
+            faults=self._faults,
+            dcgm_names=self._settings.dcgm_names,
+        )
+        self._sinks.insert(0, exporter)  # its counters are ready when the board shows a sample
+
+    def _post_alerts_to(self, url: str) -> None:
+        from gpumond.sinks.webhook.endpoint import Endpoint
+        from gpumond.sinks.webhook.sink import WebhookSink
+
+        self._sinks.append(WebhookSink(Endpoint(url), self._faults))
 
     def _post(self, message: Message) -> None:
         """Should this thread fall behind, the sources wait, and so skip intervals."""
@@ -140,6 +176,7 @@ class Daemon:
         if self._inbox.empty():
             if timeline and now() >= timeline.next_check_s:
                 timeline.mark_silent_gpus(self._supervisor.slowness_s)
+            self._progress_s = time.monotonic()
             self._observer.progress()
 
     def _handle(self, message: Message | None) -> None:
@@ -206,6 +243,7 @@ class Daemon:
     def _emit(self, sample: Sample) -> None:
         if sample.gpu:
             self._supervisor.note_health(sample.gpu.index, sample.up)
+        sample = self._alerts.review(sample)
         for sink in self._sinks:
             try:
                 sink.write(sample)
@@ -224,6 +262,8 @@ class Daemon:
             self._ready = True
             if self._caretaker:
                 self._caretaker.publish_now()
+            if self._metrics_url:
+                self._observer.serving(self._metrics_url)
             self._observer.ready()
 
     def _shut_down(self) -> None:

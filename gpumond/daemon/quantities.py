@@ -1,4 +1,4 @@
-"""Times, sizes and switches, as people type them. Each parser raises ValueError."""
+"""Times, sizes, switches and lists, as people type them. Each parser raises ValueError."""
 
 import math
 import re
@@ -31,6 +31,13 @@ def parse_duration(value: object) -> float:
     return seconds
 
 
+def parse_delay(value: object) -> float:
+    seconds = _scaled(value, _TIMES, "is not a length of time. Write it like 0, 30s or 10m")
+    if seconds < 0:
+        raise ValueError("is negative. Give 0 or more")
+    return seconds
+
+
 def parse_age(value: object) -> float:
     """Logs are deleted by this, so 90 and 6m, which could mean days and months, are refused."""
     seconds = _scaled(value, _LONG_TIMES, "is not hours, days or weeks. Write it like 12h or 90d")
@@ -44,6 +51,29 @@ def parse_size(value: object) -> int:
     if size < 10**6:
         raise ValueError("is too small. Give at least 1MB")
     return int(size)
+
+
+def parse_percent(value: object) -> float:
+    """0.95 could mean 95%, so it is refused."""
+    number = str(value).strip().removesuffix("%")
+    percent = _scaled(number, {"": 1}, "is not a percentage. Write it like 95")
+    if percent != 0 and not 1 <= percent <= 100:
+        raise ValueError("is out of range. Give 0, or a percentage from 1 to 100")
+    return percent
+
+
+def parse_words(value: object) -> list[str]:
+    """From a list, or from text with commas or spaces. "none" is the empty list."""
+    text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
+    words = text.lower().replace(",", " ").split()
+    return [] if words == ["none"] else words
+
+
+def parse_codes(value: object) -> frozenset[int]:
+    words = parse_words(value)
+    if not all(re.fullmatch("[0-9]{1,9}", word) for word in words):
+        raise ValueError("is not a list of codes. Write it like 13, 31, 43")
+    return frozenset(map(int, words))
 
 
 def parse_switch(value: object) -> bool:

@@ -56,6 +56,9 @@ class Service(Observer):
         self._out(f"View with: tensorboard --logdir {self._quoted_logdir()}")
         self._notifier.send(f"STATUS=Watching {what}")
 
+    def serving(self, metrics_url: str) -> None:
+        self._out(f"Serving Prometheus at {metrics_url}")
+
     def ready(self) -> None:
         self._notifier.send("READY=1")
         if self._detachment:

@@ -1,22 +1,26 @@
 """The daemon's settings. A flag beats the environment, which beats the file."""
 
 import codecs
+import contextlib
 import difflib
 import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gpumond.daemon import quantities
+from gpumond.daemon import addresses, quantities
 from gpumond.daemon.selection import Selection, parse_selection
 from gpumond.logs.layout import DEFAULT_LOGDIR, resolve_logdir
+from gpumond.model.alerts import ALERTS
 from gpumond.model.errors import SettingError
 from gpumond.model.text import printable
 
 SOURCES = ("auto", "nvml", "smi")
+
+_MAY_BE_SECRET = re.compile("hook|://", re.IGNORECASE)  # a webhook's URL is its password
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,16 @@ class Settings:
     keep_s: float | None = None
     max_bytes: int | None = None
     share_jobs: bool = False
+    prometheus: tuple[str, int] | None = None
+    dcgm_names: bool = False
+    webhook: str | None = field(default=None, repr=False)
+    alerts: tuple[str, ...] = ALERTS
+    alert_hold_s: float = 60.0
+    alert_thermal_percent: float = 10.0
+    alert_memory_percent: float = 95.0
+    alert_idle_s: float = 1800.0
+    alert_idle_bytes: int = 1 << 30
+    alert_ignored_xids: frozenset[int] = frozenset()
 
 
 def _parse_source(value: object) -> str:
@@ -46,6 +60,15 @@ def _parse_logdir(value: object) -> Path:
     if not isinstance(value, str | os.PathLike):
         raise ValueError("is not a path")
     return resolve_logdir(value)
+
+
+def _parse_alerts(value: object) -> tuple[str, ...]:
+    with contextlib.suppress(ValueError):
+        return ALERTS if quantities.parse_switch(value) else ()
+    names = {word.replace("-", "_") for word in quantities.parse_words(value)}
+    if not names <= {*ALERTS, "all"}:
+        raise ValueError(f"is not a list of alerts. Choose from all, none, {', '.join(ALERTS)}")
+    return tuple(name for name in ALERTS if names & {name, "all"})
 
 
 # The name that users know, the field that it sets, and its parser.
@@ -62,6 +85,16 @@ _KEYS: Mapping[str, tuple[str, Callable[[object], Any]]] = {
     "keep": ("keep_s", quantities.parse_age),
     "max_size": ("max_bytes", quantities.parse_size),
     "share_jobs": ("share_jobs", quantities.parse_switch),
+    "prometheus": ("prometheus", addresses.parse_address),
+    "dcgm_names": ("dcgm_names", quantities.parse_switch),
+    "webhook": ("webhook", addresses.parse_url),
+    "alerts": ("alerts", _parse_alerts),
+    "alert_hold": ("alert_hold_s", quantities.parse_delay),
+    "alert_thermal_percent": ("alert_thermal_percent", quantities.parse_percent),
+    "alert_memory_percent": ("alert_memory_percent", quantities.parse_percent),
+    "alert_idle_time": ("alert_idle_s", quantities.parse_duration),
+    "alert_idle_memory": ("alert_idle_bytes", quantities.parse_size),
+    "alert_ignored_xids": ("alert_ignored_xids", quantities.parse_codes),
 }
 
 
@@ -73,25 +106,32 @@ class Given:
     value: object
     label: str
 
+    def __str__(self) -> str:
+        is_secret = self.key == "webhook" or _MAY_BE_SECRET.search(str(self.value))
+        return self.label.removesuffix(" =") if is_secret else f"{self.label} {self.value!r}"
+
 
 def settle(*layers: Iterable[Given]) -> Settings:
     """Later layers win."""
     fields: dict[str, Any] = {}
     layers = ([Given("logdir", DEFAULT_LOGDIR, "logdir")], *layers)
     for given in {given.key: given for layer in layers for given in layer}.values():
-        field, parse = _KEYS[given.key]
+        name, parse = _KEYS[given.key]
         try:
-            fields[field] = parse(given.value)
+            fields[name] = parse(given.value)
         except SettingError:
             raise
         except ValueError as error:
-            raise SettingError(f"{given.label} {given.value!r} {error}.") from None
+            raise SettingError(f"{given} {error}.") from None
     return Settings(**fields)
 
 
 def load_settings(flags: Mapping[str, object], config: str | None = None) -> Settings:
     """For the command line. Flags that were not given are None."""
-    return settle(_from_everywhere(flags, config))
+    settings = settle(_from_everywhere(flags, config))
+    if settings.dcgm_names and not settings.prometheus:
+        raise SettingError("--dcgm-names needs a port. Add --prometheus 9400, or --no-dcgm-names.")
+    return settings
 
 
 def load_logdir(flag: str | None, config: str | None = None) -> Path:
@@ -121,7 +161,7 @@ def from_file(config: str) -> Iterator[Given]:
     seen = set()
     for written, value in _read_toml(path).items():
         key = written.lower().replace("-", "_")
-        if key not in _KEYS:
+        if key not in _KEYS or isinstance(value, dict):
             raise SettingError(f"{path}: {_not_a_setting(written, value)}")
         if key in seen:
             raise SettingError(f"{path}: {key} is set twice. Remove one.")
@@ -157,6 +197,6 @@ def _read_toml(path: Path) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         at = re.search(r"at line (\d+)", str(error))
         line = "".join(text.splitlines()[int(at[1]) - 1 :][:1]) if at else ""
-        quoted = f": {line[:80]!r}" if line else ""
+        quoted = f": {line[:80]!r}" if line and not _MAY_BE_SECRET.search(line) else ""
         hint = 'Each line goes like keep = "90d", with text in quotes'
         raise SettingError(f"{path} is not valid TOML: {error}{quoted}. {hint}.") from None

@@ -67,6 +67,7 @@ class Incident:
     message: str
     code: int | None = None
     count: int = 1
+    alert: str | None = None  # the name of the one that fires or is resolved
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 from gpumond.model.samples import Gpu, Incident, Owner, Process
@@ -33,6 +33,7 @@ class DaemonStatus:
     logdir: str
     interval_s: float
     logging: bool = True  # false while the disk takes no samples
+    metrics_url: str | None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Status:
     gpus: Sequence[GpuStatus]
     incidents: Sequence[Incident]
     faults: Sequence[str]
+    alerts: Sequence[Incident] = field(default_factory=list)  # those that are firing
     version: int = STATUS_VERSION
 
     def to_json(self, indent: int | None = None) -> str:
@@ -90,6 +92,7 @@ class Status:
                 daemon=data["daemon"] and _daemon_status(data["daemon"]),
                 gpus=[_gpu_status(gpu) for gpu in data["gpus"]],
                 incidents=[_build(Incident, incident) for incident in data["incidents"]],
+                alerts=[_build(Incident, alert) for alert in data.get("alerts", ())],
             )
         except (KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"not a status: {error!r}") from error
@@ -109,5 +112,5 @@ def _gpu_status(data: dict[str, Any]) -> GpuStatus:
 
 
 def _build(kind: type[T], data: dict[str, Any], **parts: object) -> T:
-    names = {field.name for field in fields(kind)}  # type: ignore[arg-type]
+    names = {known.name for known in fields(kind)}  # type: ignore[arg-type]
     return kind(**{key: value for key, value in data.items() if key in names} | parts)

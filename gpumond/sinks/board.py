@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 
+from gpumond.model.alerts import FIRING, RESOLVED
 from gpumond.model.samples import Incident, Process, Sample
 from gpumond.model.status import GpuStatus
 
@@ -48,6 +49,7 @@ class Board:
         self._lock = threading.Lock()
         self._rows: dict[int, _Row] = {}
         self._incidents: deque[Incident] = deque(maxlen=_INCIDENTS_KEPT)
+        self._alerts: dict[object, Incident] = {}
 
     def write(self, sample: Sample) -> None:
         if sample.gpu is None:
@@ -56,11 +58,22 @@ class Board:
             if sample.gpu.index not in self._rows:
                 self._rows[sample.gpu.index] = _Row(sample)
             self._rows[sample.gpu.index].update(sample)
-            self._incidents.extend(sample.incidents)
+            for incident in sample.incidents:
+                self._note(incident)
 
     def close(self, timeout_s: float) -> None:
         """It holds nothing that has to be passed on."""
 
-    def read(self) -> tuple[list[GpuStatus], list[Incident]]:
+    def read(self) -> tuple[list[GpuStatus], list[Incident], list[Incident]]:
+        """The GPUs, the latest incidents, and the alerts that are firing."""
         with self._lock:
-            return [row.status() for _, row in sorted(self._rows.items())], list(self._incidents)
+            gpus = [row.status() for _, row in sorted(self._rows.items())]
+            return gpus, list(self._incidents), list(self._alerts.values())
+
+    def _note(self, incident: Incident) -> None:
+        self._incidents.append(incident)
+        key = (incident.gpu_index, incident.alert, incident.code)
+        if incident.kind == FIRING:
+            self._alerts[key] = incident
+        elif incident.kind == RESOLVED:
+            del self._alerts[key]

@@ -18,6 +18,7 @@ from gpumond.logs.directories import check_writable
 from gpumond.model.errors import GpumondError, NoDriverError
 from gpumond.model.samples import SOURCE_TITLES, tags_by_method
 from gpumond.model.status import GpuStatus, Status
+from gpumond.sinks.prometheus.listener import listen, metrics_url
 from gpumond.sources.owners import Owners
 
 _PROBE_TIMEOUT_S = 90.0
@@ -61,6 +62,7 @@ def examine(settings: Settings) -> list[Check]:
         *_check_binding(),
         _check_owners(),
         _check_logdir(settings.logdir),
+        *_check_port(settings.prometheus, settings.logdir),
         viewer.result(),
         torch.result(),
     ]
@@ -68,7 +70,7 @@ def examine(settings: Settings) -> list[Check]:
 
 def _try_source(settings: Settings, kind: str) -> Status | str:
     """A real sample, or why there is none."""
-    trial = Settings(logdir=None, interval_s=settings.interval_s, source=kind, gpm=settings.gpm)
+    trial = Settings(None, interval_s=settings.interval_s, source=kind, gpm=settings.gpm, alerts=())
     try:
         daemon = BackgroundDaemon(trial, say=lambda message: None)
     except NoDriverError as error:
@@ -145,6 +147,18 @@ def _check_logdir(logdir: Path) -> Check:
     if free < _LOW_DISK_BYTES:
         return Check(Verdict.LIMITED, subject, finding, "Make room, or set --max-size.")
     return Check(Verdict.WORKS, subject, finding)
+
+
+def _check_port(address: tuple[str, int] | None, logdir: Path) -> Iterator[Check]:
+    status = read_live_status(logdir)
+    if status and status.daemon and status.daemon.metrics_url:
+        yield Check(Verdict.WORKS, "Prometheus", f"the daemon serves {status.daemon.metrics_url}")
+    elif address:
+        try:
+            with listen(*address) as listener:
+                yield Check(Verdict.WORKS, "Prometheus", f"can serve {metrics_url(listener)}")
+        except GpumondError as error:
+            yield Check(Verdict.BROKEN, "Prometheus", str(error))
 
 
 def _check_viewer() -> Check:

@@ -55,7 +55,7 @@ class StatusFeed:
     def _read_directly(self) -> Status:
         if self._direct is None:
             source = settle(from_environment("source")).source
-            settings = Settings(logdir=None, interval_s=1.0, source=source)
+            settings = Settings(logdir=None, interval_s=1.0, source=source, alerts=())
             self._direct = BackgroundDaemon(settings, say=lambda message: None)
         return self._direct.status()
 

@@ -246,7 +246,8 @@ def test_memory_faults_are_incidents_once(driver, start):
     daemon = start("--source=smi")
     daemon.next_up(3)
     kinds = [incident["kind"] for incident in daemon.records("incident")]
-    assert [kind for kind in kinds if not kind.startswith("gpu_")] == ["ecc", "remap_pending"]
+    faults = [kind for kind in kinds if not kind.startswith(("gpu_", "alert_"))]
+    assert faults == ["ecc", "remap_pending"]
     assert "2 uncorrectable memory errors" in daemon.output
 
 

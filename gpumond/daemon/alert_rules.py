@@ -1,0 +1,103 @@
+"""What each alert looks for in one sample of a GPU."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from gpumond.daemon.settings import Settings
+from gpumond.model.durations import rough_duration
+from gpumond.model.samples import Process, Sample
+from gpumond.model.xid import explain_xid
+
+_MIB = 1 << 20
+
+Findings = Mapping[int | None, str] | None
+"""What is wrong, under its Xid code if it has one. None where the sample cannot tell."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    find: Callable[[Sample, Settings], Findings]
+    all_clear: str
+    fires_at_once: bool = False
+    """What it finds cannot be a blip, so the hold time delays only its end."""
+
+
+def _gpu_lost(sample: Sample, settings: Settings) -> Findings:
+    if "health/up" not in sample.values:
+        return None
+    if sample.up:
+        return {}
+    return {None: f"is lost: {next(iter(sample.unavailable.values()), 'it gives no figures')}."}
+
+
+def _xid(sample: Sample, settings: Settings) -> Findings:
+    findings: dict[int | None, str] = {
+        incident.code: f"reports {explain_xid(incident.code)}"
+        for incident in sample.incidents
+        if incident.code is not None and incident.code not in settings.alert_ignored_xids
+    }
+    return findings if findings or sample.up else None
+
+
+def _ecc(sample: Sample, settings: Settings) -> Findings:
+    errors = sample.values.get("ecc/uncorrected_errors")
+    if errors:
+        return {None: f"has uncorrectable memory errors ({errors:.0f}). Reset it."}
+    if sample.values.get("ecc/remap_failed"):  # which outlasts a reset, unlike the count
+        return {None: "has bad memory that it cannot replace. Have it checked."}
+    return None if errors is None else {}
+
+
+def _thermal(sample: Sample, settings: Settings) -> Findings:
+    percent = sample.values.get("throttled/thermal_percent")
+    if percent is None:
+        return None
+    if not percent or percent < settings.alert_thermal_percent:
+        return {}
+    celsius = sample.values.get("temperature/celsius")
+    at = "" if celsius is None else f", at {celsius:.0f} C"
+    return {None: f"is slowed by heat {percent:.0f}% of the time{at}. Check its cooling."}
+
+
+def _memory_full(sample: Sample, settings: Settings) -> Findings:
+    values = sample.values
+    usable_mib = values.get("memory/total_mib", 0) - values.get("memory/reserved_mib", 0)
+    used_mib = values.get("memory_used")
+    if used_mib is None or usable_mib <= 0:
+        return None
+    if 100 * used_mib < settings.alert_memory_percent * usable_mib:
+        return {}
+    return {None: f"is nearly out of memory: {used_mib:.0f} of {usable_mib:.0f} MiB are in use."}
+
+
+def _memory_idle(sample: Sample, settings: Settings) -> Findings:
+    if sample.processes is None:
+        return None
+    computing = [process for process in sample.processes if process.compute]
+    idle = [process for process in computing if (process.idle_s or 0) >= settings.alert_idle_s]
+    if _memory_mib(idle) * _MIB >= settings.alert_idle_bytes:
+        return {None: _idle_story(idle)}
+    perhaps_idle = idle + [process for process in computing if process.idle_s is None]
+    return None if _memory_mib(perhaps_idle) * _MIB >= settings.alert_idle_bytes else {}
+
+
+def _idle_story(idle: list[Process]) -> str:
+    largest = max(idle, key=lambda process: process.memory_mib or 0)
+    others = f", and {len(idle) - 1} more" if len(idle) > 1 else ""
+    duration = rough_duration(min(process.idle_s or 0 for process in idle))
+    holders = f"{largest.owner}, PID {largest.pid}{others}"
+    return f"has {_memory_mib(idle):.0f} MiB held idle for {duration} by {holders}."
+
+
+def _memory_mib(processes: list[Process]) -> float:
+    return sum(process.memory_mib or 0 for process in processes)
+
+
+RULES = {
+    "gpu_lost": Rule(_gpu_lost, "is back."),
+    "xid": Rule(_xid, "has not repeated Xid {code}.", fires_at_once=True),
+    "ecc": Rule(_ecc, "counts no uncorrectable memory errors now.", fires_at_once=True),
+    "thermal": Rule(_thermal, "has cooled down."),
+    "memory_full": Rule(_memory_full, "has memory to spare again."),
+    "memory_idle": Rule(_memory_idle, "no longer has memory held idle.", fires_at_once=True),
+}

@@ -1,0 +1,72 @@
+"""Deciding when an alert fires, and when it is resolved."""
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from gpumond.daemon.alert_rules import RULES
+from gpumond.daemon.settings import Settings
+from gpumond.model.alerts import FIRING, RESOLVED
+from gpumond.model.faults import Say
+from gpumond.model.samples import Incident, Sample
+
+
+@dataclasses.dataclass
+class _Latch:
+    """Follows a condition, once it has stayed the other way for long enough."""
+
+    firing: bool = False
+    differs_since: int | None = None
+
+    def flips(self, wrong: bool, step: int, hold_steps: int) -> bool:
+        if wrong == self.firing:
+            self.differs_since = None
+            return False
+        if self.differs_since is None:
+            self.differs_since = step
+        if step - self.differs_since < hold_steps:
+            return False
+        self.firing, self.differs_since = wrong, None
+        return True
+
+
+class Alerts:
+    """Time is counted in steps, which no jump of the wall clock can move."""
+
+    def __init__(self, settings: Settings, say: Say) -> None:
+        self._settings = settings
+        self._say = say
+        self._hold_steps = math.ceil(round(settings.alert_hold_s / settings.interval_s, 6))
+        self._latches: dict[tuple[int, str], dict[int | None, _Latch]] = defaultdict(dict)
+
+    def review(self, sample: Sample) -> Sample:
+        """The sample, with an incident added for each alert that it fires or resolves."""
+        if sample.gpu is None:
+            return sample
+        index, names = sample.gpu.index, self._settings.alerts
+        changes = [change for name in names for change in self._changes(name, index, sample)]
+        if not changes:
+            return sample
+        for change in changes:
+            self._say(change.message)
+        return dataclasses.replace(sample, incidents=(*sample.incidents, *changes))
+
+    def _changes(self, name: str, index: int, sample: Sample) -> Iterator[Incident]:
+        rule, latches = RULES[name], self._latches[index, name]
+        findings = rule.find(sample, self._settings)
+        if findings is None:
+            if not sample.up:  # time in which the GPU was silent counts for neither side
+                for latch in latches.values():
+                    latch.differs_since = None
+            return
+        for code in findings:
+            latches.setdefault(code, _Latch())
+        for code, latch in latches.items():
+            wrong = code in findings
+            hold_steps = 0 if wrong and rule.fires_at_once else self._hold_steps
+            if (wrong or sample.up) and latch.flips(wrong, sample.step, hold_steps):
+                kind, word = (FIRING, "Alert") if wrong else (RESOLVED, "Resolved")
+                story = findings[code] if wrong else rule.all_clear.format(code=code)
+                message = f"{word}: GPU {index} {story}"
+                yield Incident(kind, index, sample.wall_time, message, code, alert=name)

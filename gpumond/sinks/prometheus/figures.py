@@ -1,0 +1,60 @@
+"""What is served of a GPU: its latest values, and sums that miss nothing between scrapes."""
+
+from collections.abc import Mapping
+
+from gpumond.model.catalogue import GPU_METRICS, MEAN
+from gpumond.model.samples import Sample
+from gpumond.model.series import (
+    FREE_MIB,
+    GPU_SERIES,
+    LAST_XID,
+    LAST_XID_TIME,
+    OBSERVED_S,
+    SAMPLE_TIME,
+    sum_of,
+)
+from gpumond.model.status import GpuStatus
+
+Figures = Mapping[str, float]
+
+_SERVED = {series.figure for series in GPU_SERIES}
+_SUMMED = {sum_of(metric.tag): metric for metric in GPU_METRICS if sum_of(metric.tag) in _SERVED}
+_XID_FIGURES = (sum_of("health/xid"), LAST_XID, LAST_XID_TIME)
+
+
+def accumulated(totals: Figures, sample: Sample) -> Figures:
+    """A new mapping, so that a scrape on another thread never sees half a sample."""
+    values, totals = sample.values, dict(totals)
+    for figure, metric in _SUMMED.items():
+        if metric.tag in values:
+            weight = sample.span_s if metric.kind is MEAN else 1.0
+            totals[figure] = totals.get(figure, 0.0) + weight * values[metric.tag]
+    if "utilization" in values:
+        totals[OBSERVED_S] = totals.get(OBSERVED_S, 0.0) + sample.span_s
+    for incident in sample.incidents:
+        if incident.kind == "xid" and incident.code is not None:
+            totals[LAST_XID], totals[LAST_XID_TIME] = incident.code, incident.wall_time
+    return totals
+
+
+def gpu_figures(gpu: GpuStatus, totals: Figures) -> Figures:
+    """A silent GPU keeps only its Xids, since the last of them is often why it is silent."""
+    xids = {figure: totals[figure] for figure in _XID_FIGURES} if LAST_XID in totals else {}
+    if not gpu.up:
+        return {"health/up": 0.0, **xids}
+    values = gpu.values
+    figures = {**values, **_still_counting(totals, values), SAMPLE_TIME: gpu.wall_time}
+    if "memory/total_mib" in values and "memory_used" in values:
+        taken_mib = values["memory_used"] + values.get("memory/reserved_mib", 0.0)
+        figures[FREE_MIB] = max(values["memory/total_mib"] - taken_mib, 0.0)
+    if gpu.processes is not None:
+        figures["processes/count"] = len(gpu.processes)
+    if "health/xid" in values:
+        figures[LAST_XID] = 0.0
+    return figures | xids
+
+
+def _still_counting(totals: Figures, values: Figures) -> Figures:
+    """A counter that stood still while nothing was measured would read as a rate of 0."""
+    tags = {figure: metric.tag for figure, metric in _SUMMED.items()} | {OBSERVED_S: "utilization"}
+    return {figure: total for figure, total in totals.items() if tags.get(figure) in values}

@@ -1,0 +1,89 @@
+"""The page that Prometheus scrapes."""
+
+from collections.abc import Iterable, Mapping
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.registry import Collector
+
+from gpumond.model import series as names
+from gpumond.model.samples import Gpu
+from gpumond.model.series import Series
+from gpumond.model.status import GpuStatus, Status
+from gpumond.model.text import printable
+from gpumond.model.version import __version__
+from gpumond.sinks.prometheus.figures import Figures, gpu_figures
+from gpumond.sinks.prometheus.owners import usage_by_owner
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+Labels = dict[str, str]
+
+
+class _Page(Collector):
+    """A name that has no value on any GPU is left out altogether."""
+
+    def __init__(self) -> None:
+        self._families: dict[str, Metric] = {}
+
+    def add(self, series: Series, labels: Labels, value: float) -> None:
+        if series.name not in self._families:
+            family = series.name.removesuffix("_total")
+            self._families[series.name] = Metric(family, f"{series.meaning}.", series.type)
+        self._families[series.name].add_sample(series.name, labels, value * series.scale)
+
+    def add_all(self, table: Iterable[Series], labels: Labels, figures: Figures) -> None:
+        for series in table:
+            if series.figure in figures:
+                self.add(series, labels, figures[series.figure])
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families.values()
+
+
+def render(status: Status, totals: Mapping[int, Figures], dcgm_names: bool) -> bytes:
+    page = _Page()
+    _add_daemon(page, status)
+    for gpu in status.gpus:
+        figures = gpu_figures(gpu, totals.get(gpu.gpu.index, {}))
+        _add_gpu(page, gpu, figures)
+        if dcgm_names:
+            page.add_all(names.DCGM_SERIES, _dcgm_labels(gpu.gpu, status.host), figures)
+    return generate_latest(page)
+
+
+def _add_daemon(page: _Page, status: Status) -> None:
+    about = _labels(version=__version__, host=status.host, source=status.source)
+    page.add(names.DAEMON_INFO, about, 1)
+    page.add(names.GPUS, {}, len(status.gpus))
+    page.add(names.FAULTS, {}, len(status.faults))
+    if status.daemon:
+        page.add(names.LOGGING, {}, status.daemon.logging)
+
+
+def _add_gpu(page: _Page, status: GpuStatus, figures: Figures) -> None:
+    gpu = status.gpu
+    labels = _labels(gpu=str(gpu.index), uuid=gpu.uuid)
+    page.add_all(names.GPU_SERIES, labels, figures)
+    if status.up:
+        mig = str(gpu.mig).lower()
+        card = _labels(name=gpu.name, pci_bus_id=gpu.pci_bus_id, driver=gpu.driver, mig=mig)
+        page.add(names.GPU_INFO, labels | card, 1)
+        for owner, usage in usage_by_owner(status.processes or ()).items():
+            page.add_all(names.OWNER_SERIES, labels | _labels(**owner._asdict()), usage)
+
+
+def _dcgm_labels(gpu: Gpu, host: str) -> Labels:
+    """dcgm-exporter has spelt the host's label both ways, and dashboards follow either."""
+    return _labels(
+        gpu=str(gpu.index),
+        UUID=gpu.uuid,
+        pci_bus_id=gpu.pci_bus_id,
+        device=f"nvidia{gpu.index}",
+        modelName=gpu.name,
+        Hostname=host,
+        hostname=host,
+    )
+
+
+def _labels(**values: str | None) -> Labels:
+    return {name: printable(value) for name, value in values.items() if value}

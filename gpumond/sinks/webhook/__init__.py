@@ -1,0 +1,1 @@
+"""Alerts to a chat room, or to anything else that takes Slack's JSON."""
