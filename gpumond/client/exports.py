@@ -1,6 +1,5 @@
 """Results as files and data frames."""
 
-import contextlib
 import csv
 import dataclasses
 import io
@@ -11,14 +10,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpumond.client.results import Occurrence, Summary, summarize
+from gpumond.client.results import Occurrence, Summary
 from gpumond.client.spans import Span
+from gpumond.logs.files import replacing
 from gpumond.model.errors import SettingError
 from gpumond.model.region_stats import RegionStats, Site
+from gpumond.model.region_summary import summarize
+from gpumond.model.text import csv_literal
 
 SAVE_FORMAT = 1
 
-_FORMULA_STARTS = ("=", "+", "-", "@")
 _SUMMARY_COLUMNS = list(summarize(Site(""), RegionStats()).flat())
 
 
@@ -77,14 +78,8 @@ def _csv(summary: Summary) -> bytes:
     text = io.StringIO(newline="")
     writer = csv.writer(text)
     writer.writerow(_SUMMARY_COLUMNS)
-    writer.writerows(map(_inert, region.flat().values()) for region in summary.values())
+    writer.writerows(map(csv_literal, region.flat().values()) for region in summary.values())
     return text.getvalue().encode()
-
-
-def _inert(cell: object) -> object:
-    """A spreadsheet would run a label that looks like a formula."""
-    is_formula = isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS)
-    return f"'{cell}" if is_formula else cell
 
 
 def save_trace(path: Path, spans: Sequence[Span]) -> None:
@@ -133,16 +128,5 @@ def _nested_rows(slices: list[tuple[float, float, Span]]) -> list[list[tuple[flo
 
 
 def _replace(path: Path, content: bytes) -> None:
-    """A reader, or a crash, sees the old file or the new one and never a part."""
-    path = Path(os.path.realpath(path))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".gpumond-{os.urandom(8).hex()}")
-    try:
-        with draft.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+    with replacing(path) as file:
+        file.write(content)

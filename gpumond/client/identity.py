@@ -24,11 +24,11 @@ _MULTIPROCESSING_MARKS = (
 
 class Identity:
     def __init__(self, settings: Settings) -> None:
-        process = psutil.Process()
         self.launch = launch_name()
         self.job = settings.run or self.launch
         self.program = program_name()
-        self.process_began: float = process.create_time()
+        self.process_began = _process_began()
+        self.ram_mib = psutil.virtual_memory().total >> 20
         self.cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
         self.worker = _loader_worker()
         self.rank, self.world_size = launched_rank()
@@ -42,6 +42,13 @@ class Identity:
             self.rank = self._given_rank
         if self.worker is None:
             family.bequeath("rank", self.rank)
+
+
+def _process_began() -> float:
+    began: float = psutil.Process().create_time()
+    if sys.platform == "linux":  # where that counts from a boot time in whole seconds
+        began += time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) - psutil.boot_time()
+    return began
 
 
 def program_name() -> str:

@@ -127,6 +127,7 @@ class Journal:
                 torch=getattr(loaded_torch(), "__version__", None),
                 gpu_memory_mib=gpu.memory_mib if gpu else None,
                 cpus=identity.cpus,
+                ram_mib=identity.ram_mib,
             )
             record = job_records.encode(launch, time.time())
             self._pens[gpu] = _Pen(identity.rank, identity.world_size, [record])

@@ -32,6 +32,8 @@ class Use(NamedTuple):
 class Levels(NamedTuple):
     allocators: dict[Gpu, Allocator]
     rss_mib: float | None
+    shared_mib: float | None = None
+    after_step: int | None = None  # None where they were not read between steps
 
 
 @dataclass(slots=True, eq=False)
@@ -46,20 +48,28 @@ class Reading:
 
 
 @functools.cache
-def _rss_reader(pid: int) -> Callable[[], int]:
-    """A held descriptor is seven times as quick as psutil, but stays the parent's in a fork."""
+def _rss_reader(pid: int) -> Callable[[], tuple[int, int | None]]:
+    """Gives the resident bytes, and those of them that are mapped files or shared memory.
+
+    A held descriptor is seven times as quick as psutil, but stays the parent's in a fork.
+    """
     try:
         statm, page_bytes = os.open("/proc/self/statm", os.O_RDONLY), os.sysconf("SC_PAGE_SIZE")
     except OSError:
         import psutil
 
         process = psutil.Process(pid)
-        return lambda: int(process.memory_info().rss)
-    return lambda: int(os.pread(statm, 128, 0).split()[1]) * page_bytes
+        return lambda: (int(process.memory_info().rss), None)
+
+    def read() -> tuple[int, int]:
+        pages = os.pread(statm, 128, 0).split()
+        return int(pages[1]) * page_bytes, int(pages[2]) * page_bytes
+
+    return read
 
 
 def rss_bytes() -> int:
-    return _rss_reader(os.getpid())()
+    return _rss_reader(os.getpid())()[0]
 
 
 def read_allocator(gpu: Gpu) -> Allocator:
@@ -74,8 +84,10 @@ def read_allocator(gpu: Gpu) -> Allocator:
     )
 
 
-def read_levels(gpus: Gpus) -> Levels:
-    return Levels({gpu: read_allocator(gpu) for gpu in list(gpus.used.values())}, rss_bytes() / MIB)
+def read_levels(gpus: Gpus, after_step: int | None = None) -> Levels:
+    allocators = {gpu: read_allocator(gpu) for gpu in list(gpus.used.values())}
+    resident, shared = _rss_reader(os.getpid())()
+    return Levels(allocators, resident / MIB, shared and shared / MIB, after_step)
 
 
 def _read(gpu: Gpu | None) -> Reading:

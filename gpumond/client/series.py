@@ -20,6 +20,7 @@ from gpumond.model.region_stats import RegionStats, Site
 
 EARLY_SPACING_S = 1.0
 LATE_SPACING_S = 2.0  # at one a second, five regions would outgrow 50 MB a day
+WARM_UP_ENDS = (1, 8)  # points end after so many steps too, so that a report can leave those out
 MAX_HELD_S = 4.2  # above the longest window; with two polls, under the 5 s that a kill may lose
 
 
@@ -46,7 +47,7 @@ class Series:
         self._notices = notices
         self._window = _Window()
         self._newest: dict[str, float] = {}
-        self._points = 0
+        self._points = self._steps_ended = 0
         self._step: int | None = None  # what points are drawn at, once there are steps
         self._window_origin: int | None = None  # the step after the last point's last
 
@@ -82,6 +83,9 @@ class Series:
         window.step_ends = first, span, span if span.host_ms > slowest.host_ms else slowest
         window.steps += 1
         self._step = max(self._step or 0, step)
+        self._steps_ended += 1
+        if self._steps_ended in WARM_UP_ENDS:
+            return True
         origin = self._window_origin
         if origin is None or origin > step:
             origin = self._window_origin = first.step or 0
@@ -131,7 +135,7 @@ class Series:
         self.write_point(final=True)
         self._next_part(ending)
         self.chart = Chart()
-        self._points = 0
+        self._points = self._steps_ended = 0
         self._step = self._window_origin = None
 
     def _next_part(self, ending: Ending) -> None:
@@ -177,6 +181,8 @@ class Series:
                 rss_mib=levels.rss_mib if gpu is home else None,
                 at_step_end=at_step_end,
                 pauses=self.pauses.take() if gpu is home else None,
+                read_after_step=levels.after_step,
+                shared_mib=levels.shared_mib if gpu is home else None,
             )
             for gpu in regions
         }

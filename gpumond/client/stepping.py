@@ -128,7 +128,7 @@ class Stepper:
         if span.node.site.phase is None and perf_counter() > self._levels_due:
             self._levels_due = perf_counter() + _LEVELS_EVERY_S
             with recorder.notices.isolating("read memory"):
-                levels = read_levels(recorder.gpus)
+                levels = read_levels(recorder.gpus, span.step)
                 recorder.send(lambda ledger: setattr(ledger.series, "levels", levels))
         recorder.leave(span)
 

@@ -4,8 +4,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import IO, Literal
 
-from gpumond.client.results import Amounts, RegionSummary, Summary, Times
+from gpumond.client.results import Summary
 from gpumond.model.errors import SettingError
+from gpumond.model.region_summary import Amounts, RegionSummary, Times
 
 Unit = Literal["s", "ms", "us", "ns", "auto", "row"]
 

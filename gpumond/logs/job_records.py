@@ -66,6 +66,7 @@ def _point_fields(point: Point, wall_time: float) -> dict[str, Any]:
         return [steps.slowest, _short(steps.slowest_ms)]
 
     steps, allocator, pauses = point.steps, point.allocator, point.pauses
+    shared_mib = point.shared_mib and round(point.shared_mib)
     fields = {
         "span": offsets(point),
         "regions": [_region_row(site, stats) for site, stats in point.regions.items()],
@@ -77,6 +78,7 @@ def _point_fields(point: Point, wall_time: float) -> dict[str, Any]:
         "cuda": allocator and [round(figure, 3) for figure in dataclasses.astuple(allocator)],
         "rss": point.rss_mib and round(point.rss_mib, 3),
         "between": int(point.at_step_end),
+        "read": point.read_after_step is not None and [point.read_after_step, shared_mib],
         "gc": pauses and [_short(figure, 3) for figure in dataclasses.astuple(pauses)],
     }
     return {name: value for name, value in fields.items() if value}
@@ -87,6 +89,7 @@ def _point(fields: Mapping[str, Any], wall_time: float) -> Point:
     steps = None
     if row := fields.get("steps"):
         steps = Steps(row[0], row[1], row[2], wall_time + row[3], wall_time + row[4], *row[5:7])
+    read_after_step, shared_mib, *_ = fields.get("read") or (None, None)
     return Point(
         began,
         ended,
@@ -97,6 +100,8 @@ def _point(fields: Mapping[str, Any], wall_time: float) -> Point:
         rss_mib=fields.get("rss"),
         at_step_end="between" in fields,
         pauses=Pauses(*fields["gc"][:3]) if "gc" in fields else None,
+        read_after_step=read_after_step,
+        shared_mib=shared_mib,
     )
 
 

@@ -18,6 +18,7 @@ class Launch:
     torch: str | None = None
     gpu_memory_mib: float | None = None
     cpus: int | None = None
+    ram_mib: float | None = None
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,8 @@ class Point:
     rss_mib: float | None = None
     at_step_end: bool = False  # whether those two were read between steps, and so compare well
     pauses: Pauses | None = None
+    read_after_step: int | None = None  # which step's end that was
+    shared_mib: float | None = None  # the part of that RSS that is mapped files or shared memory
 
 
 @dataclass(frozen=True)

@@ -15,3 +15,9 @@ def printable(text: str) -> str:
 def markdown_literal(text: str) -> str:
     """Markdown that shows `text` as it is. Entities hold in tables too, unlike backslashes."""
     return _MARKDOWN_SYNTAX.sub(lambda match: f"&#{ord(match[0])};", printable(text))
+
+
+def csv_literal(cell: object) -> object:
+    """A spreadsheet would run text that looks like a formula."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell

@@ -118,7 +118,7 @@ class Simulation:
             inner = [self.span(self.tree.child(node, r), step, number, step_s / 6) for r in REGIONS]
             step.counts, self.now = {"samples": 256}, self.now + step_s
             allocator = Allocator(self.noisy(9000), self.noisy(20_000), 19_000.5, 0, 0)
-            self.series.levels = Levels({self.lane.gpu: allocator}, self.noisy(5000))
+            self.series.levels = Levels({self.lane.gpu: allocator}, self.noisy(5000), 800, number)
             self.ledger.take([*inner, step])
             if self.series.journal.spool.held > 100:
                 assert self.series.journal.spool.flush(60)
@@ -146,7 +146,7 @@ def test_fast_steps_merge_in_aligned_powers_of_two(cuda, logdir, step_s, window)
     simulation.run(4 * window - 1, step_s)
     simulation.close()
     spans = [(point.steps.first, point.steps.last) for point in logged(only_run(logdir))]
-    ends = [0, *(last for last in range(window - 1, 4 * window, window) if last)]
+    ends = sorted({0, min(7, 4 * window - 1), *range(window - 1, 4 * window, window)})
     assert spans == list(zip([0, *(last + 1 for last in ends)], ends, strict=False))
     assert [step for step, _ in points(only_run(logdir))["gpu_ms/forward"]] == ends
 

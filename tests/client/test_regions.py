@@ -282,4 +282,4 @@ def test_rss_is_read_where_there_is_no_proc(timer, monkeypatch):
     with monkeypatch.context() as elsewhere:
         elsewhere.setattr(os, "open", no_proc)
         portable = memory._rss_reader.__wrapped__(os.getpid())
-    assert portable() == pytest.approx(memory.rss_bytes(), rel=0.1)
+    assert portable()[0] == pytest.approx(memory.rss_bytes(), rel=0.1)

@@ -35,6 +35,8 @@ POINT = Point(
     rss_mib=512.25,
     at_step_end=True,
     pauses=Pauses(2, 1.5, 1),
+    read_after_step=0,
+    shared_mib=100,
 )
 
 
