@@ -1,4 +1,5 @@
 # docker run -d --gpus all --pid host --uts host -v gpumond:/logs gpumond
+# For Prometheus, add -p 9400:9400 -e GPUMOND_PROMETHEUS=0.0.0.0:9400
 # Any base with Python 3.10 or later, venv, useradd and find will do.
 ARG BASE_IMAGE=python:3.12-slim
 

@@ -38,6 +38,8 @@ def test_the_sample_settings_work_with_their_comments_removed(tmp_path):
     (tmp_path / "all.toml").write_text(re.sub(r"(?m)^# (\w+ = )", r"\1", sample))
     settings = load_settings({}, "all.toml")
     assert (settings.logdir, settings.keep_s) == (SERVICE_LOGDIR, 90 * 86_400)
+    alerting = {name: value for name, value in vars(settings).items() if name.startswith("alert")}
+    assert alerting.items() <= vars(load_settings({})).items(), "the sample shows the defaults"
 
 
 def test_the_install_script_explains_itself():
