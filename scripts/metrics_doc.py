@@ -5,20 +5,31 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from gpumond.model import catalogue
+from gpumond.model import catalogue, series
 
 PAGE = Path(__file__).parents[1] / "docs/metrics.md"
 _TABLE = re.compile(r"(<!-- (\w+) -->\n)(?:\|.*\n)*")
 
 
-def table(metrics: Iterable[catalogue.Metric]) -> str:
+def tag_table(metrics: Iterable[catalogue.Metric]) -> str:
     rows = [f"| `{m.tag}` | {m.unit} | {m.kind.value} | {m.meaning} |\n" for m in metrics]
     return "".join(["| Tag | Unit | Kind | Meaning |\n", "| --- | --- | --- | --- |\n", *rows])
 
 
+def series_table(names: Iterable[series.Series]) -> str:
+    rows = [f"| `{s.name}` | {s.type} | {s.meaning} |\n" for s in names]
+    return "".join(["| Name | Type | Meaning |\n", "| --- | --- | --- |\n", *rows])
+
+
+def table(name: str) -> str:
+    if name.endswith("_SERIES"):
+        return series_table(getattr(series, name))
+    return tag_table(getattr(catalogue, name))
+
+
 def with_tables(page: str) -> str:
     """Each comment such as `<!-- GPU_METRICS -->` is followed by that part of the catalogue."""
-    return _TABLE.sub(lambda match: match[1] + table(getattr(catalogue, match[2])), page)
+    return _TABLE.sub(lambda match: match[1] + table(match[2]), page)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,8 @@ def _gpu_lost(sample: Sample, settings: Settings) -> Findings:
         return None
     if sample.up:
         return {}
-    return {None: f"is lost: {next(iter(sample.unavailable.values()), 'it gives no figures')}."}
+    cause = next(iter(sample.unavailable.values()), "it gives no figures")
+    return {None: f"is out of service: {cause}."}
 
 
 def _xid(sample: Sample, settings: Settings) -> Findings:

@@ -67,7 +67,7 @@ GPU_METRICS = (
     Metric("nvlink/tx_mib_per_s", "MiB/s", MEAN, "NVLink traffic from the GPU", 2**24),
     Metric("nvlink/rx_mib_per_s", "MiB/s", MEAN, "NVLink traffic to the GPU", 2**24),
     Metric("ecc/corrected_errors", "count", END, "Memory errors mended since the driver loaded"),
-    Metric("ecc/uncorrected_errors", "count", END, "Memory errors not mended, since then too"),
+    Metric("ecc/uncorrected_errors", "count", END, "Memory errors not mended since driver load"),
     Metric("ecc/remapped_rows", "count", END, "Memory rows replaced by spares, ever"),
     Metric("ecc/remap_pending", "1 or 0", END, "A row waits for a GPU reset to be replaced", 1),
     Metric("ecc/remap_failed", "1 or 0", END, "A bad row could not be replaced", 1),

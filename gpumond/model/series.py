@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gpumond.model.catalogue import METRICS
+from gpumond.model.catalogue import END, METRICS
 
 MIB = 1 << 20
 _TO_BASE_UNIT = {"%": 0.01, "MiB": MIB, "MiB/s": MIB, "MHz": 1e6}
@@ -29,10 +29,9 @@ class Series:
 def _latest(name: str, tag: str) -> Series:
     metric = METRICS[tag]
     scale = _TO_BASE_UNIT.get(metric.unit, 1.0)
-    if name.endswith("_total"):
-        return Series(f"gpumond_gpu_{name}", metric.meaning, tag, scale, "counter")
-    meaning = f"{metric.meaning} (the last interval's {metric.kind.value})"
-    return Series(f"gpumond_gpu_{name}", meaning, tag, scale)
+    span = "" if metric.kind is END else f" (the last interval's {metric.kind.value})"
+    kind = "counter" if name.endswith("_total") else "gauge"
+    return Series(f"gpumond_gpu_{name}", metric.meaning + span, tag, scale, kind)
 
 
 def _summed(name: str, tag: str, meaning: str = "") -> Series:

@@ -1,4 +1,5 @@
 import os
+import socket
 
 import pytest
 
@@ -31,6 +32,14 @@ def test_it_says_which_method_gives_what_and_why_the_rest_is_missing(driver, doc
     assert "Missing (Not Supported): GPM Fix: SM and tensor activity need GPM" in said
     assert "limited PyTorch: cannot be imported: ImportError: no torch here Fix:" in said
     assert "runs" not in os.listdir()
+
+
+def test_it_says_when_the_metrics_port_is_taken(driver, doctor, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        monkeypatch.setenv("GPUMOND_PROMETHEUS", str(other.getsockname()[1]))
+        code, said = doctor()
+    assert code == 1
+    assert "broken Prometheus: Cannot serve metrics on 127.0.0.1" in said
 
 
 def test_with_nvml_broken_it_gives_the_fix_and_the_fallback(driver, doctor):

@@ -61,7 +61,7 @@ def test_each_alert_has_a_rule():
 @pytest.mark.parametrize(
     ("name", "bad", "good", "delay", "words"),
     [
-        ("gpu_lost", silence(), sample(), HOLD, "is lost: it has fallen off the bus."),
+        ("gpu_lost", silence(), sample(), HOLD, "is out of service: it has fallen off the bus."),
         ("xid", xid(79), sample(), 0, "reports Xid 79: the GPU has fallen off the bus."),
         ("ecc", ecc(2), ecc(0), 0, "has uncorrectable memory errors (2)"),
         ("ecc", ecc(0, remap_failed=1), ecc(0), 0, "has bad memory that it cannot replace"),

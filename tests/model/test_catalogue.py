@@ -1,6 +1,7 @@
 import re
 
 from gpumond.model.catalogue import GPU_METRICS, HOST_METRICS, METRICS, SLOT_METRICS
+from gpumond.model.series import DCGM_SERIES, GPU_SERIES, OTHER_SERIES, OWNER_SERIES
 from gpumond.sinks.cards import OVERVIEW
 from scripts.metrics_doc import PAGE, with_tables
 
@@ -10,6 +11,8 @@ def test_the_manual_lists_the_catalogue():
     assert page == with_tables(page), "run scripts/metrics_doc.py"
     for metric in (*GPU_METRICS, *SLOT_METRICS, *HOST_METRICS):
         assert f"| `{metric.tag}` |" in page
+    for series in (*GPU_SERIES, *OWNER_SERIES, *OTHER_SERIES, *DCGM_SERIES):
+        assert f"| `{series.name}` |" in page
 
 
 def test_the_overview_charts_only_tags_that_exist():
