@@ -34,7 +34,7 @@ def _switch(name: str, help_text: str) -> Callable[[Command], Command]:
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="gpumond")
 def main() -> None:
-    """Watch NVIDIA GPUs, and log them for TensorBoard."""
+    """Watch NVIDIA GPUs, log them for TensorBoard, and say why a run is slow."""
 
 
 @main.command()

@@ -79,7 +79,7 @@ class GPUMonitor:
     ) -> None:
         arguments = {"logdir": logdir, "gpus": gpus, "interval": interval, "source": source}
         given = (Given(k, v, k) for k, v in arguments.items() if v is not None and v is not ...)
-        settings = settle(from_environment(*arguments), given)
+        settings = dataclasses.replace(settle(from_environment(*arguments), given), alerts=())
         self._settings = (
             settings if logdir is not None else dataclasses.replace(settings, logdir=None)
         )

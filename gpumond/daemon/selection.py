@@ -2,12 +2,46 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from gpumond.model.errors import SettingError
 from gpumond.model.samples import Gpu
 
-Selection = tuple[int | str, ...] | None
+
+@dataclass(frozen=True)
+class CudaVisible:
+    """The GPUs that a CUDA program would see. NVML ignores its variables."""
+
+    entries: Sequence[str]
+    in_bus_order: bool
+
+    @classmethod
+    def under(cls, environ: Mapping[str, str]) -> "CudaVisible | None":
+        if (text := environ.get("CUDA_VISIBLE_DEVICES")) is None:
+            return None
+        entries = [entry.strip() for entry in text.split(",")]
+        return cls(entries, environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID")
+
+    def among(self, gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
+        """All of them where we cannot tell: the report finds the job's own by their UUIDs."""
+        # CUDA puts the fastest first, so its numbers are the driver's only among cards of a kind.
+        numbers_agree = self.in_bus_order or len({gpu.name for gpu in gpus}) == 1
+        seen: set[Gpu] = set()
+        for entry in self.entries:
+            if entry.startswith("MIG-") or (entry.isdecimal() and not numbers_agree):
+                return tuple(gpus)
+            is_named = entry.isdecimal() or entry.startswith("GPU-")
+            gpu = is_named and _find(int(entry) if entry.isdecimal() else entry, gpus)
+            if not gpu:
+                break  # as CUDA does
+            seen.add(gpu)
+        if not seen:
+            raise SettingError("CUDA_VISIBLE_DEVICES leaves the command no GPU.")
+        return tuple(gpu for gpu in gpus if gpu in seen)
+
+
+Selection = tuple[int | str, ...] | CudaVisible | None
 """Indices and UUIDs, or the starts of UUIDs. None is every GPU."""
 
 _RANGE = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")
@@ -35,6 +69,8 @@ def select(selection: Selection, gpus: Sequence[Gpu], *, patient: bool = False) 
     """
     if selection is None:
         return tuple(gpus)
+    if isinstance(selection, CudaVisible):
+        return selection.among(gpus)
     found = {wanted: _find(wanted, gpus) for wanted in selection}
     chosen = {gpu.index: gpu for gpu in found.values() if gpu}
     patient = patient and bool(chosen)

@@ -146,7 +146,11 @@ def _from_everywhere(flags: Mapping[str, object], config: str | None) -> Iterato
     if config := config or os.environ.get("GPUMOND_CONFIG"):
         yield from from_file(config)
     yield from from_environment(*_KEYS)
-    yield from (Given(k, v, "--" + k.replace("_", "-")) for k, v in flags.items() if v is not None)
+    yield from from_flags(flags)
+
+
+def from_flags(flags: Mapping[str, object]) -> Iterator[Given]:
+    return (Given(k, v, "--" + k.replace("_", "-")) for k, v in flags.items() if v is not None)
 
 
 def from_environment(*keys: str) -> Iterator[Given]:

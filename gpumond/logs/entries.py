@@ -1,5 +1,6 @@
 """What a log holds: a header, then entries of scalars and notes."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
@@ -76,3 +77,8 @@ class Entry:
 
     def records(self, kind: str) -> list[Mapping[str, Any]]:
         return [n.data for n in self.notes if isinstance(n, Record) and n.kind == kind]
+
+
+def known_fields(kind: Any, record: Mapping[str, Any]) -> dict[str, Any]:
+    """What the dataclass `kind` takes of a record, without what a later version has added."""
+    return {f.name: record[f.name] for f in dataclasses.fields(kind) if f.name in record}

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+import struct
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -22,6 +23,8 @@ _RECORD_PREFIX = "gpumond/"
 _LAYOUT_TAG = "custom_scalars__config__"
 _COMPRESS_ABOVE_BYTES = 200
 _MAX_RECORD_BYTES = 64 << 20
+_WALL_TIME = struct.Struct("<xd")
+_WALL_TIME_KEY = 0x09
 
 
 class FileEncoder:
@@ -75,6 +78,17 @@ class FileEncoder:
         self._tags.add(value.tag)
         value.metadata.plugin_data.plugin_name = plugin
         value.metadata.data_class = data_class
+
+
+def wall_time_of(payload: bytes) -> float | None:
+    """An Event's time, at a tenth of the cost of decoding it. It is the first field."""
+    has_time = len(payload) >= _WALL_TIME.size and payload[0] == _WALL_TIME_KEY
+    return _WALL_TIME.unpack_from(payload)[0] if has_time else None
+
+
+def may_hold(payload: bytes, kind: str) -> bool:
+    """False if an Event surely has no record of this kind."""
+    return (_RECORD_PREFIX + kind).encode() in payload
 
 
 def decode(payload: bytes) -> Entry | None:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-from gpumond.logs.entries import Entry, Record
+from gpumond.logs.entries import Entry, Record, known_fields
 from gpumond.model.points import (
     Allocator,
     Ending,
@@ -45,9 +45,7 @@ def decode(entry: Entry) -> Iterator[JobValue]:
 
 
 def _known(kind: type[_T], fields: Mapping[str, Any]) -> _T:
-    """Build `kind`, passing over the fields that a later version has added."""
-    names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
-    return kind(**{name: fields[name] for name in names & fields.keys()})
+    return kind(**known_fields(kind, fields))
 
 
 def _short(number: float, digits: int = 5) -> float:

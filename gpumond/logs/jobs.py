@@ -59,12 +59,17 @@ class Claims:
         )
 
     def _make_new(self, wanted: PurePath) -> PurePath:
-        numbers = itertools.count(self._taken.get(wanted, 0) + 1)
-        while True:
-            number = next(numbers)
-            path = wanted if number == 1 else wanted.with_name(f"{wanted.name}.{number}")
-            make_directory(self._logdir, path.parent)
-            with contextlib.suppress(FileExistsError):
-                make_directory(self._logdir, path, exist_ok=False)
-                self._taken[wanted] = number
-                return path
+        path, self._taken[wanted] = make_new(self._logdir, wanted, self._taken.get(wanted, 0))
+        return path
+
+
+def make_new(logdir: Path, wanted: PurePath, taken: int = 0) -> tuple[PurePath, int]:
+    """Make `wanted` or, where that exists, `wanted.2` and so on. Gives it, and its number."""
+    numbers = itertools.count(taken + 1)
+    while True:
+        number = next(numbers)
+        path = wanted if number == 1 else wanted.with_name(f"{wanted.name}.{number}")
+        make_directory(logdir, path.parent)
+        with contextlib.suppress(FileExistsError):
+            make_directory(logdir, path, exist_ok=False)
+            return path, number

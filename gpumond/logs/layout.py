@@ -1,5 +1,6 @@
 """The names in a log directory."""
 
+import glob
 import os
 import re
 import socket
@@ -34,6 +35,14 @@ def resolve_logdir(logdir: str | os.PathLike[str]) -> Path:
         raise SettingError(f"{cause}. Give an absolute log directory, not {text!r}.") from None
 
 
+def matching_logdirs(text: str) -> list[Path]:
+    """For reading, where `{host}` stands for every host that has written."""
+    resolve_logdir(text)  # refuses what is no path
+    text = os.path.expanduser(text)
+    pattern = "*".join(map(glob.escape, text.split("{host}")))
+    return [Path(found) for found in sorted(glob.glob(pattern)) or [text]]
+
+
 def safe_name(text: str) -> str:
     """`text` as one file name that every platform takes and TensorBoard does not misread."""
     name = re.sub(r"[^\w.+=@-]+", "_", text).replace("tfevents", "tf_events")
@@ -50,6 +59,10 @@ def gpu_runs(logdir: Path) -> dict[int, Path]:
     return {int(match[1]): logdir / match[0] for match in matches}
 
 
+def is_daemon_run(directory: PurePath) -> bool:
+    return directory.name == HOST_RUN.name or bool(_GPU_RUN.fullmatch(directory.name))
+
+
 def event_files(directory: Path) -> list[Path]:
     """The event files that gpumond wrote in one directory, oldest first."""
     return [directory / name for name in sorted(filter(is_event_file, _names_in(directory)))]
@@ -58,6 +71,11 @@ def event_files(directory: Path) -> list[Path]:
 def is_event_file(name: str, *, host: str | None = None) -> bool:
     match = _EVENT_FILE.fullmatch(name)
     return match is not None and (host is None or match[2] == safe_name(host))
+
+
+def stamp_of(path: Path) -> int:
+    """The Unix time in an event file's name: that of its first entry, or a little later."""
+    return int(path.name.split(".")[3])
 
 
 def next_event_file(existing: list[str], wall_time: float, host: str) -> str:

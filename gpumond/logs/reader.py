@@ -1,20 +1,18 @@
 """Reading event files back, in constant memory, past any damage."""
 
 import contextlib
-import dataclasses
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gpumond.logs import layout
-from gpumond.logs.entries import FORMAT_VERSION, Entry, Header
-from gpumond.logs.events import HEADER_KIND, decode
+from gpumond.logs.entries import FORMAT_VERSION, Entry, Header, known_fields
+from gpumond.logs.events import HEADER_KIND, decode, may_hold, wall_time_of
 from gpumond.logs.framing import Skipped, unframe
 from gpumond.model.errors import GpumondError
 
 OnSkip = Callable[[Path, Skipped], None]
 
-_HEADER_FIELDS = {field.name for field in dataclasses.fields(Header)}
 _TAIL_BYTES = 1 << 16
 
 
@@ -40,7 +38,7 @@ def read_header(path: Path) -> Header | None:
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise NewerFormatError(f"{path} is in log format {version}. Upgrade gpumond.")
         if {"format", "role", "host"} <= fields.keys():
-            return Header(**{key: fields[key] for key in fields.keys() & _HEADER_FIELDS})
+            return Header(**known_fields(Header, fields))
     return None
 
 
@@ -48,6 +46,39 @@ def read_file(path: Path, on_skip: OnSkip = _ignore) -> Iterator[Entry]:
     """Every intact entry after the header. Of an entry's notes, the records come back."""
     read_header(path)  # refuses a newer format
     return (entry for entry in _entries(path, 0, on_skip) if not entry.records(HEADER_KIND))
+
+
+def read_between(
+    path: Path, since: float, until: float, on_skip: OnSkip, on_read: Callable[[int], None]
+) -> Iterator[Entry]:
+    """The entries of a period, and the earlier ones that say whose a process is.
+
+    `on_read` hears how many more bytes have been passed.
+    """
+
+    def is_wanted(payload: bytes) -> bool:
+        on_read(len(payload))
+        wall_time = wall_time_of(payload) or since
+        return wall_time <= until and (wall_time >= since or may_hold(payload, "process"))
+
+    return _entries(path, 0, on_skip, is_wanted)
+
+
+def first_time(path: Path) -> float | None:
+    """The time of a file's first intact entry."""
+    with path.open("rb") as file:
+        return next((wall_time_of(i[1]) for i in unframe(file) if not isinstance(i, Skipped)), None)
+
+
+def last_time(path: Path) -> float | None:
+    """The time of a file's last intact entry."""
+    with path.open("rb") as file:
+        for start in _tails(path):
+            file.seek(start)
+            records = [item for item in unframe(file) if not isinstance(item, Skipped)]
+            if records:
+                return wall_time_of(records[-1][1])
+    return None
 
 
 def read_run(directory: Path, on_skip: OnSkip = _ignore) -> Iterator[Entry]:
@@ -58,9 +89,7 @@ def read_run(directory: Path, on_skip: OnSkip = _ignore) -> Iterator[Entry]:
 def last_entry(directory: Path) -> Entry | None:
     """The newest intact entry of a run, found by reading as little of its end as will do."""
     for path in reversed(layout.event_files(directory)):
-        start, tail_bytes = path.stat().st_size, _TAIL_BYTES
-        while start > 0:
-            start, tail_bytes = max(0, start - tail_bytes), tail_bytes * 4
+        for start in _tails(path):
             if entries := list(_entries(path, start, _ignore)):
                 return entries[-1]
     return None
@@ -83,7 +112,17 @@ def gpu_numbers(logdir: Path) -> dict[str, int]:
     return {uuid: index for index, uuid in last_gpu_uuids(logdir).items()}
 
 
-def _entries(path: Path, start: int, on_skip: OnSkip) -> Iterator[Entry]:
+def _tails(path: Path) -> Iterator[int]:
+    """Where ever longer ends of a file start."""
+    start, tail_bytes = path.stat().st_size, _TAIL_BYTES
+    while start > 0:
+        start, tail_bytes = max(0, start - tail_bytes), tail_bytes * 4
+        yield start
+
+
+def _entries(
+    path: Path, start: int, on_skip: OnSkip, is_wanted: Callable[[bytes], bool] = bool
+) -> Iterator[Entry]:
     with path.open("rb") as file:
         file.seek(start)
         for item in unframe(file):
@@ -92,7 +131,7 @@ def _entries(path: Path, start: int, on_skip: OnSkip) -> Iterator[Entry]:
                 continue
             offset, payload = item
             try:
-                entry = decode(payload)
+                entry = decode(payload) if is_wanted(payload) else None
             except ValueError as error:
                 on_skip(path, Skipped(offset, len(payload), str(error)))
                 continue

@@ -89,9 +89,24 @@ class Measure:
         for bucket in sorted(self.buckets):
             wanted -= self.buckets[bucket]
             if wanted <= 0:
-                middle = FIRST_EDGE_MS * EDGE_RATIO ** (bucket - 0.5) if bucket else 0.0
-                return min(middle, self.maximum)
+                return self._middle(bucket)
         return None
+
+    def beyond(self, limit_ms: float) -> tuple[int, float]:
+        """How many of the occurrences took longer than this, and their time in all."""
+        longer = {b: weight for b, weight in self.buckets.items() if self._middle(b) > limit_ms}
+        return sum(longer.values()), sum(self._middle(b) * weight for b, weight in longer.items())
+
+    def deviation(self) -> float | None:
+        """The standard deviation of the times."""
+        if (weight := sum(self.buckets.values())) < 2:
+            return None
+        mean = self.beyond(-1.0)[1] / weight
+        squares = sum((self._middle(b) - mean) ** 2 * each for b, each in self.buckets.items())
+        return math.sqrt(squares / (weight - 1))
+
+    def _middle(self, bucket: int) -> float:
+        return min(FIRST_EDGE_MS * EDGE_RATIO ** (bucket - 0.5) if bucket else 0.0, self.maximum)
 
 
 TIMES = ("host_ms", "gpu_ms", "lag_ms")

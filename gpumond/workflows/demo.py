@@ -1,4 +1,4 @@
-"""A first look: real GPUs under a short training run, or else a replay; then TensorBoard."""
+"""A first look: real GPUs under a short training run, or else a replay; then its report."""
 
 import importlib.util
 import os
@@ -19,6 +19,10 @@ from gpumond.model.errors import GpumondError, NoDriverError
 from gpumond.model.faults import Faults, Say
 from gpumond.model.samples import Owner
 from gpumond.model.text import printable
+from gpumond.report.build import Request, build_report
+from gpumond.report.period import Period
+from gpumond.report.views import terminal
+from gpumond.report.views.sections import report_document
 from gpumond.sinks.console import ConsoleSink
 from gpumond.sinks.printer import Printer
 from gpumond.sinks.tensorboard import TensorBoardSink
@@ -32,10 +36,16 @@ _CLOSE_TIMEOUT_S = 10.0
 
 def run_demo(logdir: Path, *, serve: bool, port: int | None, say: Say) -> None:
     try:
+        began = time.time()
         _monitor(logdir, say)
+        request = Request([logdir], period=Period(since=began), is_over=True)
     except NoDriverError as error:
         say(f"No NVIDIA GPU can be read. {error.why}")
-        _replay(logdir / "replay", say)  # apart, so that it never mixes with a real GPU's history
+        replay_dir = logdir / "replay"  # apart, so that it never mixes with a real GPU's history
+        request = Request([replay_dir], period=Period(since=_replay(replay_dir, say)))
+    say("")
+    terminal.show(report_document(build_report(request)[0]), sys.stdout)
+    say("")
     if serve:
         serve_tensorboard(logdir, port, say)
     else:
@@ -44,7 +54,8 @@ def run_demo(logdir: Path, *, serve: bool, port: int | None, say: Say) -> None:
 
 def _monitor(logdir: Path, say: Say) -> None:
     printer = Printer(say)
-    daemon = BackgroundDaemon(Settings(logdir, interval_s=1.0), printer, [ConsoleSink(printer)])
+    settings = Settings(logdir, interval_s=1.0, alerts=())
+    daemon = BackgroundDaemon(settings, printer, [ConsoleSink(printer)])
     try:
         names = ", ".join(sorted({gpu.gpu.name or "a GPU" for gpu in daemon.status().gpus}))
         printer(printable(f"Monitoring {names} into {logdir}"))
@@ -67,7 +78,8 @@ def _train(logdir: Path) -> None:
         raise GpumondError(f"The demo's training exited with status {code}. See `gpumond doctor`.")
 
 
-def _replay(logdir: Path, say: Say) -> None:
+def _replay(logdir: Path, say: Say) -> float:
+    """Gives the time at which it is said to have begun."""
     check_writable(logdir)
     readings = list(replay.replay())
     length_s = len(readings) * replay.INTERVAL_S
@@ -88,3 +100,4 @@ def _replay(logdir: Path, say: Say) -> None:
     if spool.dropped:
         raise GpumondError(f"The replay could not be written to {logdir}.")
     say(f"Wrote the replay to {printable(str(logdir))}")
+    return began

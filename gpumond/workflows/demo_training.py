@@ -35,7 +35,6 @@ def train(device: str, batch_size: int, width: int, length_s: float) -> None:
             optimizer.step()
             optimizer.zero_grad()
         timer.count(samples=len(batch))
-    timer.print_report()
 
 
 if __name__ == "__main__":

@@ -67,7 +67,7 @@ class Cuda:
         self.violations = []
         self.events = weakref.WeakValueDictionary()
         self.error = None  # what every call raises, as after a device-side assert
-        self.events_made = self.stats_read = self.peak_resets = self.captures = 0
+        self.events_made = self.stats_read = self.peak_resets = self.captures = self.retries = 0
         self.thread = threading.local()
         self._streams = [Stream(index, 0) for index in range(devices)]
         self._handles = {}
@@ -186,7 +186,7 @@ class Cuda:
         return {
             "allocated_bytes": {"all": dict(self._bytes[index])},
             "reserved_bytes": {"all": {"current": self._bytes[index]["peak"]}},
-            "num_alloc_retries": 0,
+            "num_alloc_retries": self.retries,
             "num_ooms": 0,
         }
 

@@ -1,0 +1,182 @@
+"""The commands that end in a report. All but `run` need only the logs, on any platform."""
+
+import contextlib
+import io
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
+
+import click
+
+from gpumond.cli.commands import logdir_option
+from gpumond.model.errors import GpumondError, SettingError
+from gpumond.model.text import printable
+
+if TYPE_CHECKING:
+    from gpumond.report.build import Request
+    from gpumond.report.load.usage import By
+
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _choice_of_logs(command: Callable[..., None]) -> Callable[..., None]:
+    for decorate in (
+        click.option("--until", metavar="TIME", help="Leave out what came after this."),
+        click.option("--since", metavar="TIME", help="2h, 7d, yesterday or '2026-03-01 14:30'."),
+        click.option("--run", metavar="JOB", help="A job's name, or a part of it."),
+        click.argument("directories", metavar="[DIR]...", nargs=-1),
+    ):
+        command = decorate(command)
+    return command
+
+
+def _request(
+    directories: Sequence[str],
+    run: str | None,
+    since: str | None,
+    until: str | None,
+    by: "By | None" = None,
+) -> "Request":
+    from gpumond.logs.layout import DEFAULT_LOGDIR, matching_logdirs
+    from gpumond.report.build import Request
+    from gpumond.report.period import parse_period
+
+    typed = directories or [os.environ.get("GPUMOND_LOGDIR") or DEFAULT_LOGDIR]
+    paths = [path for text in typed for path in matching_logdirs(text)]
+    return Request(paths, run, parse_period(since, until), by)
+
+
+@contextlib.contextmanager
+def _output(name: str) -> Iterator[IO[str]]:
+    """A file that is replaced only once it is whole, or for `-` the standard output."""
+    from gpumond.logs.files import replacing
+
+    if not name.strip():
+        raise SettingError("The name of the file is empty. Give one, or - for the output.")
+    stdout = contextlib.nullcontext(sys.stdout.buffer)
+    try:
+        with stdout if name == "-" else replacing(Path(name).expanduser()) as file:
+            text = io.TextIOWrapper(file, encoding="utf-8", newline="")
+            yield text
+            text.detach()
+    except BrokenPipeError:
+        raise  # click ends quietly, as after `| head`
+    except OSError as error:
+        raise GpumondError(f"Cannot write {name}: {error.strerror}.") from None
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@logdir_option
+@click.option("--interval", metavar="TIME", help="5, 0.5, 500ms or 1m. [default: 1]")
+@click.argument("command", nargs=-1, required=True)
+def run(command: Sequence[str], **flags: object) -> None:
+    """Run a command, monitor its GPUs, and report on it.
+
+    For example: gpumond run -- python train.py
+    """
+    from gpumond.workflows.run import run_monitored, settings_for
+
+    run_monitored(command, settings_for(flags))
+
+
+@click.command()
+@_choice_of_logs
+@click.option("--by", type=click.Choice(["user", "job", "gpu"]), help="Report usage instead.")
+@_json_option
+@click.option("--html", metavar="FILE", help="Also write a page with charts.")
+def report(
+    directories: Sequence[str],
+    run: str | None,
+    since: str | None,
+    until: str | None,
+    by: "By | None",
+    as_json: bool,
+    html: str | None,
+) -> None:
+    """Say why the latest job is slow, and what it cost.
+
+    Without a job, or with --by, it gives the usage of the GPUs. DIR is runs/ by default.
+    """
+    from gpumond.report.build import build_report
+    from gpumond.report.views import charts, page, terminal
+    from gpumond.report.views.progress import ReadProgress
+    from gpumond.report.views.sections import report_document
+
+    if as_json and html == "-":
+        raise SettingError("--json and --html - would both go to the output. Name a file.")
+    request = _request(directories, run, since, until, by)
+    with ReadProgress() as progress:
+        result, case = build_report(request, progress, traced=html is not None)
+    document = report_document(result)
+    if as_json:
+        click.echo(result.to_json())
+    elif html != "-":
+        terminal.show(document, sys.stdout)
+    if html is not None:
+        with _output(html) as file:
+            file.write(page.render(document, charts.figure(result, case)))
+        if html != "-":
+            click.echo(f"Wrote {printable(html)}", err=True)
+
+
+@click.command()
+@_choice_of_logs
+@click.option("--csv", metavar="FILE", required=True, help="The file to write, or - to print.")
+def export(
+    directories: Sequence[str], run: str | None, since: str | None, until: str | None, csv: str
+) -> None:
+    """Write every logged value as a row of CSV."""
+    from gpumond.report.export import Export
+    from gpumond.report.views.progress import ReadProgress
+
+    with ReadProgress() as progress:
+        logs = Export(_request(directories, run, since, until), progress)
+        with _output(csv) as file:
+            rows = logs.write(file)
+    for note in logs.skipped:
+        click.echo(f"Skipped {printable(note)}", err=True)
+    if csv != "-":
+        click.echo(f"Wrote {rows:,} rows to {printable(csv)}", err=True)
+
+
+@click.command()
+@click.argument("a")
+@click.argument("b")
+@click.option("--fail-above", metavar="PERCENT", help="Exit 1 if B is surely this much slower.")
+@_json_option
+def compare(a: str, b: str, fail_above: str | None, as_json: bool) -> None:
+    """Say whether job B is slower than job A.
+
+    Each is a log directory, of which the latest job counts, or what `report --json` printed.
+    """
+    from gpumond.logs.layout import matching_logdirs
+    from gpumond.report import compare as comparing
+    from gpumond.report.views import terminal
+    from gpumond.report.views.progress import ReadProgress
+    from gpumond.report.views.sections import comparison_document
+
+    limit = None if fail_above is None else _share(fail_above)
+    with ReadProgress() as progress:
+        sides = [comparing.load_side(matching_logdirs(text), progress) for text in (a, b)]
+    comparison = comparing.compare(*sides)
+    if as_json:
+        click.echo(comparison.to_json(limit))
+    else:
+        terminal.show(comparison_document(comparison), sys.stdout)
+    if limit is not None and comparison.exceeds(limit):
+        raise GpumondError(f"B is more than {100 * limit:g}% slower than A.")
+    if limit is not None and comparison.slowdown > limit:
+        click.echo(f"The noise leaves {100 * limit:g}% in doubt. Longer runs would tell.", err=True)
+
+
+def _share(percent: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (value := float(percent.strip().removesuffix("%"))) < math.inf:
+            return value / 100
+    raise SettingError(f"--fail-above {percent!r} is not a percentage. Write it like 5.")
+
+
+COMMANDS = (run, report, export, compare)

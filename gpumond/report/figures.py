@@ -1,0 +1,179 @@
+"""What a report says. These values are its JSON, which docs/report.md defines."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gpumond.model.region_summary import Amounts, Times
+from gpumond.report.findings.finding import Finding
+
+REPORT_VERSION = 1
+
+_FOR_RANKING_ONLY = ("weight", "explains")
+
+
+@dataclass(frozen=True)
+class WallTime:
+    """All but `total_s` and `warm_up_s` add up to `total_s`."""
+
+    total_s: float
+    startup_s: float
+    training_s: float
+    warm_up_s: float  # the part of the training that its statistics leave out
+    phases_s: Mapping[str, float]
+    other_regions_s: float
+    untimed_s: float
+
+
+@dataclass(frozen=True)
+class StepFigures:
+    count: int
+    warm_up_count: int
+    mean_ms: float
+    p50_ms: float | None
+    p95_ms: float | None
+    p99_ms: float | None
+    max_ms: float
+    noise: float | None  # the half-width of a 95% interval for the mean, as a share of it
+
+
+@dataclass(frozen=True)
+class Rate:
+    """Of something that the program counted, over all ranks."""
+
+    total: float
+    per_second: float
+    noise: float | None = None
+    joules_each: float | None = None
+
+
+@dataclass(frozen=True)
+class RegionFigures:
+    path: str
+    parent: str | None
+    depth: int
+    in_steps: bool
+    calls: int
+    ms_per_step: float | None
+    share: float | None  # of a step or, outside steps, of the wall time
+    gpu_ms: Times | None
+    host_ms: Times | None
+    lag_ms: Amounts | None
+    cuda_delta_mib: Amounts | None
+    cuda_peak_mib: Amounts | None
+    rss_delta_mib: Amounts | None
+
+
+@dataclass(frozen=True)
+class RankFigures:
+    rank: int
+    host: str
+    pid: int | None
+    gpus: Sequence[str]
+    state: str
+    steps: int
+    step_ms: float | None
+    regions_ms: Mapping[str, float]  # per step, of those that lie directly in it
+    cuda_peak_mib: float | None
+    rss_mib: float | None
+
+
+@dataclass(frozen=True)
+class JobListing:
+    name: str
+    began: float
+    ended: float
+    ranks: int
+
+
+@dataclass(frozen=True)
+class JobFigures:
+    name: str
+    began: float
+    ended: float
+    state: str
+    error: str | None
+    lead_rank: int
+    wall: WallTime
+    steps: StepFigures | None
+    throughput: Mapping[str, Rate]
+    energy_joules: float | None
+    regions: Sequence[RegionFigures]
+    worker_regions: Sequence[RegionFigures]
+    ranks: Sequence[RankFigures]
+
+
+@dataclass(frozen=True)
+class IncidentFigures:
+    kind: str
+    code: int | None
+    count: int
+    wall_time: float  # of the first
+    message: str
+
+
+@dataclass(frozen=True)
+class GpuFigures:
+    label: str
+    host: str
+    index: int | None
+    uuid: str | None
+    name: str | None
+    source: str | None
+    ranks: Sequence[int]
+    watched_s: float
+    down_s: float
+    during: str  # what the means are of: "training" or "all"
+    utilization: float | None
+    sm_activity: float | None
+    tensor_activity: float | None
+    watts: float | None
+    throttled_percent: Mapping[str, float | None]
+    peak_memory_mib: float | None
+    total_memory_mib: float | None
+    peak_celsius: float | None
+    energy_joules: float | None
+    incidents: Sequence[IncidentFigures]
+
+
+@dataclass(frozen=True)
+class Account:
+    name: str
+    busy_gpu_hours: float | None
+    idle_gpu_hours: float | None
+    unknown_gpu_hours: float
+    kwh: float | None
+
+
+@dataclass(frozen=True)
+class Usage:
+    by: str
+    began: float
+    ended: float
+    rule: str
+    accounts: Sequence[Account]
+    total: Account
+
+
+@dataclass(frozen=True)
+class Report:
+    verdict: str
+    findings: Sequence[Finding]
+    job: JobFigures | None
+    usage: Usage | None
+    gpus: Sequence[GpuFigures]
+    other_jobs: Sequence[JobListing]
+    not_measured: Sequence[str]
+    skipped: Sequence[str]
+
+    def as_dict(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self)
+        for finding in fields["findings"]:
+            for name in _FOR_RANKING_ONLY:
+                del finding[name]
+        return {"version": REPORT_VERSION, **fields}
+
+    def to_json(self) -> str:
+        return json.dumps(self.as_dict(), indent=2)

@@ -1,0 +1,200 @@
+"""Memory that grows with every step, and memory that runs out."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from gpumond.report import units
+from gpumond.report.findings.finding import Cost, Finding, own_code_of, quoted
+from gpumond.report.load.case import Case
+from gpumond.report.load.ranks import CudaMemory, Rank
+from gpumond.report.load.step_profile import Part, StepProfile
+from gpumond.report.load.steps import RSS
+
+NEAR_LIMIT_SHARE = 0.92
+LEAK_FROM_CUDA_MIB = 8.0
+LEAK_FROM_RSS_MIB = 50.0  # the C allocator and Python's caches grow by less, by themselves
+LEAK_FILLS_WITHIN_S = 30 * 86_400.0
+
+_URGENT_S = 86_400.0
+_STRETCHES = 4
+_STEADY_SHARE = 0.4
+
+
+@dataclass(frozen=True)
+class Growth:
+    mib_per_step: float
+    first_mib: float
+    last_mib: float
+    steps: int
+
+
+def growth_of(levels: Sequence[tuple[int, float]]) -> Growth | None:
+    """A leak lifts the floor of every stretch of the run. A jump or a filling cache does not."""
+    count = min(len(levels), _STRETCHES)
+    if count < 3:
+        return None
+    edges = [round(len(levels) * n / count) for n in range(count + 1)]
+    floors = [min(levels[a:b], key=lambda level: level[1]) for a, b in itertools.pairwise(edges)]
+    slopes = [(b[1] - a[1]) / max(b[0] - a[0], 1) for a, b in itertools.pairwise(floors)]
+    if min(slopes) <= _STEADY_SHARE * max(slopes):
+        return None
+    rate = (floors[-1][1] - floors[0][1]) / max(floors[-1][0] - floors[0][0], 1)
+    return Growth(rate, floors[0][1], levels[-1][1], levels[-1][0] - floors[0][0])
+
+
+def memory_leaks(case: Case) -> Iterator[Finding]:
+    """The worst of the GPUs' and the worst of the hosts'."""
+    found: dict[bool, list[Finding]] = {False: [], True: []}
+    for rank in case.ranks:
+        for name, levels in rank.steps.levels.items():
+            growth = growth_of(levels.items)
+            if growth and rank.profile and (leak := _leak(case, rank, rank.profile, name, growth)):
+                found[name == RSS].append(leak)
+    for leaks in filter(None, found.values()):
+        yield max(leaks, key=lambda leak: leak.figures["mib_per_step"] or 0.0)
+
+
+def _leak(
+    case: Case, rank: Rank, profile: StepProfile, name: str, growth: Growth
+) -> Finding | None:
+    on_host, rate = name == RSS, growth.mib_per_step
+    if rate * growth.steps < (LEAK_FROM_RSS_MIB if on_host else LEAK_FROM_CUDA_MIB):
+        return None
+    room_mib = _host_room_mib(case, rank) if on_host else _cuda_room_mib(case, rank, name)
+    steps_left = None if room_mib is None else max(room_mib, 0.0) / rate
+    seconds_left = (steps_left or 0.0) * profile.step_ms / 1e3
+    if seconds_left > LEAK_FILLS_WITHIN_S:
+        return None
+    cost = "the memory will run out"
+    if rank.oom and not on_host:
+        cost, steps_left = "the memory ran out", 0.0
+    elif steps_left is not None:
+        cost = f"full in {units.number(steps_left)} more steps, or {units.duration(seconds_left)}"
+    kind = "Host" if on_host else "GPU"
+    evidence = [
+        f"Between steps, {'the RSS' if on_host else f'the memory in tensors on {name}'} rose "
+        f"steadily from {units.memory(growth.first_mib)} to {units.memory(growth.last_mib)} "
+        f"in {units.counted(growth.steps, 'step')}."
+    ]
+    keeper = _keeper(profile, "rss_delta_mib" if on_host else "cuda_delta_mib", rate)
+    if keeper:
+        part, kept_mib = keeper
+        evidence.append(f"It grows by {units.memory(kept_mib)} a step in {own_code_of(part)}.")
+    return Finding(
+        "memory_leak",
+        f"{kind} memory grows by {units.memory(rate)} a step",
+        evidence,
+        Cost(cost),
+        "Look for a list, a dict or a running sum that keeps something of every step. Keep "
+        "loss.detach() or a number, not a tensor that holds on to its graph.",
+        region=keeper[0].path if keeper else None,
+        rank=rank.number,
+        gpu=None if on_host else name,
+        figures={"mib_per_step": rate, "steps_until_full": steps_left},
+        weight=1.0 if seconds_left < _URGENT_S else 0.1,
+        explains=() if on_host else ("memory_pressure",),
+    )
+
+
+def _keeper(profile: StepProfile, figure: str, rate: float) -> tuple[Part, float] | None:
+    """The region whose own growth is nearest to the leak's: others free what they take."""
+
+    def grown_mib(part: Part) -> float:
+        return (getattr(part.stats, figure).mean or 0.0) * part.calls
+
+    own = {p: grown_mib(p) - sum(map(grown_mib, p.children)) for p in profile.parts}
+    growing = [(part, mib) for part, mib in own.items() if mib >= rate / 2]
+    return min(growing, key=lambda each: max(each[1] / rate, rate / each[1]), default=None)
+
+
+def _host_room_mib(case: Case, rank: Rank) -> float | None:
+    host = case.host_of(rank)
+    if host and {"ram/total_mib", "ram/used_mib"} <= host.peaks.keys():
+        return host.peaks["ram/total_mib"] - host.peaks["ram/used_mib"]
+    total_mib = rank.process.launch.ram_mib
+    return total_mib and total_mib - (rank.rss_mib or 0.0)
+
+
+def _cuda_room_mib(case: Case, rank: Rank, name: str) -> float | None:
+    memory = rank.cuda[name]
+    return memory.total_mib and memory.total_mib - _needed_mib(case, rank, memory)
+
+
+def _needed_mib(case: Case, rank: Rank, memory: CudaMemory) -> float:
+    """The tensors at their peak, and all else on the card. The allocator's cache can be freed."""
+    cards = (gpu for gpu in case.gpus_of(rank) if gpu.header.gpu_uuid == memory.header.gpu_uuid)
+    used_mib = next((gpu.peaks.get("memory_used", 0.0) for gpu in cards), 0.0)
+    others_mib = max(used_mib - max(memory.reserved_mib, memory.peak_mib), 0.0)
+    return min(memory.peak_mib, memory.reserved_mib) + others_mib
+
+
+def memory_pressure(case: Case) -> Finding | None:
+    found = [_out_of_memory(rank) for rank in case.ranks if rank.oom]
+    found += [
+        finding
+        for rank in case.ranks
+        for name, memory in rank.cuda.items()
+        if (finding := _tight(case, rank, name, memory))
+    ]
+    return max(found, key=lambda finding: finding.weight or 0.0, default=None)
+
+
+_ADVICE = (
+    "Use a smaller batch with gradient accumulation, activation checkpointing or bf16. If much "
+    "more is reserved than allocated, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+)
+
+
+def _out_of_memory(rank: Rank) -> Finding:
+    oom = rank.oom
+    assert oom
+    went_on = oom.step is not None and (rank.steps.last_step or 0) > oom.step
+    survived = went_on or (rank.ending is not None and rank.ending.error is None)
+    region = oom.regions[-1] if oom.regions else None
+    when = "" if oom.step is None else f"At step {oom.step:,}: "
+    evidence = [when + ". ".join(oom.message.split(". ")[:2]).rstrip(".") + "."]
+    if oom.allocator:
+        evidence.append(
+            f"torch had {units.memory(oom.allocator.allocated_mib)} in tensors, and had reserved "
+            f"{units.memory(oom.allocator.reserved_mib)}."
+        )
+    return Finding(
+        "memory_pressure",
+        f"The GPU ran out of memory{f' in {quoted(region)}' if region else ''}",
+        evidence,
+        Cost(f"{units.counted(rank.oom_count, 'error')}, caught" if survived else "the run ended"),
+        _ADVICE,
+        region=region,
+        rank=rank.number,
+        figures={"out_of_memory_errors": rank.oom_count},
+        weight=0.3 if survived else 2.0,
+    )
+
+
+def _tight(case: Case, rank: Rank, name: str, memory: CudaMemory) -> Finding | None:
+    needed_mib, evidence = _needed_mib(case, rank, memory), []
+    share = needed_mib / memory.total_mib if memory.total_mib else None
+    if memory.retries > 0:
+        evidence.append(
+            f"The allocator had to empty its cache {units.counted(memory.retries, 'time')}, "
+            "and each time it waits for the GPU."
+        )
+    if not evidence and (share or 0.0) < NEAR_LIMIT_SHARE:
+        return None
+    evidence.append(
+        f"At the peak, {units.memory(needed_mib)} are needed: {units.percent(share)} of the card. "
+        f"torch reserved up to {units.memory(memory.reserved_mib)}."
+    )
+    return Finding(
+        "memory_pressure",
+        f"{name} is {'short of' if memory.retries else 'nearly out of'} memory",
+        evidence,
+        Cost("a slightly larger batch, or another process, would end the run"),
+        _ADVICE,
+        rank=rank.number,
+        gpu=name,
+        figures={"share_of_memory": share, "retries": memory.retries},
+        weight=0.2 if memory.retries else 0.1,
+        explains=("stall",) if memory.retries else (),
+    )

@@ -1,0 +1,146 @@
+"""Joining a job's runs with those of its GPUs and hosts: all that a report is made from."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from gpumond.logs.entries import Header
+from gpumond.report.load.hardware import Hardware
+from gpumond.report.load.jobs import Job
+from gpumond.report.load.ranks import Rank
+from gpumond.report.load.reading import Reader
+from gpumond.report.load.shelf import Shelf
+from gpumond.report.load.steps import Regions, merge_into
+from gpumond.report.load.streams import Card, beats, cards_in
+from gpumond.report.load.usage import By, Meter, Use, job_namer, user_of
+from gpumond.report.period import Period
+
+_LOGGED_WITHIN_S = 30.0  # after a crash, the fault that caused it
+_ALIKE_SHARE = 0.01
+
+
+@dataclass
+class Case:
+    job: Job | None = None
+    ranks: list[Rank] = field(default_factory=list)
+    worker_regions: Regions = field(default_factory=dict)
+    gpus: list[Hardware] = field(default_factory=list)
+    hosts: list[Hardware] = field(default_factory=list)
+    by: By | None = None
+    accounts: dict[str, Use] = field(default_factory=lambda: defaultdict(Use))
+    has_other_gpus: bool = False  # logged at the time, but not known to be the job's
+
+    @functools.cached_property
+    def lead(self) -> Rank | None:
+        """The rank that speaks for the job: the one whose steps are the shortest.
+
+        The others' steps also hold their wait for a phase that only this rank runs.
+        """
+        times = {rank: rank.profile.step_ms for rank in self.ranks if rank.profile}
+        limit_ms = min(times.values(), default=0.0) * (1 + _ALIKE_SHARE)
+        fastest = (rank for rank, step_ms in times.items() if step_ms <= limit_ms)
+        return next(fastest, None) or next(iter(self.ranks), None)
+
+    def gpus_of(self, rank: Rank) -> list[Hardware]:
+        return [gpu for gpu in self.gpus if rank.number in gpu.ranks]
+
+    def host_of(self, rank: Rank) -> Hardware | None:
+        names = [rank.process.host, *(gpu.header.host for gpu in self.gpus_of(rank))]
+        return next((host for host in self.hosts if host.header.host in names), None)
+
+
+def load_job(
+    shelf: Shelf, reader: Reader, job: Job, period: Period, *, traced: bool = False
+) -> Case:
+    period = period.within(job.period)
+    cards = cards_in(shelf.daemon_files(Period(period.since, period.until + _LOGGED_WITHIN_S)))
+    ranks = [Rank(job.ranks[number], period, traced=traced) for number in sorted(job.ranks)]
+    users = _users_of([card for card in cards if card.header.role == "gpu"], ranks)
+    hosts = {rank.process.host for rank in ranks} | {card.header.host for card, _ in users}
+    host_cards = [c for c in cards if c.header.role == "host" and c.header.host in hosts]
+    reader.expect(file for process in job.processes for file in process.files)
+    reader.expect(file for card in [*host_cards, *(c for c, _ in users)] for file in card.files)
+
+    case = Case(job, [rank.read(reader, period) for rank in ranks])
+    for worker in job.workers:
+        for site, stats in Rank(worker, period).read(reader, period).outside.items():
+            merge_into(case.worker_regions, site, stats)
+    ended_well = all(rank.ending and not rank.ending.error for rank in ranks)
+    late_s = 0.0 if ended_well or period.until < job.period.until else _LOGGED_WITHIN_S
+    for card, candidates in users:
+        gpu = _during(card.header, case.lead, traced)
+        for beat in beats(reader, card, period, late_s=late_s):
+            gpu.add(beat)
+        gpu.ranks = [r.number for r in candidates if r.gpus or r.process.pid in gpu.whole.tenants]
+        if gpu.ranks and (gpu.whole.span_s or gpu.incidents):
+            case.gpus.append(gpu)
+    for card in host_cards:
+        case.hosts.append(host := _during(card.header, case.lead, traced))
+        for beat in beats(reader, card, period):
+            host.add(beat)
+    case.has_other_gpus = sum(card.header.role == "gpu" for card in cards) > len(case.gpus)
+    return _with_names(case)
+
+
+def load_usage(
+    shelf: Shelf,
+    reader: Reader,
+    jobs: Sequence[Job],
+    period: Period,
+    by: By,
+    *,
+    traced: bool = False,
+) -> Case:
+    cards = [card for card in cards_in(shelf.daemon_files(period)) if card.header.role == "gpu"]
+    cards = [card for card in cards if card.header.source != "replay"] or cards
+    reader.expect(file for card in cards for file in card.files)
+    case = _with_names(Case(gpus=[Hardware(card.header, traced=traced) for card in cards], by=by))
+    namer = job_namer(jobs) if by == "job" else user_of
+    for card, gpu in zip(cards, case.gpus, strict=True):
+        meter = Meter(case.accounts, card.header.host, gpu.name if by == "gpu" else namer)
+        for beat in beats(reader, card, period):
+            gpu.add(beat)
+            meter.add(beat)
+        meter.close()
+    case.gpus = [gpu for gpu in case.gpus if gpu.whole.span_s or gpu.incidents]
+    return case
+
+
+def _users_of(cards: Sequence[Card], ranks: Iterable[Rank]) -> list[tuple[Card, list[Rank]]]:
+    """The ranks that may have used each card. One that timed no GPU is later told by its PID."""
+    by_uuid, by_host = defaultdict(list), defaultdict(list)
+    for number, card in enumerate(cards):
+        by_uuid[card.header.gpu_uuid].append(number)
+        by_host[card.header.host].append(number)
+    users: dict[int, list[Rank]] = defaultdict(list)
+    for rank in ranks:
+        at_home = by_host[rank.process.host]
+        numbers = [] if rank.gpus else at_home
+        for uuid in {header.gpu_uuid for header in rank.gpus.values()} - {None}:
+            # A container has a host name of its own.
+            numbers += [number for number in by_uuid[uuid] if number in at_home] or by_uuid[uuid][
+                :1
+            ]
+        for number in numbers:
+            users[number].append(rank)
+    return [(cards[number], users[number]) for number in sorted(users)]
+
+
+def _during(header: Header, lead: Rank | None, traced: bool) -> Hardware:
+    if lead is None or lead.steps.steady_began is None:
+        return Hardware(header, traced=traced)
+    # Loading and compiling hold memory without work, and are no fault.
+    return Hardware(header, sorted(lead.steps.spans.items), lead.steps.steady_began, traced=traced)
+
+
+def _with_names(case: Case) -> Case:
+    """A number alone is ambiguous among hosts, and among jobs that each saw a GPU 0."""
+    if len({gpu.header.host for gpu in case.gpus} | {r.process.host for r in case.ranks}) > 1:
+        for gpu in case.gpus:
+            gpu.name += f" of {gpu.header.host}"
+    names = [gpu.name for gpu in case.gpus]
+    for gpu in case.gpus:
+        if names.count(gpu.name) > 1 and gpu.header.gpu_uuid:
+            gpu.name += f" ({gpu.header.gpu_uuid[:12]})"
+    return case

@@ -1,0 +1,194 @@
+"""All that the daemon has logged of one GPU, or of one host, in a period."""
+
+import bisect
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from gpumond.logs.entries import Header
+from gpumond.model.alerts import FIRING, RESOLVED
+from gpumond.model.samples import Incident, Owner, Process, Sample
+from gpumond.report.load.sketches import Trace
+from gpumond.report.load.streams import Beat
+from gpumond.report.period import Period
+
+THROTTLED = {cause: f"throttled/{cause}_percent" for cause in ("power", "thermal", "hardware")}
+MEANS = (
+    "utilization", "utilization/sm", "utilization/tensor", "power/watts", "clocks/sm_mhz",
+    *THROTTLED.values(), "cpu/percent", "cpu/iowait_percent",
+)  # fmt: skip
+PEAKS = (
+    "memory_used", "memory_used/peak", "memory/total_mib", "temperature/celsius", "clocks/sm_mhz",
+    "ram/used_mib", "ram/total_mib",
+)  # fmt: skip
+TRACED = (
+    "utilization", "utilization/sm", "memory_used/peak", "power/watts", "temperature/celsius",
+    "cpu/percent",
+)  # fmt: skip
+
+IDLE_BELOW_PERCENT = 1.0
+HELD_FROM_MIB = 1024.0
+BUSY_FROM_PERCENT = 70.0
+HOLLOW_BELOW_SHARE = 0.3
+
+_TENANTS_KEPT = 256
+
+
+@dataclass
+class Tenant:
+    """A compute process on the card."""
+
+    pid: int
+    owner: Owner
+    present_s: float = 0.0
+    measured_s: float = 0.0
+    busy_s: float = 0.0
+    memory_mib: float = 0.0  # the most
+
+
+@dataclass
+class Tally:
+    """Sums over some of the samples."""
+
+    span_s: float = 0.0
+    hollow_s: float = 0.0  # kernels ran, and left most of the SMs idle
+    hollow_lost_s: float = 0.0
+    listed_s: float = 0.0
+    tenants: dict[int, Tenant] = field(default_factory=dict)
+    crowds_s: dict[int, float] = field(default_factory=lambda: defaultdict(float))  # by their size
+    _sums: dict[str, list[float]] = field(default_factory=lambda: {t: [0.0, 0.0] for t in MEANS})
+
+    def add(self, sample: Sample, span_s: float) -> None:
+        self.span_s += span_s
+        values = sample.values
+        for tag, sums in self._sums.items():
+            if tag in values:
+                sums[0] += values[tag] * span_s
+                sums[1] += span_s
+        busy, sm = values.get("utilization", 0.0), values.get("utilization/sm", math.inf)
+        if busy >= BUSY_FROM_PERCENT and sm < HOLLOW_BELOW_SHARE * busy:
+            self.hollow_s += span_s
+            self.hollow_lost_s += (busy - sm) / 100 * span_s
+
+    def add_listing(self, processes: Sequence[Process], span_s: float) -> None:
+        self.listed_s += span_s
+        self.crowds_s[len(processes)] += span_s
+        for process in processes:
+            tenant = self.tenants.get(process.pid) or self._admit(process)
+            tenant.present_s += span_s
+            tenant.memory_mib = max(tenant.memory_mib, process.memory_mib or 0.0)
+            if process.utilization is not None:
+                tenant.measured_s += span_s
+                tenant.busy_s += process.utilization / 100 * span_s
+
+    def mean(self, tag: str) -> float | None:
+        total, span_s = self._sums[tag]
+        return total / span_s if span_s else None
+
+    def integral(self, tag: str) -> float | None:
+        """Over the seconds in which it was measured."""
+        total, span_s = self._sums[tag]
+        return total if span_s else None
+
+    def _admit(self, process: Process) -> Tenant:
+        if len(self.tenants) >= _TENANTS_KEPT:
+            del self.tenants[min(self.tenants.values(), key=lambda tenant: tenant.present_s).pid]
+        return self.tenants.setdefault(process.pid, Tenant(process.pid, process.owner))
+
+
+@dataclass
+class Idling:
+    """An unbroken stretch in which memory was held and no kernel ran."""
+
+    began: float = 0.0
+    span_s: float = 0.0
+    memory_mib: float = 0.0
+    joules: float | None = None
+    holder: Process | None = None
+
+
+class Hardware:
+    def __init__(
+        self,
+        header: Header,
+        training: Sequence[Period] = (),
+        idle_counts_from: float = -math.inf,
+        *,
+        traced: bool = False,
+    ) -> None:
+        """`training` is when a job did nothing but train on it, in the order of time."""
+        self.header = header
+        self.name = f"GPU {header.gpu_index}"
+        self.ranks: list[int] = []
+        self.period = Period(math.inf, -math.inf)
+        self.whole, self.training = Tally(), Tally()
+        self.peaks: dict[str, float] = {}
+        self.down_s = 0.0
+        self.incidents: dict[object, Incident] = {}  # the first of each sort, with the count of all
+        self.longest_idling = Idling()
+        self.traces: dict[str, Trace] | None = defaultdict(Trace) if traced else None
+        self._training = training
+        self.idle_counts_from = idle_counts_from
+        self._idling: Idling | None = None
+        self._listed: Sequence[Process] | None = None
+        self._unlisted_s = 0.0
+
+    @property
+    def focus(self) -> Tally:
+        """The samples that lie within training if there are any, and else all."""
+        return self.training if self.training.span_s else self.whole
+
+    def add(self, beat: Beat) -> None:
+        sample, span_s, incidents = beat
+        for incident in incidents:
+            self._note(incident)
+        if not span_s:
+            return
+        began, values = sample.wall_time - sample.span_s, sample.values
+        self.period = Period(min(self.period.since, began), sample.wall_time)
+        tallies = [self.whole, self.training] if self._is_training(began, sample) else [self.whole]
+        for tally in tallies:
+            tally.add(sample, span_s)
+        self._unlisted_s += span_s
+        if sample.processes is not None:
+            self._listed = [process for process in sample.processes if process.compute]
+            for tally in tallies:
+                tally.add_listing(self._listed, self._unlisted_s)
+            self._unlisted_s = 0.0
+        for tag in PEAKS:
+            if values.get(tag, -1) > self.peaks.get(tag, -1):
+                self.peaks[tag] = values[tag]
+        if values.get("health/up") == 0:
+            self.down_s += span_s
+        self._follow_idling(sample, span_s)
+        if self.traces is not None:
+            for tag in values.keys() & TRACED:  # what is read seldom is read every 5 s
+                self.traces[tag].add(sample.wall_time, values[tag], max(sample.span_s, 5.0))
+
+    def _is_training(self, began: float, sample: Sample) -> bool:
+        index = bisect.bisect(self._training, began, key=lambda span: span.since)
+        return index > 0 and sample.wall_time <= self._training[index - 1].until
+
+    def _note(self, incident: Incident) -> None:
+        if incident.kind not in (FIRING, RESOLVED):  # an alert repeats what the samples say
+            first = self.incidents.get((incident.kind, incident.code))
+            counted = first and dataclasses.replace(first, count=first.count + incident.count)
+            self.incidents[incident.kind, incident.code] = counted or incident
+
+    def _follow_idling(self, sample: Sample, span_s: float) -> None:
+        values, began = sample.values, sample.wall_time - span_s
+        held_mib = values.get("memory_used", 0.0)
+        is_idle = values.get("utilization", math.inf) < IDLE_BELOW_PERCENT
+        if not is_idle or held_mib < HELD_FROM_MIB or self._listed == []:
+            self._idling = None
+        elif began >= self.idle_counts_from:
+            idling = self._idling = self._idling or Idling(began)
+            idling.span_s += span_s
+            idling.memory_mib = held_mib
+            if "power/watts" in values:
+                idling.joules = (idling.joules or 0.0) + values["power/watts"] * span_s
+            idling.holder = max(self._listed or (), key=lambda p: p.memory_mib or 0, default=None)
+            if idling.span_s >= self.longest_idling.span_s:
+                self.longest_idling = idling

@@ -1,0 +1,142 @@
+"""All that one process of a job has logged."""
+
+import functools
+from collections import defaultdict
+from dataclasses import dataclass
+
+from gpumond.logs.entries import Header
+from gpumond.model.points import Allocator, Ending, OutOfMemory, Point, Throughput
+from gpumond.model.region_stats import RegionStats
+from gpumond.report.load.jobs import JobProcess
+from gpumond.report.load.reading import Reader
+from gpumond.report.load.sketches import Trace
+from gpumond.report.load.step_profile import StepProfile
+from gpumond.report.load.steps import Regions, StepLog, Window, merge_into
+from gpumond.report.period import Period
+
+STEP, SLOWEST_STEP, RSS_MIB, ALLOCATED_MIB = ("step",), ("slowest",), ("rss",), ("allocated",)
+TraceKey = tuple[str] | str
+"""One of the above, or a region's PATH."""
+
+_REGIONS_TRACED = 8
+
+
+@dataclass
+class CudaMemory:
+    """torch's allocator on one GPU."""
+
+    header: Header
+    total_mib: float | None
+    last: Allocator
+    peak_mib: float = 0.0
+    reserved_mib: float = 0.0  # the most since the first step ended
+    retries_before: int = 0  # until the first step ended: cuDNN's search causes some
+
+    @property
+    def retries(self) -> int:
+        return self.last.retries - self.retries_before
+
+
+class Rank:
+    def __init__(self, process: JobProcess, period: Period, *, traced: bool = False) -> None:
+        self.process = process
+        self.number = process.rank
+        self.period = process.period.within(period)
+        self.from_the_start = period.since <= min(f.period.since for f in process.files)
+        self.gpus = {gpu_name(f.header): f.header for f in process.files if gpu_name(f.header)}
+        self.steps = StepLog(from_the_start=self.from_the_start)
+        self.outside: Regions = {}
+        """The regions of phases, and those that lie in no step."""
+        self.before_steps: Regions = {}
+        """Those of them that ended before the first step did."""
+        self.throughput: dict[str, Throughput] = defaultdict(Throughput)
+        self.cuda: dict[str, CudaMemory] = {}
+        self.rss_mib: float | None = None  # the most
+        self.first_region_began: float | None = None
+        self.oom: OutOfMemory | None = None  # the last
+        self.oom_count = 0
+        self.ending: Ending | None = None
+        self.traces: dict[TraceKey, Trace] | None = defaultdict(Trace) if traced else None
+
+    @functools.cached_property
+    def profile(self) -> StepProfile | None:
+        return StepProfile.of(self.steps)
+
+    def read(self, reader: Reader, period: Period) -> "Rank":
+        for _, file, value in reader.job_values(self.process.files, period):
+            if isinstance(value, Point):
+                self._add(value, file.header)
+            elif isinstance(value, OutOfMemory):
+                self.oom, self.oom_count = value, self.oom_count + 1
+            elif isinstance(value, Ending):
+                self.ending = value
+        for site, stats in self.steps.close().items():
+            merge_into(self.outside, site, stats)
+        return self
+
+    def _add(self, point: Point, header: Header) -> None:
+        self.ending = None  # a reset ends a run, but not the process
+        self.first_region_began = self.first_region_began or point.began
+        is_before_steps = self.steps.began is None
+        for site, stats in point.regions.items():
+            if not site.in_training_step:
+                if is_before_steps:
+                    self.before_steps.setdefault(site, RegionStats()).merge(stats)
+                merge_into(self.outside, site, stats)
+        for phase, counted in point.throughput.items():
+            self.throughput[phase].add(counted.seconds, counted.counts)
+        self.rss_mib = max(filter(None, [self.rss_mib, point.rss_mib]), default=None)
+        gpu = gpu_name(header)
+        if point.allocator and gpu:
+            self._note_allocator(point.allocator, header, is_before_steps and bool(point.steps))
+        region_ms = self._region_times(point) if self.traces is not None else {}
+        window = self.steps.add(point, gpu)
+        if self.traces is not None:
+            _trace(self.traces, point, window, region_ms)
+
+    def _note_allocator(self, allocator: Allocator, header: Header, is_first_step: bool) -> None:
+        name = gpu_name(header)
+        if name not in self.cuda:
+            total_mib = self.process.gpu_memory_mib[header.gpu_index]
+            self.cuda[name] = CudaMemory(header, total_mib, allocator)
+            self.cuda[name].retries_before = 0 if self.from_the_start else allocator.retries
+        memory = self.cuda[name]
+        memory.last = allocator
+        memory.peak_mib = max(memory.peak_mib, allocator.peak_mib, allocator.allocated_mib)
+        memory.reserved_mib = max(memory.reserved_mib, allocator.reserved_mib)
+        if is_first_step:
+            memory.reserved_mib, memory.retries_before = allocator.reserved_mib, allocator.retries
+
+    def _region_times(self, point: Point) -> dict[str, float]:
+        """Of the regions that lie directly in a step: per step, or without steps per call."""
+        times = {}
+        for site, stats in point.regions.items():
+            mean_ms = stats.gpu_ms.mean or stats.host_ms.mean
+            if mean_ms is not None and site.parent == site.step and site.phase is None:
+                if site.step is None and self.steps.began is None:
+                    times[site.path] = mean_ms
+                elif site.step and point.steps:
+                    times[site.path] = mean_ms * stats.calls / point.steps.count
+        return times
+
+
+def gpu_name(header: Header) -> str:
+    """Empty for a run that is of no GPU."""
+    return "" if header.gpu_index is None else f"GPU {header.gpu_index}"
+
+
+def _trace(
+    traces: dict[TraceKey, Trace], point: Point, window: Window | None, region_ms: dict[str, float]
+) -> None:
+    values: dict[TraceKey, float | None] = {
+        RSS_MIB: point.rss_mib,
+        ALLOCATED_MIB: point.allocator.allocated_mib if point.allocator else None,
+    }
+    if window and window.steps:
+        values |= {STEP: window.step_ms, SLOWEST_STEP: window.steps.slowest_ms}
+    for path, ms in region_ms.items():
+        if path in traces or sum(isinstance(key, str) for key in traces) < _REGIONS_TRACED:
+            traces[path].add(point.ended, ms)
+    for key, value in values.items():
+        if value is not None:
+            traces[key].add(point.ended, value)

@@ -1,0 +1,115 @@
+"""Finding the event files below some directories, and what each holds, without reading them."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpumond.logs import layout
+from gpumond.logs.entries import Header
+from gpumond.logs.reader import NewerFormatError, first_time, last_time, read_header
+from gpumond.model.errors import GpumondError
+from gpumond.report.period import Period
+from gpumond.report.units import counted, listed
+
+_NOTES_KEPT = 20
+
+
+@dataclass(frozen=True)
+class LogFile:
+    path: Path
+    run: str  # its directory, from the one that the user named
+    header: Header
+    period: Period
+    size: int
+
+
+class Skips:
+    """What could not be read: a note for each file, up to a limit."""
+
+    def __init__(self) -> None:
+        self._reasons: dict[Path, str] = {}
+
+    def add(self, path: Path, reason: str) -> None:
+        self._reasons.setdefault(path, reason)
+
+    def notes(self) -> list[str]:
+        notes = [f"{path}: {reason}" for path, reason in self._reasons.items()]
+        if more := len(notes[_NOTES_KEPT:]):
+            notes[_NOTES_KEPT:] = [f"And {counted(more, 'more file')}."]
+        return notes
+
+
+class Shelf:
+    """Opens no file until it is asked for, and no daemon's file that its name rules out."""
+
+    def __init__(self, directories: Iterable[Path]) -> None:
+        self.skips = Skips()
+        self.directories = list(directories)
+        self._runs: dict[Path, tuple[str, list[Path]]] = {}
+        self._opened: dict[Path, LogFile | None] = {}
+        for directory in self.directories:
+            self._walk(directory)
+        if not self._runs:
+            raise self.nothing_error()
+
+    def nothing_error(self) -> GpumondError:
+        skipped = "".join(f" Skipped {note}" for note in self.skips.notes()[:1])
+        return GpumondError(
+            f"There are no gpumond logs in {listed(self.directories)}. Make some with "
+            f"`gpumond run -- python train.py`, or name another directory.{skipped}"
+        )
+
+    def job_files(self) -> list[LogFile]:
+        """All of them, since a job's first file tells when it began."""
+        runs = (run for run in self._runs if not layout.is_daemon_run(run))
+        return [file for file in self._files(runs, Period()) if file.header.role == "job"]
+
+    def daemon_files(self, period: Period) -> list[LogFile]:
+        return [file for file in self._files(self._runs, period) if file.header.role != "job"]
+
+    def _files(self, runs: Iterable[Path], period: Period) -> Iterator[LogFile]:
+        for run in runs:
+            name, paths = self._runs[run]
+            for path, following in itertools.zip_longest(paths, paths[1:]):
+                # A stamp is cut to whole seconds.
+                if (layout.stamp_of(following) + 1 if following else math.inf) >= period.since:
+                    if path not in self._opened:
+                        self._opened[path] = self._open(path, name)
+                    if (file := self._opened[path]) and file.period.meets(period):
+                        yield file
+
+    def _walk(self, top: Path) -> None:
+        if not top.is_dir():
+            problem = "is not a directory" if top.exists() else "does not exist"
+            raise GpumondError(f"{top} {problem}. Name a log directory, such as runs/.")
+
+        def note(error: OSError) -> None:
+            self.skips.add(Path(error.filename), f"{error.strerror}.")
+
+        for root, _, names in os.walk(top, onerror=note):
+            paths = [Path(root, name) for name in sorted(names) if "tfevents" in name]
+            # A pipe under such a name would never open.
+            ours = [path for path in paths if layout.is_event_file(path.name) and path.is_file()]
+            for path in sorted(set(paths) - set(ours)):
+                self.skips.add(path, "gpumond did not write it.")
+            if ours:
+                name = Path(root) if len(self.directories) > 1 else Path(root).relative_to(top)
+                self._runs.setdefault(Path(root).resolve(), (name.as_posix(), ours))
+
+    def _open(self, path: Path, run: str) -> LogFile | None:
+        try:
+            header, began, ended = read_header(path), first_time(path), last_time(path)
+            if header and began and ended:
+                period = Period(
+                    min(began, ended), max(began, ended)
+                )  # the clock may have gone back
+                return LogFile(path, run, header, period, path.stat().st_size)
+            self.skips.add(path, "its header is damaged or missing.")
+        except NewerFormatError:
+            self.skips.add(path, "it is in a newer log format. Upgrade gpumond.")
+        except OSError as error:
+            self.skips.add(path, f"{error.strerror}.")
+        return None

@@ -1,0 +1,125 @@
+"""A rank's mean training step, region by region. It is what the findings reason about."""
+
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from gpumond.model.region_stats import Measure, RegionStats, Site
+from gpumond.report.load.steps import StepLog
+
+_ON_GPU_SHARE = 0.5
+_COLLECTIVE = re.compile("backward|bwd|reduce|gather|broadcast|barrier|sync|comm", re.IGNORECASE)
+
+
+@dataclass(eq=False)
+class Part:
+    """A region of the step, or the step itself. Times are per step."""
+
+    site: Site
+    stats: RegionStats
+    steps: int
+    on_gpu: bool  # whether the step's clock is the GPU's
+    children: list["Part"] = field(default_factory=list)  # in the order in which they run
+
+    @property
+    def path(self) -> str:
+        return self.site.path
+
+    @property
+    def may_hold_collective(self) -> bool:
+        """Whether, by its label, a rank may wait in it for the others."""
+        return bool(_COLLECTIVE.search(self.path.rpartition("/")[2]))
+
+    @property
+    def calls(self) -> float:
+        return self.stats.calls / self.steps
+
+    @property
+    def times(self) -> Measure:
+        """Of single calls, on the step's clock."""
+        return self.stats.gpu_ms if self.on_gpu and self.stats.gpu_ms.weight else self.stats.host_ms
+
+    @property
+    def ms(self) -> float:
+        return (self.times.mean or 0.0) * self.calls
+
+    @property
+    def host_ms(self) -> float:
+        return (self.stats.host_ms.mean or 0.0) * self.calls
+
+    @property
+    def own_ms(self) -> float:
+        return max(self.ms - sum(child.ms for child in self.children), 0.0)
+
+    @property
+    def own_host_ms(self) -> float:
+        return max(self.host_ms - sum(child.host_ms for child in self.children), 0.0)
+
+    @property
+    def lag_ms(self) -> float | None:
+        """How far the GPU is behind the host when the host leaves this region."""
+        return self.stats.lag_ms.mean
+
+    @property
+    def lag_before_ms(self) -> float | None:
+        """The same when it enters: the GPU catches up by as much as the host takes longer."""
+        if self.lag_ms is None or not self.calls:
+            return None
+        return max(self.lag_ms + (self.host_ms - self.ms) / self.calls, 0.0)
+
+    def walk(self) -> Iterator["Part"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+@dataclass
+class StepProfile:
+    step: Part
+
+    @classmethod
+    def of(cls, log: StepLog) -> "StepProfile | None":
+        """Where a program has several loops, it is of the one that took the longest."""
+        loops = [s for s, stats in log.regions.items() if s.kind == "step" and stats.host_ms.weight]
+        if not loops:
+            return None
+        loop = max(loops, key=lambda site: log.regions[site].host_ms.total)
+        stats = log.regions[loop]
+        on_gpu = stats.gpu_ms.weight > _ON_GPU_SHARE * stats.host_ms.weight
+        sites = [site for site in log.order if site.step == loop.path and site in log.regions]
+        parts = {site.path: Part(site, log.regions[site], stats.calls, on_gpu) for site in sites}
+        for part in parts.values():
+            if part.site.parent in parts and part.site.kind != "step":
+                parts[part.site.parent].children.append(part)
+        return cls(parts[loop.path])
+
+    @property
+    def steps(self) -> int:
+        return self.step.steps
+
+    @property
+    def step_ms(self) -> float:
+        return max(self.step.ms, self.step.host_ms)
+
+    @functools.cached_property
+    def parts(self) -> list[Part]:
+        return list(self.step.walk())
+
+    @functools.cached_property
+    def data(self) -> list[Part]:
+        """The waits for input, without any that lies inside another."""
+        waits = [part for part in self.parts if part.site.kind == "data"]
+        inner = {inside for wait in waits for inside in list(wait.walk())[1:]}
+        return [wait for wait in waits if wait not in inner]
+
+    @functools.cached_property
+    def work(self) -> list[Part]:
+        """All that is not such a wait, nor inside one."""
+        waiting = {part for wait in self.data for part in wait.walk()}
+        return [part for part in self.parts if part not in waiting]
+
+    @property
+    def exposed_wait_ms(self) -> float:
+        """The time that the GPU, or without one the host, stood waiting for input."""
+        return sum(min(wait.ms, wait.host_ms) for wait in self.data)

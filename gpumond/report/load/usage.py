@@ -1,0 +1,133 @@
+"""Who used the GPUs, and how much."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from gpumond.model.samples import Process
+from gpumond.report.load.jobs import Job
+from gpumond.report.load.streams import Beat
+
+By = Literal["user", "job", "gpu"]
+
+NOBODY, UNKNOWN = "(no process)", "(unknown)"
+SHARING_RULE = (
+    "Busy time is time in which a kernel ran. On a shared GPU it is split by the processes' own "
+    "utilization, and idle time by the memory that they hold; either is split equally where that "
+    "is not known. Energy is the whole card's, split as the time is."
+)
+
+_STALE_AFTER_S = 60.0
+
+
+@dataclass(slots=True)
+class Use:
+    """A figure stays None for as long as no sample has had it."""
+
+    busy_s: float | None = None
+    idle_s: float | None = None
+    unknown_s: float = 0.0  # the GPU gave no utilization: it was down, or in MIG mode
+    joules: float | None = None
+
+    @property
+    def span_s(self) -> float:
+        return (self.busy_s or 0.0) + (self.idle_s or 0.0) + self.unknown_s
+
+    def add(self, other: "Use", of_busy: float = 1.0, of_idle: float = 1.0) -> None:
+        """Take a share of the other's busy time, and one of the rest."""
+        busy_s = (other.busy_s or 0.0) * of_busy
+        if other.busy_s is not None and other.idle_s is not None:
+            self.busy_s = (self.busy_s or 0.0) + busy_s
+            self.idle_s = (self.idle_s or 0.0) + other.idle_s * of_idle
+        self.unknown_s += other.unknown_s * of_idle
+        if other.joules is not None and (span_s := other.span_s):
+            share = (busy_s + (span_s - (other.busy_s or 0.0)) * of_idle) / span_s
+            self.joules = (self.joules or 0.0) + other.joules * share
+
+
+Namer = Callable[[Process, str, float], str]
+"""Gives the account of a process, on a host, at a time."""
+
+
+def user_of(process: Process, host: str, wall_time: float) -> str:
+    return process.owner.user or UNKNOWN
+
+
+def job_namer(jobs: Sequence[Job]) -> Namer:
+    """The scheduler's name if there is one, else the timer's, else the program and its user."""
+    timed: dict[object, list[Job]] = defaultdict(list)
+    for job in jobs:
+        for each in job.processes:
+            timed[each.host, each.pid].append(job)
+
+    def job_of(process: Process, host: str, wall_time: float) -> str:
+        owner = process.owner
+        if owner.slurm_job or owner.pod:
+            return owner.places[0]
+        for job in timed.get((host, process.pid), ()):
+            if job.period.since <= wall_time <= job.period.until + _STALE_AFTER_S:
+                return job.name
+        return str(owner) if owner.program else UNKNOWN
+
+    return job_of
+
+
+class Meter:
+    """Charges one GPU's time. Processes are listed less often than it is sampled."""
+
+    def __init__(self, accounts: dict[str, Use], host: str, namer: Namer | str) -> None:
+        """Where `namer` is a name, all goes to that account."""
+        self._accounts = accounts
+        self._host = host
+        self._namer = namer
+        self._pending = Use()
+        self._present: Sequence[Process] | None = None
+        self._wall_time = 0.0
+
+    def add(self, beat: Beat) -> None:
+        sample, span_s, _ = beat
+        busy, watts = sample.values.get("utilization"), sample.values.get("power/watts")
+        if sample.wall_time - sample.span_s - self._wall_time > _STALE_AFTER_S:  # it was stopped
+            self.close()
+        joules = None if watts is None else watts * span_s
+        if busy is None:
+            self._pending.add(Use(None, None, span_s, joules))
+        else:
+            self._pending.add(Use(span_s * busy / 100, span_s * (1 - busy / 100), 0.0, joules))
+        self._wall_time = sample.wall_time
+        if sample.processes is not None:
+            self._present = [process for process in sample.processes if process.compute]
+            self._charge([process for process in sample.exited if process.compute])
+        elif self._pending.span_s > _STALE_AFTER_S:
+            self._present = None
+            self._charge(())
+
+    def close(self) -> None:
+        """What is pending goes to those who were there last."""
+        self._charge(())
+        self._present = None
+
+    def _charge(self, exited: Sequence[Process]) -> None:
+        use, self._pending = self._pending, Use()
+        if not use.span_s:
+            return
+        if isinstance(self._namer, str) or self._present is None:
+            self._accounts[self._namer if isinstance(self._namer, str) else UNKNOWN].add(use)
+            return
+        present, working = self._present, [*self._present, *exited]
+        of_busy = _shares([process.utilization for process in working])
+        of_idle = _shares([process.memory_mib for process in present]) + [0.0] * len(exited)
+        for process, busy, idle in zip(working, of_busy, of_idle, strict=True):
+            self._accounts[self._namer(process, self._host, self._wall_time)].add(use, busy, idle)
+        if not present:
+            self._accounts[NOBODY].add(use, of_busy=0.0 if working else 1.0)
+
+
+def _shares(amounts: Sequence[float | None]) -> list[float]:
+    """In proportion. One that is unknown counts as the mean of the rest; all 0 count alike."""
+    known = [amount for amount in amounts if amount is not None]
+    if not any(known):
+        return [1 / len(amounts) for _ in amounts]
+    filled = [sum(known) / len(known) if amount is None else amount for amount in amounts]
+    return [amount / sum(filled) for amount in filled]

@@ -1,0 +1,61 @@
+"""A stretch of time, and times as people type them."""
+
+import contextlib
+import math
+import re
+import time
+from datetime import date, datetime, timedelta
+from typing import NamedTuple
+
+from gpumond.model.errors import SettingError
+
+_AGO = re.compile(r"-?([0-9]+\.?[0-9]*) *(s|m|min|h|d|w)(?: ago)?")
+_SECONDS_IN = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
+_DAYS_AGO = {"today": 0, "yesterday": 1}
+_UNIX_TIME = re.compile(r"@?([0-9]{10}(?:\.[0-9]*)?)")
+
+
+class Period(NamedTuple):
+    """Unix times."""
+
+    since: float = -math.inf
+    until: float = math.inf
+
+    @property
+    def length_s(self) -> float:
+        return max(self.until - self.since, 0.0)
+
+    def within(self, other: "Period") -> "Period":
+        return Period(max(self.since, other.since), min(self.until, other.until))
+
+    def meets(self, other: "Period") -> bool:
+        return self.since <= other.until and other.since <= self.until
+
+
+def parse_period(since: str | None, until: str | None) -> Period:
+    period = Period(
+        -math.inf if since is None else _parse_time("--since", since),
+        math.inf if until is None else _parse_time("--until", until),
+    )
+    if period.since >= period.until:
+        raise SettingError(f"--since {since!r} is not before --until {until!r}. Swap them.")
+    return period
+
+
+def _parse_time(flag: str, typed: str) -> float:
+    text = typed.strip().lower()
+    if text == "now":
+        return time.time()
+    if match := _AGO.fullmatch(text):
+        return time.time() - float(match[1]) * _SECONDS_IN[match[2]]
+    if match := _UNIX_TIME.fullmatch(text):
+        return float(match[1])
+    if text in _DAYS_AGO:
+        text = str(date.today() - timedelta(days=_DAYS_AGO[text]))
+    elif re.match("[0-9]{2}:", text):
+        text = f"{date.today()} {text}"
+    with contextlib.suppress(ValueError, OverflowError, OSError):
+        return datetime.fromisoformat(text.upper().replace("Z", "+00:00")).timestamp()
+    raise SettingError(
+        f"{flag} {typed!r} is not a time. Write it like 2h, 7d, yesterday or '2026-03-01 14:30'."
+    )

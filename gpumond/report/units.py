@@ -1,0 +1,62 @@
+"""Figures in words, with as many digits as a reader can use."""
+
+import math
+import time
+from collections.abc import Sequence
+
+MISSING = "-"
+
+
+def number(value: float | None) -> str:
+    """Three digits, or all that come before the point."""
+    if value is None:
+        return MISSING
+    if abs(value) < 0.0005:
+        return "0"
+    decimals = min(max(2 - math.floor(math.log10(abs(float(f"{value:.3g}")))), 0), 3)
+    return f"{value:,.{decimals}f}"
+
+
+def percent(share: float | None) -> str:
+    if share is None:
+        return MISSING
+    return f"{share:.0%}" if abs(share) >= 0.0995 else f"{share:.1%}"
+
+
+def millis(ms: float) -> str:
+    return f"{number(ms)} ms" if ms < 999.5 else duration(ms / 1e3)
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{number(seconds / size)} {unit}"
+    return f"{number(seconds)} s"
+
+
+def memory(mib: float) -> str:
+    if abs(mib) < 0.1:
+        return f"{number(mib * 1024)} KiB"
+    return f"{number(mib)} MiB" if abs(mib) < 1024 else f"{number(mib / 1024)} GiB"
+
+
+def energy(joules: float) -> str:
+    if joules >= 3600:
+        return f"{number(joules / 3.6e6)} kWh" if joules >= 3.6e6 else f"{number(joules / 3600)} Wh"
+    return f"{number(joules)} J" if joules >= 0.1 else f"{number(joules * 1e3)} mJ"
+
+
+def clock(unix_time: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(unix_time))
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{count:,.0f} {noun}{'' if round(count) == 1 else 'es' if noun[-1] == 's' else 's'}"
+
+
+def listed(names: Sequence[object], limit: int = 6) -> str:
+    """Such as "0, 1 and 2"."""
+    shown = [str(name) for name in names[:limit]]
+    if len(names) > limit:
+        shown.append(f"{len(names) - limit} more")
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))

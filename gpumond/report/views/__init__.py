@@ -1,0 +1,1 @@
+"""A report for people: on the terminal, and as a page."""

@@ -1,0 +1,161 @@
+"""The steps and the hardware on one time axis, as a figure for plotly.js."""
+
+import html
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from gpumond.model.text import printable
+from gpumond.report.figures import Report
+from gpumond.report.load import ranks as traced
+from gpumond.report.load.case import Case
+from gpumond.report.load.hardware import Hardware
+from gpumond.report.load.ranks import Rank
+from gpumond.report.load.sketches import Trace
+
+_RANKS_DRAWN, _GPUS_DRAWN = 4, 16
+_PANEL_PX, _GAP_PX, _MARGIN_PX = 150, 44, 70
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7a68a6", "#888888")
+_GRID, _INCIDENT = "#e6e6e6", "#c62828"
+
+
+@dataclass(frozen=True)
+class Line:
+    name: str
+    trace: Trace | None
+    colour: int
+    dotted: bool = False
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    lines: Sequence[Line]
+    logarithmic: bool = False
+    top: float | None = None
+
+
+def figure(report: Report, case: Case) -> dict[str, Any] | None:
+    named = {finding.rank for finding in report.findings}
+    ranks = sorted(case.ranks, key=lambda rank: (rank is not case.lead, rank.number not in named))
+    named_gpus = {finding.gpu for finding in report.findings}
+    gpus = sorted(case.gpus, key=lambda gpu: gpu.name not in named_gpus)[:_GPUS_DRAWN]
+    panels = list(_panels(ranks[:_RANKS_DRAWN], gpus, case.hosts[:_RANKS_DRAWN]))
+    panels = [panel for panel in panels if any(line.trace for line in panel.lines)]
+    if not panels:
+        return None
+    data = [
+        _plotted(line, number)
+        for number, panel in enumerate(panels, 1)
+        for line in panel.lines
+        if line.trace
+    ]
+    note = f"{len(gpus)} of {len(case.gpus)} GPUs are drawn. " if len(gpus) < len(case.gpus) else ""
+    note += f"{_RANKS_DRAWN} of {len(ranks)} ranks are drawn. " if ranks[_RANKS_DRAWN:] else ""
+    return {"data": data, "layout": _layout(panels, report), "note": note}
+
+
+def _panels(
+    ranks: Sequence[Rank], gpus: Sequence[Hardware], hosts: Sequence[Hardware]
+) -> Iterator[Panel]:
+    def of_ranks(key: traced.TraceKey, name: str, *, dotted: bool = False) -> list[Line]:
+        return [
+            Line(
+                f"{name}, rank {r.number}" if ranks[1:] else name,
+                (r.traces or {}).get(key),
+                n,
+                dotted,
+            )
+            for n, r in enumerate(ranks)
+        ]
+
+    def of_gpus(tag: str, suffix: str = "", *, dotted: bool = False) -> list[Line]:
+        return [
+            Line(g.name + suffix, (g.traces or {}).get(tag), n, dotted) for n, g in enumerate(gpus)
+        ]
+
+    slowest = of_ranks(traced.SLOWEST_STEP, "longest on the host", dotted=True)
+    yield Panel("Step, ms", [*of_ranks(traced.STEP, "mean"), *slowest], logarithmic=True)
+    lead_traces = (ranks[0].traces or {}) if ranks else {}
+    regions = [(key, trace) for key, trace in lead_traces.items() if isinstance(key, str)]
+    lines = [Line(path, trace, n) for n, (path, trace) in enumerate(regions)]
+    yield Panel("Regions, ms", lines, logarithmic=True)
+    sm = of_gpus("utilization/sm", ", SMs", dotted=True)
+    yield Panel("GPU utilization, %", [*of_gpus("utilization"), *sm], top=105)
+    tensors = of_ranks(traced.ALLOCATED_MIB, "tensors", dotted=True)
+    yield Panel("GPU memory, MiB", [*of_gpus("memory_used/peak", ", peak"), *tensors])
+    yield Panel("Power, W", of_gpus("power/watts"))
+    yield Panel("Temperature, °C", of_gpus("temperature/celsius"))
+    cpus = [
+        Line(h.header.host, (h.traces or {}).get("cpu/percent"), n) for n, h in enumerate(hosts)
+    ]
+    yield Panel("Host CPU, %", cpus, top=105)
+    yield Panel("RSS, MiB", of_ranks(traced.RSS_MIB, "RSS"))
+
+
+def _plotted(line: Line, panel: int) -> dict[str, Any]:
+    assert line.trace
+    dots = list(line.trace.dots())
+    return {
+        "name": _literal(line.name),
+        "x": [_local(wall_time) for wall_time, _ in dots],
+        "y": [value and float(f"{value:.5g}") for _, value in dots],
+        "yaxis": f"y{_suffix(panel)}",
+        "legend": f"legend{_suffix(panel)}",
+        "mode": "lines+markers" if len(dots) < 60 else "lines",
+        "marker": {"size": 4},
+        "line": {
+            "color": _COLOURS[line.colour % len(_COLOURS)],
+            "dash": "dot" if line.dotted else "solid",
+            "width": 1.5,
+            "simplify": False,
+        },
+    }
+
+
+def _layout(panels: Sequence[Panel], report: Report) -> dict[str, Any]:
+    plot_px = len(panels) * (_PANEL_PX + _GAP_PX)
+    incidents = [incident for gpu in report.gpus for incident in gpu.incidents]
+    layout: dict[str, Any] = {
+        "height": plot_px + _MARGIN_PX,
+        "margin": {"t": 20, "b": _MARGIN_PX - 20, "l": 60, "r": 200},
+        "font": {"family": "system-ui, sans-serif", "size": 12},
+        "showlegend": True,
+        "hovermode": "x unified",
+        "xaxis": {"type": "date", "anchor": f"y{_suffix(len(panels))}", "gridcolor": _GRID},
+        "annotations": [],
+        "shapes": [
+            {"type": "line", "yref": "paper", "y0": 0, "y1": 1}
+            | dict.fromkeys(("x0", "x1"), _local(incident.wall_time))
+            | {"line": {"color": _INCIDENT, "width": 1, "dash": "dash"}}
+            for incident in incidents
+        ],
+    }
+    for number, panel in enumerate(panels, 1):
+        top = 1 - ((number - 1) * (_PANEL_PX + _GAP_PX) + _GAP_PX) / plot_px
+        layout[f"yaxis{_suffix(number)}"] = {
+            "domain": [max(top - _PANEL_PX / plot_px, 0), top],
+            "type": "log" if panel.logarithmic else "linear",
+            "range": panel.top and [0, panel.top],
+            "rangemode": "tozero",
+            "nticks": 6,
+            "gridcolor": _GRID,
+        }
+        layout[f"legend{_suffix(number)}"] = {"y": top, "yanchor": "top", "maxheight": _PANEL_PX}
+        title = {"text": f"<b>{panel.title}</b>", "showarrow": False, "yanchor": "bottom"}
+        layout["annotations"].append(title | {"xref": "paper", "yref": "paper", "x": 0, "y": top})
+    return layout
+
+
+def _suffix(number: int) -> str:
+    return "" if number == 1 else str(number)
+
+
+def _local(wall_time: float) -> str:
+    return datetime.fromtimestamp(wall_time).isoformat(" ", "milliseconds")
+
+
+def _literal(text: str) -> str:
+    """plotly takes some HTML in names, links among it."""
+    return html.escape(printable(text), quote=False)

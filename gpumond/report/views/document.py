@@ -1,0 +1,56 @@
+"""A report as headings, text and tables, which the terminal and the page both lay out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpumond.report.units import MISSING
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first `text_columns` hold names, and the rest figures."""
+
+    heading: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    text_columns: int = 1
+
+    def without_empty_columns(self) -> "Table":
+        kept = [
+            index
+            for index in range(len(self.heading))
+            if any(row[index] not in (MISSING, "") for row in self.rows)
+        ]
+        heading, *rows = ([row[index] for index in kept] for row in [self.heading, *self.rows])
+        return Table(heading, rows, sum(index < self.text_columns for index in kept))
+
+
+@dataclass(frozen=True)
+class Card:
+    """A finding."""
+
+    title: str
+    kind: str
+    fields: Sequence[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Points:
+    items: Sequence[str]
+
+
+Block = str | Table | Card | Points
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: Sequence[Block]
+
+
+@dataclass(frozen=True)
+class Document:
+    verdict: str
+    is_well: bool
+    subject: str
+    findings: Sequence[Card]
+    sections: Sequence[Section]

@@ -1,0 +1,43 @@
+"""Showing how far a long read has come, on stderr. A short one shows nothing."""
+
+import sys
+import time
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
+_QUIET_S = 1.0
+_BETWEEN_LINES_S = 10.0
+
+
+class ReadProgress:
+    """A bar on a terminal, and elsewhere a line now and then."""
+
+    def __init__(self) -> None:
+        columns = "Reading logs", BarColumn(), DownloadColumn(), TimeRemainingColumn()
+        self._bar = Progress(*columns, console=Console(stderr=True), transient=True)
+        self._task = self._bar.add_task("")
+        self._expected = self._done = 0
+        self._due = time.monotonic() + _QUIET_S
+
+    def expect(self, size: int) -> None:
+        self._expected += size
+
+    def advance(self, size: int) -> None:
+        self._done = min(self._done + size, self._expected)
+        if time.monotonic() < self._due:
+            return
+        if sys.stderr.isatty():
+            self._bar.update(self._task, total=self._expected, completed=self._done)
+            self._bar.start()
+        else:
+            self._due = time.monotonic() + _BETWEEN_LINES_S
+            done, expected = self._done / 1e6, self._expected / 1e6
+            print(f"Reading logs: {done:,.0f} of {expected:,.0f} MB", file=sys.stderr, flush=True)
+
+    def __enter__(self) -> "ReadProgress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()

@@ -1,0 +1,208 @@
+"""What a report shows to people, and in which order."""
+
+from collections.abc import Iterator, Sequence
+
+from gpumond.report import units
+from gpumond.report.compare import Comparison
+from gpumond.report.figures import GpuFigures, JobFigures, JobListing, Report, Usage
+from gpumond.report.findings.finding import Finding
+from gpumond.report.job_figures import CUT_OFF, FAILED
+from gpumond.report.units import MISSING, number
+from gpumond.report.views.document import Block, Card, Document, Points, Section, Table
+from gpumond.report.views.region_tables import other_regions_table, step_table
+
+_JOBS_LISTED = 10
+_RANK_COLUMNS = 6
+
+
+def report_document(report: Report) -> Document:
+    job = report.job
+    sections = [
+        *(_job_sections(job) if job else ()),
+        Section("Usage", list(_usage(report.usage)) if report.usage else []),
+        Section("GPUs", list(_gpus(report.gpus))),
+        Section("Other jobs" if job else "Jobs", list(_jobs(report.other_jobs))),
+        Section("Skipped", [Points(report.skipped)] if report.skipped else []),
+        Section("Not measured", [Points(report.not_measured)] if report.not_measured else []),
+    ]
+    return Document(
+        verdict=report.verdict,
+        is_well=not report.findings and not (job and job.state in (FAILED, CUT_OFF)),
+        subject=_subject(report),
+        findings=[_card(finding, job) for finding in report.findings],
+        sections=[section for section in sections if section.blocks],
+    )
+
+
+def _subject(report: Report) -> str:
+    if job := report.job:
+        hosts = sorted({rank.host for rank in job.ranks})
+        where = f"{units.counted(len(job.ranks), 'rank')} on {units.listed(hosts, 3)}"
+        return f"Job {job.name}, {job.state}: {where}, from {units.clock(job.began)}."
+    hosts = sorted({gpu.host for gpu in report.gpus})
+    usage = report.usage
+    when = f", from {units.clock(usage.began)} to {units.clock(usage.ended)}" if usage else ""
+    return f"{units.counted(len(report.gpus), 'GPU')} on {units.listed(hosts, 3)}{when}."
+
+
+def _card(finding: Finding, job: JobFigures | None) -> Card:
+    title, cost = finding.title, finding.cost.text
+    if job and len(job.ranks) > 1 and finding.rank is not None and finding.kind != "straggler":
+        title += f", on rank {finding.rank}"
+    evidence = " ".join(finding.evidence)
+    fields = [
+        ("Evidence", evidence),
+        ("Cost", f"{cost[0].upper()}{cost[1:]}."),
+        ("Try", finding.advice),
+    ]
+    return Card(title, finding.kind, fields)
+
+
+def _job_sections(job: JobFigures) -> Iterator[Section]:
+    whose = f" of rank {job.lead_rank}" if len(job.ranks) > 1 else ""
+    in_steps = [region for region in job.regions if region.in_steps]
+    outside = [region for region in job.regions if not region.in_steps]
+    yield Section(f"Wall time{whose}", [_wall_time(job)])
+    if job.steps:
+        steps = job.steps
+        left_out = f", after {steps.warm_up_count:,} of warm-up" if steps.warm_up_count else ""
+        about = (
+            f"{units.counted(steps.count, 'step')}{left_out}. Times are in ms, and memory in MiB."
+        )
+        yield Section(f"The training step{whose}", [about, step_table(in_steps)])
+    if outside:
+        title = "Outside the training step" if job.steps else "Regions"
+        yield Section(title + whose, [other_regions_table(outside)])
+    if job.worker_regions:
+        yield Section("In DataLoader workers", [other_regions_table(job.worker_regions)])
+    yield Section("Throughput and energy", list(_throughput(job)))
+    yield Section("Ranks", [_ranks(job)] if len(job.ranks) > 1 else [])
+
+
+def _wall_time(job: JobFigures) -> Table:
+    wall = job.wall
+    parts = [
+        ("start-up", wall.startup_s),
+        ("training", wall.training_s),
+        ("  of which warm-up", wall.warm_up_s),
+        *((f"phase {path}", seconds) for path, seconds in wall.phases_s.items()),
+        ("other regions", wall.other_regions_s),
+        ("untimed", wall.untimed_s),
+        ("total", wall.total_s),
+    ]
+    rows = [
+        [n, units.duration(s), units.percent(s / wall.total_s)] for n, s in parts if s >= 0.0005
+    ]
+    return Table(["", "time", "share"], rows)
+
+
+def _throughput(job: JobFigures) -> Iterator[Block]:
+    rows = [
+        [
+            name,
+            number(rate.per_second),
+            number(rate.total),
+            units.energy(rate.joules_each) if rate.joules_each else MISSING,
+        ]
+        for name, rate in job.throughput.items()
+    ]
+    if rows:
+        yield Table(["", "a second", "in all", "GPU energy for each"], rows)
+    if job.energy_joules is not None:
+        yield f"Its GPUs used {units.energy(job.energy_joules)} from its start to its end."
+
+
+def _ranks(job: JobFigures) -> Table:
+    paths = list({path: None for rank in job.ranks for path in rank.regions_ms})[:_RANK_COLUMNS]
+    is_mixed = len({rank.state for rank in job.ranks}) > 1
+    rows = [
+        [
+            *(str(rank.rank), rank.host, ", ".join(rank.gpus), rank.state if is_mixed else ""),
+            f"{rank.steps:,}",
+            *map(number, [rank.step_ms, *map(rank.regions_ms.get, paths)]),
+            *map(number, [rank.cuda_peak_mib, rank.rss_mib]),
+        ]
+        for rank in job.ranks
+    ]
+    heading = ["rank", "host", "GPU", "state", "steps", "step, ms", *paths]
+    return Table([*heading, "CUDA peak, MiB", "RSS, MiB"], rows, text_columns=4)
+
+
+def _gpus(gpus: Sequence[GpuFigures]) -> Iterator[Block]:
+    def percent(value: float | None) -> str:
+        return MISSING if value is None else f"{value:.0f}%"
+
+    rows = []
+    for gpu in gpus:
+        causes = {cause: p for cause, p in gpu.throttled_percent.items() if p is not None}
+        slowed = ", ".join(f"{cause} {percent(p)}" for cause, p in causes.items() if p >= 0.5)
+        rows.append(
+            [
+                *(gpu.label, gpu.name or MISSING),
+                *map(percent, [gpu.utilization, gpu.sm_activity, gpu.tensor_activity]),
+                MISSING if gpu.peak_memory_mib is None else units.memory(gpu.peak_memory_mib),
+                MISSING if gpu.watts is None else f"{gpu.watts:.0f} W",
+                MISSING if gpu.energy_joules is None else units.energy(gpu.energy_joules),
+                slowed or ("no" if causes else MISSING),
+                str(sum(incident.count for incident in gpu.incidents)),
+            ]
+        )
+    heading = ["", "card", "busy", "SM", "tensor", "peak memory", "power", "energy", "throttled"]
+    if rows:
+        yield Table([*heading, "incidents"], rows, text_columns=2)
+    if any(gpu.during == "training" for gpu in gpus):
+        yield "Means are of the training steps; peak memory and energy are of the whole job."
+    incidents = sorted((i for gpu in gpus for i in gpu.incidents), key=lambda i: i.wall_time)
+    if incidents:
+        times = [f" ({i.count:,} times)" if i.count > 1 else "" for i in incidents]
+        lines = zip(incidents, times, strict=True)
+        yield Points([f"{units.clock(i.wall_time)}: {i.message}{n}" for i, n in lines])
+
+
+def _usage(usage: Usage) -> Iterator[Block]:
+    rows = [
+        [
+            account.name,
+            *map(number, [account.busy_gpu_hours, account.idle_gpu_hours]),
+            *map(number, [account.unknown_gpu_hours or None, account.kwh]),
+        ]
+        for account in [*usage.accounts, usage.total]
+    ]
+    yield Table([usage.by, "busy GPU-hours", "idle GPU-hours", "not measured", "kWh"], rows)
+    yield usage.rule
+
+
+def _jobs(jobs: Sequence[JobListing]) -> Iterator[Block]:
+    rows = [
+        [job.name, units.clock(job.began), units.duration(job.ended - job.began), str(job.ranks)]
+        for job in jobs[:_JOBS_LISTED]
+    ]
+    if rows:
+        yield Table(["name", "began", "took", "ranks"], rows, text_columns=2)
+        more = f"{len(jobs) - len(rows):,} more are in --json. " if len(jobs) > len(rows) else ""
+        yield f"{more}Choose one with --run NAME."
+
+
+def comparison_document(comparison: Comparison) -> Document:
+    a, b = comparison.a, comparison.b
+
+    def row(name: str, before: float | None, after: float | None) -> list[str]:
+        change = f"{after / before - 1:+.1%}" if before and after is not None else MISSING
+        return [name, number(before), number(after), change]
+
+    rates = [
+        row(f"{name} a second", *(side.rates.get(name, (None,))[0] for side in (a, b)))
+        for name in {**a.rates, **b.rates}
+    ]
+    regions = [
+        row(f"{path}, ms a step", a.regions_ms.get(path), b.regions_ms.get(path))
+        for path in {**a.regions_ms, **b.regions_ms}
+    ]
+    blocks: list[Block] = [Table(["", "A", "B", "change"], [*rates, *regions])]
+    for title, side, other in (("Only in A", a, b), ("Only in B", b, a)):
+        if kinds := sorted(set(side.kinds) - set(other.kinds)):
+            blocks.append(f"{title}: {units.listed(kinds)}.")
+    subject = f"A is {a.name}, and B is {b.name}."
+    return Document(
+        comparison.verdict, not comparison.exceeds(0), subject, [], [Section("", blocks)]
+    )

@@ -1,0 +1,76 @@
+"""A Document as lines of text. Nothing in it is taken as markup, and no table is cut or folded."""
+
+import shutil
+import textwrap
+from collections.abc import Iterator
+from typing import TextIO
+
+import click
+from rich.cells import cell_len
+
+from gpumond.model.text import printable
+from gpumond.report.views.document import Block, Card, Document, Points, Table
+
+_WIDEST = 100
+_INDENT = "  "
+
+
+def show(document: Document, file: TextIO) -> None:
+    """In a pipe there is no colour and nothing is wrapped, so that grep finds whole lines."""
+    width = min(shutil.get_terminal_size().columns, _WIDEST) if file.isatty() else None
+    encoding = file.encoding or "utf-8"
+    text = "\n".join(_lines(document, width))
+    click.echo(text.encode(encoding, "backslashreplace").decode(encoding), file)
+
+
+def _lines(document: Document, width: int | None) -> Iterator[str]:
+    colour = "green" if document.is_well else "yellow"
+    yield click.style(printable(document.verdict), fg=colour, bold=True)
+    yield _paragraph(document.subject, width)
+    for number, card in enumerate(document.findings, 1):
+        yield ""
+        yield click.style(printable(f"{number}. {card.title}"), bold=True) + f" [{card.kind}]"
+        yield from _block(card, width)
+    for section in document.sections:
+        yield ""
+        if section.title:
+            yield click.style(printable(section.title), bold=True)
+        for block in section.blocks:
+            yield from _block(block, width)
+
+
+def _block(block: Block, width: int | None) -> Iterator[str]:
+    match block:
+        case Card():
+            yield from (_paragraph(text, width, f"   {name:<10}") for name, text in block.fields)
+        case Points():
+            yield from (_paragraph(item, width, f"{_INDENT}- ") for item in block.items)
+        case Table():
+            yield from _table(block.without_empty_columns())
+        case _:
+            yield _paragraph(block, width, _INDENT)
+
+
+def _paragraph(text: str, width: int | None, lead: str = "") -> str:
+    if width is None:
+        return lead + printable(text)
+    return textwrap.fill(
+        printable(text),
+        max(width, 2 * len(lead), 1),
+        initial_indent=lead,
+        subsequent_indent=" " * len(lead),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _table(table: Table) -> Iterator[str]:
+    rows = [[printable(cell) for cell in row] for row in [table.heading, *table.rows]]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = []
+        for index, (cell, width) in enumerate(zip(row, widths, strict=True)):
+            padding = " " * (width - cell_len(cell))
+            cells.append(cell + padding if index < table.text_columns else padding + cell)
+        line = (_INDENT + "  ".join(cells)).rstrip()
+        yield click.style(line, dim=True) if row is rows[0] else line

@@ -1,0 +1,125 @@
+"""`gpumond run`: a command, a daemon for as long as it lives, and then the report."""
+
+import contextlib
+import dataclasses
+import os
+import shlex
+import signal
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePath
+from typing import NoReturn
+
+from gpumond.daemon.monitor import BackgroundDaemon
+from gpumond.daemon.selection import CudaVisible
+from gpumond.daemon.settings import Given, Settings, from_environment, from_flags, settle
+from gpumond.logs.directories import check_writable
+from gpumond.logs.jobs import job_directory, make_new
+from gpumond.logs.layout import host_name
+from gpumond.logs.reader import find_runs
+from gpumond.model.errors import GpumondError, NoDriverError
+from gpumond.model.text import printable
+from gpumond.sinks.printer import Printer
+from gpumond.workflows.relay import Relay
+
+_HEAD_START_S = 5.0  # for the monitor, which takes about one where the driver is well
+_FLUSH_S = 1.0
+_NOT_FOUND, _CANNOT_EXECUTE = 127, 126  # as shells have it
+
+
+def settings_for(flags: Mapping[str, object]) -> Settings:
+    """Ports, webhooks and retention in the environment are a service's, and are left alone."""
+    variables = from_environment("logdir", "interval", "source", "gpm")
+    settings = settle([Given("interval", 1, "interval")], variables, from_flags(flags))
+    return dataclasses.replace(settings, gpus=CudaVisible.under(os.environ), alerts=())
+
+
+class _Monitoring:
+    """Starts on a thread, since a disk or a driver that hangs must not keep the command back."""
+
+    def __init__(self, settings: Settings, name: str, say: Printer) -> None:
+        self.directory: Path | None = None
+        self._daemon: BackgroundDaemon | None = None
+        self._say = say
+        starting = threading.Thread(target=self._start, args=(settings, name), daemon=True)
+        starting.start()
+        starting.join(_HEAD_START_S)
+        if starting.is_alive():
+            say("The monitor is slow to start. The command goes ahead.")
+
+    def stop(self) -> None:
+        if self._daemon:
+            self._daemon.stop()
+
+    def _start(self, settings: Settings, name: str) -> None:
+        assert settings.logdir
+        try:
+            check_writable(settings.logdir / job_directory(name))
+            self.directory = settings.logdir / make_new(settings.logdir, job_directory(name))[0]
+            own = dataclasses.replace(settings, logdir=self.directory)
+            self._daemon = BackgroundDaemon(own, self._say)
+        except Exception as error:  # noqa: BLE001 - no fault of ours stops the command
+            why = error.why if isinstance(error, NoDriverError) else error
+            self._say(printable(f"No GPU is monitored. {why}"))
+
+
+def run_monitored(command: Sequence[str], settings: Settings) -> NoReturn:
+    """Ends as the command did."""
+    say = Printer(lambda line: print(f"gpumond: {line}", file=sys.stderr, flush=True))
+    monitoring = _Monitoring(settings, _directory_name(command), say)
+    directory = monitoring.directory
+    environ = dict(os.environ) | ({"GPUMOND_LOGDIR": str(directory)} if directory else {})
+    say.flush(_FLUSH_S)
+    with Relay() as relay:
+        try:
+            status = relay.run(command, environ)
+        except OSError as error:
+            say(printable(f"Cannot run {command[0]!r}: {error.strerror}."))
+            status, directory = _CANNOT_EXECUTE, None
+            if isinstance(error, FileNotFoundError):
+                status = _NOT_FOUND
+        monitoring.stop()
+    with contextlib.suppress(KeyboardInterrupt):
+        if directory:
+            _print_report(directory, status, say)
+        say.flush(_FLUSH_S)
+    if status == -signal.SIGINT:  # a shell's loop ends only if we die of it too
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    sys.exit(status if status >= 0 else 128 - status)
+
+
+def _directory_name(command: Sequence[str]) -> str:
+    program = PurePath(next((word for word in command if word.endswith(".py")), command[0])).stem
+    stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
+    return f"{stamp}-{program[:40]}-{os.getpid()}@{host_name()}"
+
+
+def _print_report(directory: Path, status: int, say: Printer) -> None:
+    from gpumond.report.build import Request, build_report
+    from gpumond.report.views import terminal
+    from gpumond.report.views.progress import ReadProgress
+    from gpumond.report.views.sections import report_document
+
+    if status:
+        how = (
+            f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"status {status}"
+        )
+        say(f"The command ended with {how}.")
+    if not find_runs(directory):
+        say("Nothing was logged, so there is no report. Time the loop with gpumond.client.")
+        with contextlib.suppress(OSError):
+            directory.rmdir()
+        return
+    say.flush(_FLUSH_S)
+    try:
+        with ReadProgress() as progress:
+            report, _ = build_report(Request([directory], is_over=True), progress)
+        print(file=sys.stderr)
+        terminal.show(report_document(report), sys.stderr)
+        where = printable(shlex.quote(str(directory)))
+        print(f"\nView with: tensorboard --logdir {where}", file=sys.stderr, flush=True)
+    except Exception as error:  # noqa: BLE001 - the exit status has to stay the command's
+        say(printable(f"No report: {error if isinstance(error, GpumondError) else repr(error)}"))

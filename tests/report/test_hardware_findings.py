@@ -1,0 +1,152 @@
+import pytest
+
+from gpumond.model.samples import Incident, Owner, Process
+from tests.report.simulation import EPOCH, log_gpu, own_process, running, watch
+
+BOB = Owner("bob", "python", slurm_job="41")
+
+
+@pytest.fixture
+def rank(logdir):
+    with running(logdir) as rank:
+        for _ in rank.timer.steps(rank.loader(400)):
+            rank.cnn_step()
+    return rank
+
+
+def test_a_busy_card_at_its_power_limit_is_healthy(logdir, rank, report):
+    watch(logdir, rank, lambda _: {"throttled/power_percent": 100, "clocks/sm_mhz": 1450})
+    assert report().findings == []
+    assert report().gpus[0].throttled_percent["power"] == 100
+
+
+@pytest.mark.parametrize(("cause", "word"), [("thermal", "heat"), ("hardware", "brake")])
+def test_throttling_costs_what_the_clock_lost(logdir, rank, report, cause, word):
+    slowed = {f"throttled/{cause}_percent": 100, "clocks/sm_mhz": 1485}
+    watch(logdir, rank, lambda second: slowed if second > 1 else {})
+    (finding,) = report().findings
+    assert (finding.kind, finding.gpu) == ("throttled", "GPU 0")
+    assert word in finding.title
+    assert finding.cost.share == pytest.approx(0.25, rel=0.02)
+
+
+def test_a_card_that_was_never_seen_at_full_speed_has_no_cost_invented(logdir, rank, report):
+    watch(logdir, rank, lambda _: {"throttled/thermal_percent": 100, "clocks/sm_mhz": 900})
+    assert report().findings[0].cost.share is None
+
+
+@pytest.mark.parametrize(
+    ("other", "share"),
+    [
+        (Process(7, 500, 48, owner=BOB), 0.48),
+        (Process(7, 500, None, owner=BOB), None),  # through nvidia-smi
+        (Process(7, 30_000, 0, owner=BOB), None),
+    ],
+)
+def test_another_process_on_the_card(logdir, rank, report, other, share):
+    watch(logdir, rank, lambda _: {"processes": [own_process(rank), other]})
+    (finding,) = report().findings
+    assert finding.kind == "shared_gpu"
+    assert "PID 7, python (bob, Slurm job 41)" in finding.evidence[0]
+    assert finding.cost.share == (share and pytest.approx(share))
+
+
+@pytest.mark.parametrize("other", [Process(7, 500, 0), Process(7, 500, 20, compute=False)])
+def test_a_small_idle_process_or_a_display_is_no_finding(logdir, rank, report, other):
+    watch(logdir, rank, lambda _: {"processes": [own_process(rank), other]})
+    assert report().findings == []
+
+
+@pytest.mark.parametrize(("count", "found"), [(1, []), (2, ["shared_gpu"])])
+def test_in_a_container_processes_are_counted(logdir, rank, report, count, found):
+    processes = [Process(70 + number, 9000, 50) for number in range(count)]
+    watch(logdir, rank, lambda _: {"processes": processes}, host="the node itself")
+    assert [finding.kind for finding in report().findings] == found
+    assert report().gpus[0].ranks == [0]
+
+
+def xid(second, code=79, count=1):
+    return {"incidents": [Incident("xid", 0, EPOCH + second, f"Xid {code}.", code, count)]}
+
+
+def test_a_fault_comes_first_and_is_counted(logdir, rank, report):
+    hot = {"throttled/thermal_percent": 100}
+    watch(logdir, rank, lambda second: hot | (xid(second, 48, 2) if second in (5, 9) else {}))
+    fault, _ = report().findings
+    assert (fault.kind, fault.title) == ("gpu_fault", "GPU 0 had a fault: Xid 48")
+    assert [(each.code, each.count) for each in report().gpus[0].incidents] == [(48, 4)]
+
+
+def test_a_fault_of_another_gpu_or_of_another_time_is_not_the_jobs(logdir, rank, report):
+    log_gpu(logdir, 30, xid, gpu=1)
+    log_gpu(logdir, 200, lambda n: xid(n - 100) if n in (50, 150) else {}, began=EPOCH - 100)
+    assert [finding.kind for finding in report().findings if finding.kind == "gpu_fault"] == []
+
+
+def test_a_fault_that_is_logged_after_the_crash_is_the_jobs(logdir, report):
+    with running(logdir) as rank:
+        for _ in rank.timer.steps(rank.loader(200)):
+            rank.cnn_step()
+        rank.timer.flush()
+        rank.timer._recorder.ledger.series.journal.spool.close(60)  # as a kill does
+        rank.timer._recorder.ledger.series.journal = None
+    log_gpu(logdir, 40, lambda n: {"utilization": 99} | (xid(n) if n == 25 else {}))
+    assert report().verdict.startswith("The run was killed, or hangs. GPU 0 had a fault: Xid 79.")
+
+
+def test_a_gpu_that_is_lost_has_no_figures_invented(logdir, report):
+    silent = dict.fromkeys(("utilization", "power/watts", "memory_used")) | {"health/up": 0}
+    log_gpu(logdir, 60, lambda _: silent)
+    found = report()
+    assert (found.findings[0].kind, found.gpus[0].down_s) == ("gpu_fault", 60)
+    assert found.gpus[0].utilization is found.gpus[0].energy_joules is None
+    assert found.usage.total.busy_gpu_hours is found.usage.total.kwh is None
+
+
+def test_an_alert_is_not_a_second_fault(logdir, report):
+    alert = Incident("alert_firing", 0, EPOCH + 1, "Alert", 79, alert="xid")
+    log_gpu(logdir, 3, lambda _: {"incidents": [alert], "utilization": 99})
+    assert report().findings == []
+
+
+def test_memory_held_with_no_work(logdir, report):
+    holder = {"processes": [Process(7, 10_000, 0, owner=BOB)]}
+    log_gpu(
+        logdir, 2000, lambda n: holder | {"utilization": 90 * (not 100 <= n < 460)}, interval_s=5
+    )
+    (finding,) = report().findings
+    assert (finding.kind, finding.figures["idle_s"]) == ("idle_allocation", 1800)
+    assert finding.cost.text == "30.0 min of the GPU, and 50.0 Wh"
+    assert "bob" in finding.evidence[1]
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        lambda n: {"memory_used": 4, "processes": []},
+        lambda n: {"processes": [Process(7, 2000, compute=False)]},
+        lambda n: {"utilization": 50 * (n % 100 == 0)},
+        lambda n: {"utilization": None},  # MIG
+    ],
+)
+def test_what_is_not_idle_memory(logdir, report, sample):
+    log_gpu(logdir, 1000, sample)
+    assert report().findings == []
+
+
+def test_compiling_before_the_first_step_is_not_idle_memory(logdir, report):
+    with running(logdir) as rank:
+        for number in rank.timer.steps(rank.loader(100)):
+            rank.wait(400_000 * (number == 0))
+            rank.cnn_step()
+    watch(logdir, rank)
+    assert report().findings == []
+
+
+def test_a_job_that_timed_no_gpu_is_joined_by_its_pid(logdir, report):
+    with running(logdir, on_gpu=False) as rank:
+        for _ in rank.timer.steps(rank.loader(200)):
+            rank.cnn_step()
+    log_gpu(logdir, 9, lambda _: {"utilization": 90})
+    log_gpu(logdir, 9, lambda _: {"utilization": 90, "processes": [own_process(rank)]}, gpu=1)
+    assert [gpu.index for gpu in report().gpus] == [1]

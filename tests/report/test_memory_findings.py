@@ -1,0 +1,114 @@
+import contextlib
+
+import pytest
+
+from tests.report.simulation import running, watch
+from tests.standins.cuda import OutOfMemoryError
+
+
+@pytest.fixture
+def train(logdir, report):
+    def train(after=lambda rank, number: None, steps=300, weights_mib=2000, **options):
+        with running(logdir, **options) as rank, contextlib.suppress(OutOfMemoryError):
+            rank.cuda.allocate(weights_mib)
+            for number in rank.timer.steps(rank.loader(steps)):
+                with rank.timer("forward"):
+                    rank.cuda.allocate(8000)
+                    rank.work(8, 18)
+                with rank.timer("backward"):
+                    rank.work(14, 36)
+                    rank.cuda.allocate(-8000 + 4000 * (number == 0))
+                after(rank, number)
+        train.rank = rank
+        return report()
+
+    return train
+
+
+def test_tensors_that_are_kept_give_their_rate_region_and_steps_left(train):
+    def keep(rank, _):
+        with rank.timer("metrics"):
+            rank.cuda.allocate(12)
+
+    (leak,) = train(keep).findings
+    assert (leak.kind, leak.region, leak.gpu) == ("memory_leak", "metrics", "GPU 0")
+    assert leak.figures["mib_per_step"] == pytest.approx(12)
+    left_mib = 81_920 - (2000 + 4000 + 300 * 12 + 8000)
+    assert leak.figures["steps_until_full"] == pytest.approx(left_mib / 12, rel=0.01)
+
+
+@pytest.mark.parametrize("on_gpu", [True, False])
+def test_host_memory_that_is_kept(train, on_gpu):
+    def keep(rank, _):
+        rank.rss_mib += 3
+
+    (leak,) = train(keep, on_gpu=on_gpu).findings
+    assert (leak.kind, leak.region, leak.gpu) == ("memory_leak", "step", None)
+    assert leak.figures["mib_per_step"] == pytest.approx(3)
+    assert leak.figures["steps_until_full"] > 0
+
+
+def test_a_leak_shows_through_noise(train):
+    def keep(rank, number):
+        rank.rss_mib = 2000 + 2 * number + rank.random.uniform(0, 100)
+
+    (leak,) = train(keep, steps=600).findings
+    assert leak.figures["mib_per_step"] == pytest.approx(2, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    "rss_mib",
+    [
+        lambda n: 2000 + 1000 * (n > 150),  # one jump
+        lambda n: 2000 + 20 * min(n, 100),  # a cache that fills
+        lambda n: 2000 + 300 * n**0.3,  # ever more slowly
+        lambda n: 2000 + 10 * (n % 60),  # each epoch frees it
+        lambda n: 2000 + 0.05 * n,  # too little to tell
+    ],
+)
+def test_growth_that_is_no_leak(train, rss_mib):
+    assert train(lambda rank, n: setattr(rank, "rss_mib", rss_mib(n))).findings == []
+
+
+def test_reading_a_mapped_data_set_is_no_leak(train):
+    def read(rank, _):
+        rank.rss_mib, rank.shared_mib = rank.rss_mib + 30, rank.shared_mib + 30
+
+    assert train(read).findings == []
+
+
+def test_memory_near_the_limit(train):
+    (finding,) = train(weights_mib=66_000).findings
+    assert finding.kind == "memory_pressure"
+    assert finding.figures["share_of_memory"] == pytest.approx(78_000 / 81_920)
+
+
+def test_another_process_brings_the_limit_nearer(train, logdir, report):
+    assert train(weights_mib=30_000).findings == []
+    watch(logdir, train.rank, lambda second: {"memory_used": 79_000})
+    assert [finding.kind for finding in report().findings] == ["memory_pressure"]
+
+
+@pytest.mark.parametrize(("step", "found"), [(0, []), (100, ["memory_pressure"])])
+def test_allocator_retries_count_after_the_first_step(train, step, found):
+    def retry(rank, number):
+        rank.cuda.retries += 3 * (number == step)
+
+    assert [finding.kind for finding in train(retry).findings] == found
+
+
+def crash(rank, number):
+    if number == 250:
+        with rank.timer("loss"), rank.timer("softmax"):
+            raise OutOfMemoryError("CUDA out of memory. Tried to allocate 9.00 GiB. GPU 0 has")
+
+
+def test_running_out_of_memory_names_the_region(train):
+    (finding,) = train(crash).findings
+    assert (finding.kind, finding.region) == ("memory_pressure", "loss/softmax")
+    assert finding.evidence[0] == "At step 250: CUDA out of memory. Tried to allocate 9.00 GiB."
+
+
+def test_a_leak_outranks_the_crash_that_it_caused(train):
+    report = train(lambda rank, number: (rank.cuda.allocate(250), crash(rank, number)))
+    assert [finding.kind for finding in report.findings] == ["memory_leak", "memory_pressure"]

@@ -1,0 +1,137 @@
+import os
+import random
+import tracemalloc
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from gpumond.logs import layout
+from gpumond.logs.entries import Entry, Header, Record, Run
+from gpumond.logs.writer import Rotation, RunWriter
+from gpumond.model.errors import GpumondError
+from gpumond.model.samples import Process
+from gpumond.report.build import Request, build_report
+from gpumond.report.load.sketches import Trace
+from gpumond.report.period import Period
+from gpumond.report.views import progress
+from gpumond.report.views.sections import report_document
+from tests.report.simulation import EPOCH, log_gpu, running, watch
+
+FORMAT_1 = Path(__file__).parents[1] / "logs/format_1"
+
+
+def busy(number):
+    return {"utilization": 90, "processes": [Process(number // 3, 100, 90)]}
+
+
+def test_logs_of_format_1_give_a_report(report):
+    found = report(FORMAT_1)
+    assert (found.job.name, found.job.steps.count, found.skipped) == ("job", 10, [])
+    assert len(report(FORMAT_1, by="user").gpus) == 2
+
+
+@pytest.mark.parametrize("name", ["", "missing", "file"])
+def test_no_logs_get_a_clear_message(tmp_path, report, name):
+    (tmp_path / "file").touch()
+    with pytest.raises(GpumondError, match=r"no gpumond logs|does not exist|not a directory"):
+        report(tmp_path / name)
+
+
+def test_foreign_damaged_and_newer_files_are_skipped_with_a_note(logdir, report):
+    log_gpu(logdir, 100, busy)
+    (ours,) = layout.event_files(logdir / "gpu_0")
+    content = ours.read_bytes()
+    ours.write_bytes(content[:9000] + bytes(50) + content[9050:-5])
+    (logdir / "events.out.tfevents.1.other").write_bytes(b"theirs")
+    (logdir / ours.name).write_bytes(b"")
+    os.mkfifo(logdir / ours.name.replace("node", "pipe"))
+    writer = RunWriter(logdir)
+    writer.write(Run(Path("gpu_1"), Header("gpu", "node", 1, format=2)), Entry(0, EPOCH, {"x": 1}))
+    malformed = Entry(0, EPOCH, notes=[Record("sample", {"span_s": 1, "processes": [7]})])
+    writer.write(Run(Path("gpu_2"), Header("gpu", "node", 2)), malformed)
+    writer.close()
+    found = report()
+    assert 96 <= found.gpus[0].watched_s <= 98
+    reasons = sorted(note.partition(": ")[2].split(" are ")[-1] for note in found.skipped)
+    assert reasons == [
+        "a record at step 0 is malformed.",
+        "damaged. The rest was read.",
+        "gpumond did not write it.",
+        "gpumond did not write it.",
+        "it is in a newer log format. Upgrade gpumond.",
+        "its header is damaged or missing.",
+    ]
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    logdir = tmp_path_factory.mktemp("whole")
+    with running(logdir) as rank:
+        for _ in rank.timer.steps(rank.loader(100, 80)):
+            rank.cnn_step()
+    watch(logdir, rank)
+    return {path.relative_to(logdir): path.read_bytes() for path in logdir.rglob("*tfevents*")}
+
+
+@settings(max_examples=60, deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.floats(0, 1), st.floats(0, 1), st.booleans())
+def test_logs_cut_anywhere_give_a_report_or_a_clear_error(whole, logdir, first, second, hole):
+    for (name, content), share in zip(whole.items(), (first, second), strict=True):
+        cut = int(len(content) * share)
+        (logdir / name).parent.mkdir(parents=True, exist_ok=True)
+        (logdir / name).write_bytes(content[:cut] + (content[cut + 2000 :] if hole else b""))
+    try:
+        found, _ = build_report(Request([logdir]))
+    except GpumondError as error:
+        assert "no gpumond logs" in str(error)  # noqa: PT017
+    else:
+        assert report_document(found).verdict
+        assert "NaN" not in found.to_json()
+        assert "Infinity" not in found.to_json()
+
+
+def test_since_opens_no_older_file(logdir, report, monkeypatch):
+    log_gpu(logdir, 1000, busy, rotation=Rotation(max_age_s=100))
+    opened, real_open = set(), Path.open
+    monkeypatch.setattr(Path, "open", lambda path, *a: opened.add(path) or real_open(path, *a))
+    assert report(period=Period(since=EPOCH + 850)).gpus[0].watched_s == 150
+    assert opened == set(layout.event_files(logdir / "gpu_0")[-2:])
+
+
+def test_memory_does_not_grow_with_the_length_of_the_log(tmp_path):
+    def peak_bytes(steps):
+        logdir = tmp_path / str(steps)
+        with running(logdir) as rank:
+            for _ in rank.timer.steps(range(steps)):
+                rank.work(2100, 2000)
+        watch(logdir, rank, busy)
+        tracemalloc.start()
+        build_report(Request([logdir]))
+        build_report(Request([logdir], by="user"))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak
+
+    assert peak_bytes(1600) < peak_bytes(500) + 30_000
+
+
+def test_a_trace_stays_small_and_keeps_every_spike():
+    trace, chance = Trace(), random.Random(0)
+    spikes = {number: 100.0 + number for number in range(1234, 100_000, 5000)}
+    for number in range(100_000):
+        if not 50_000 < number < 51_000:
+            trace.add(EPOCH + 5 * number, spikes.get(number, chance.random()), span_s=5)
+    dots = list(trace.dots())
+    assert len(dots) <= 2001
+    assert {(t - EPOCH) / 5: value for t, value in dots if (value or 0) > 1} == spikes
+    assert [value for _, value in dots].count(None) == 1
+
+
+def test_a_long_read_shows_progress(logdir, monkeypatch, capsys):
+    log_gpu(logdir, 2000, busy)
+    monkeypatch.setattr(progress, "_QUIET_S", 0)
+    with progress.ReadProgress() as shown:
+        build_report(Request([logdir]), shown)
+    assert capsys.readouterr().err.startswith("Reading logs: 0 of 1 MB")
