@@ -9,10 +9,12 @@ import queue
 import signal
 import subprocess
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Iterable, Mapping, Sequence
 
 _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
-_SAME_SIGNAL_WITHIN_S = 0.1
+_TELLS_IN_S = 0.5
+_HEARD_LATELY_S = 2.0
 
 
 class Relay:
@@ -23,12 +25,9 @@ class Relay:
         self._restore = contextlib.ExitStack()
 
     def __enter__(self) -> "Relay":
-        for number in (signal.Signals[name] for name in _PASSED_ON):
-            if (
-                signal.getsignal(number) != signal.SIG_IGN
-            ):  # as under nohup: the command inherits it
-                before = signal.signal(number, lambda number, _: self._events.put(number))
-                self._restore.callback(signal.signal, number, before)
+        for number in _signals():
+            before = signal.signal(number, lambda number, _: self._events.put(number))
+            self._restore.callback(signal.signal, number, before)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -43,34 +42,53 @@ class Relay:
             self._events.put(None)
 
         threading.Thread(target=wait, name="gpumond-wait", daemon=True).start()
-        while True:
-            with _witness() as witness:
-                if (number := self._events.get()) is None:
-                    return child.returncode
-                if not (_died_of(witness, number) and _is_in_our_group(child)):
+        with contextlib.closing(_Witness()) as witness:
+            while (number := self._events.get()) is not None:
+                if not (witness.had(number) and _is_in_our_group(child)):
                     child.send_signal(number)
+        return child.returncode
 
 
-@contextlib.contextmanager
-def _witness() -> Iterator["subprocess.Popen[bytes] | None"]:
-    """A process that only stands in our group, to die of a signal that is sent to all of it.
+class _Witness:
+    """A shell that stands in our group, and tells which signals were sent to all of it.
 
     Ctrl-C and schedulers do that, and the command must not get theirs twice.
     """
-    try:
-        witness = subprocess.Popen(["/bin/sh", "-c", "ulimit -c 0; read _"], stdin=subprocess.PIPE)
-    except OSError:
-        yield None
-        return
-    with witness:
-        yield witness
-        witness.kill()
+
+    def __init__(self) -> None:
+        self._heard_at: dict[int, float] = {}
+        self._news = threading.Condition()
+        self._shell: subprocess.Popen[bytes] | None = None
+        traps = "".join(f"trap 'echo {n:d}; again=1' {n:d}; " for n in _signals())
+        script = traps + 'while again=; read _ || [ "$again" ]; do :; done'  # ends when we do
+        with contextlib.suppress(OSError):  # then every signal is passed on
+            pipe = subprocess.PIPE
+            self._shell = subprocess.Popen(["/bin/sh", "-c", script], stdin=pipe, stdout=pipe)
+            threading.Thread(target=self._listen, args=[self._shell.stdout], daemon=True).start()
+
+    def had(self, number: int) -> bool:
+        since = time.monotonic() - _HEARD_LATELY_S
+        with self._news:
+            heard = self._news.wait_for(lambda: self._heard_at.get(number, 0) > since, _TELLS_IN_S)
+            self._heard_at.pop(number, None)
+        return heard
+
+    def close(self) -> None:
+        if self._shell:
+            self._shell.kill()
+            self._shell.wait()
+
+    def _listen(self, lines: Iterable[bytes]) -> None:
+        for line in lines:
+            with self._news:
+                self._heard_at[int(line)] = time.monotonic()
+                self._news.notify()
 
 
-def _died_of(witness: "subprocess.Popen[bytes] | None", number: int) -> bool:
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        return witness is not None and witness.wait(_SAME_SIGNAL_WITHIN_S) == -number
-    return False
+def _signals() -> list[signal.Signals]:
+    """Without those that are ignored, as under nohup: the command inherits that."""
+    numbers = (signal.Signals[name] for name in _PASSED_ON)
+    return [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
 
 
 def _is_in_our_group(child: "subprocess.Popen[bytes]") -> bool:

@@ -1,6 +1,7 @@
+import gc
 import os
 import random
-import tracemalloc
+import sys
 from pathlib import Path
 
 import pytest
@@ -100,21 +101,26 @@ def test_since_opens_no_older_file(logdir, report, monkeypatch):
     assert opened == set(layout.event_files(logdir / "gpu_0")[-2:])
 
 
-def test_memory_does_not_grow_with_the_length_of_the_log(tmp_path):
-    def peak_bytes(steps):
+def test_what_is_kept_does_not_grow_with_the_length_of_the_log(tmp_path):
+    def kept_bytes(steps):
         logdir = tmp_path / str(steps)
         with running(logdir) as rank:
             for _ in rank.timer.steps(range(steps)):
                 rank.work(2100, 2000)
         watch(logdir, rank, busy)
-        tracemalloc.start()
-        build_report(Request([logdir]))
-        build_report(Request([logdir], by="user"))
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return peak
+        cases = [build_report(Request([logdir], by=by))[1] for by in (None, "user")]
+        return size_of(cases)
 
-    assert peak_bytes(1600) < peak_bytes(500) + 30_000
+    assert 50_000 < kept_bytes(1500) < 1.1 * kept_bytes(500)
+
+
+def size_of(root):
+    sizes, waiting = {}, [root]
+    while waiting:
+        if id(each := waiting.pop()) not in sizes and not callable(each):
+            sizes[id(each)] = sys.getsizeof(each)
+            waiting += gc.get_referents(each)
+    return sum(sizes.values())
 
 
 def test_a_trace_stays_small_and_keeps_every_spike():

@@ -8,17 +8,11 @@ from gpumond.logs.entries import Header
 from gpumond.model.points import Allocator, Ending, OutOfMemory, Point, Throughput
 from gpumond.model.region_stats import RegionStats
 from gpumond.report.load.jobs import JobProcess
+from gpumond.report.load.rank_traces import RankTraces
 from gpumond.report.load.reading import Reader
-from gpumond.report.load.sketches import Trace
 from gpumond.report.load.step_profile import StepProfile
-from gpumond.report.load.steps import Regions, StepLog, Window, merge_into
+from gpumond.report.load.steps import Regions, StepLog, merge_into
 from gpumond.report.period import Period
-
-STEP, SLOWEST_STEP, RSS_MIB, ALLOCATED_MIB = ("step",), ("slowest",), ("rss",), ("allocated",)
-TraceKey = tuple[str] | str
-"""One of the above, or a region's PATH."""
-
-_REGIONS_TRACED = 8
 
 
 @dataclass
@@ -56,7 +50,7 @@ class Rank:
         self.oom: OutOfMemory | None = None  # the last
         self.oom_count = 0
         self.ending: Ending | None = None
-        self.traces: dict[TraceKey, Trace] | None = defaultdict(Trace) if traced else None
+        self.traces = RankTraces() if traced else None
 
     @functools.cached_property
     def profile(self) -> StepProfile | None:
@@ -89,10 +83,9 @@ class Rank:
         gpu = gpu_name(header)
         if point.allocator and gpu:
             self._note_allocator(point.allocator, header, is_before_steps and bool(point.steps))
-        region_ms = self._region_times(point) if self.traces is not None else {}
         window = self.steps.add(point, gpu)
-        if self.traces is not None:
-            _trace(self.traces, point, window, region_ms)
+        if self.traces:
+            self.traces.add(point, window, has_steps=self.steps.began is not None)
 
     def _note_allocator(self, allocator: Allocator, header: Header, is_first_step: bool) -> None:
         name = gpu_name(header)
@@ -107,36 +100,7 @@ class Rank:
         if is_first_step:
             memory.reserved_mib, memory.retries_before = allocator.reserved_mib, allocator.retries
 
-    def _region_times(self, point: Point) -> dict[str, float]:
-        """Of the regions that lie directly in a step: per step, or without steps per call."""
-        times = {}
-        for site, stats in point.regions.items():
-            mean_ms = stats.gpu_ms.mean or stats.host_ms.mean
-            if mean_ms is not None and site.parent == site.step and site.phase is None:
-                if site.step is None and self.steps.began is None:
-                    times[site.path] = mean_ms
-                elif site.step and point.steps:
-                    times[site.path] = mean_ms * stats.calls / point.steps.count
-        return times
-
 
 def gpu_name(header: Header) -> str:
     """Empty for a run that is of no GPU."""
     return "" if header.gpu_index is None else f"GPU {header.gpu_index}"
-
-
-def _trace(
-    traces: dict[TraceKey, Trace], point: Point, window: Window | None, region_ms: dict[str, float]
-) -> None:
-    values: dict[TraceKey, float | None] = {
-        RSS_MIB: point.rss_mib,
-        ALLOCATED_MIB: point.allocator.allocated_mib if point.allocator else None,
-    }
-    if window and window.steps:
-        values |= {STEP: window.step_ms, SLOWEST_STEP: window.steps.slowest_ms}
-    for path, ms in region_ms.items():
-        if path in traces or sum(isinstance(key, str) for key in traces) < _REGIONS_TRACED:
-            traces[path].add(point.ended, ms)
-    for key, value in values.items():
-        if value is not None:
-            traces[key].add(point.ended, value)

@@ -40,6 +40,9 @@ class Trace:
         self._span_s = 0.0
         self._extremes: dict[int, tuple[Dot, Dot]] = {}
 
+    def __bool__(self) -> bool:
+        return bool(self._extremes)
+
     def add(self, wall_time: float, value: float, span_s: float = math.inf) -> None:
         """`span_s` is how long the value stands for: no line is drawn over a much longer gap."""
         self._span_s = max(self._span_s, span_s)

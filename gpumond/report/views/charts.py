@@ -8,7 +8,6 @@ from typing import Any
 
 from gpumond.model.text import printable
 from gpumond.report.figures import Report
-from gpumond.report.load import ranks as traced
 from gpumond.report.load.case import Case
 from gpumond.report.load.hardware import Hardware
 from gpumond.report.load.ranks import Rank
@@ -59,39 +58,34 @@ def figure(report: Report, case: Case) -> dict[str, Any] | None:
 def _panels(
     ranks: Sequence[Rank], gpus: Sequence[Hardware], hosts: Sequence[Hardware]
 ) -> Iterator[Panel]:
-    def of_ranks(key: traced.TraceKey, name: str, *, dotted: bool = False) -> list[Line]:
-        return [
-            Line(
-                f"{name}, rank {r.number}" if ranks[1:] else name,
-                (r.traces or {}).get(key),
-                n,
-                dotted,
-            )
-            for n, r in enumerate(ranks)
-        ]
+    def of_ranks(trace: str, name: str, *, dotted: bool = False) -> Iterator[Line]:
+        for colour, rank in enumerate(ranks):
+            whose = f", rank {rank.number}" if len(ranks) > 1 else ""
+            yield Line(name + whose, getattr(rank.traces, trace), colour, dotted)
 
-    def of_gpus(tag: str, suffix: str = "", *, dotted: bool = False) -> list[Line]:
-        return [
-            Line(g.name + suffix, (g.traces or {}).get(tag), n, dotted) for n, g in enumerate(gpus)
-        ]
+    def of_gpus(tag: str, suffix: str = "", *, dotted: bool = False) -> Iterator[Line]:
+        for colour, gpu in enumerate(gpus):
+            yield Line(gpu.name + suffix, _trace_of(gpu, tag), colour, dotted)
 
-    slowest = of_ranks(traced.SLOWEST_STEP, "longest on the host", dotted=True)
-    yield Panel("Step, ms", [*of_ranks(traced.STEP, "mean"), *slowest], logarithmic=True)
-    lead_traces = (ranks[0].traces or {}) if ranks else {}
-    regions = [(key, trace) for key, trace in lead_traces.items() if isinstance(key, str)]
-    lines = [Line(path, trace, n) for n, (path, trace) in enumerate(regions)]
-    yield Panel("Regions, ms", lines, logarithmic=True)
+    slowest = of_ranks("slowest_step_ms", "longest on the host", dotted=True)
+    yield Panel("Step, ms", [*of_ranks("step_ms", "mean"), *slowest], logarithmic=True)
+    if ranks and (lead := ranks[0].traces):
+        regions = lead.in_step_ms or lead.per_call_ms
+        lines = [Line(path, regions[path], colour) for colour, path in enumerate(regions)]
+        yield Panel(f"Regions, ms a {'step' if lead.in_step_ms else 'call'}", lines, True)
     sm = of_gpus("utilization/sm", ", SMs", dotted=True)
     yield Panel("GPU utilization, %", [*of_gpus("utilization"), *sm], top=105)
-    tensors = of_ranks(traced.ALLOCATED_MIB, "tensors", dotted=True)
+    tensors = of_ranks("allocated_mib", "tensors", dotted=True)
     yield Panel("GPU memory, MiB", [*of_gpus("memory_used/peak", ", peak"), *tensors])
-    yield Panel("Power, W", of_gpus("power/watts"))
-    yield Panel("Temperature, °C", of_gpus("temperature/celsius"))
-    cpus = [
-        Line(h.header.host, (h.traces or {}).get("cpu/percent"), n) for n, h in enumerate(hosts)
-    ]
+    yield Panel("Power, W", [*of_gpus("power/watts")])
+    yield Panel("Temperature, °C", [*of_gpus("temperature/celsius")])
+    cpus = [Line(h.header.host, _trace_of(h, "cpu/percent"), n) for n, h in enumerate(hosts)]
     yield Panel("Host CPU, %", cpus, top=105)
-    yield Panel("RSS, MiB", of_ranks(traced.RSS_MIB, "RSS"))
+    yield Panel("RSS, MiB", [*of_ranks("rss_mib", "RSS")])
+
+
+def _trace_of(hardware: Hardware, tag: str) -> Trace | None:
+    return hardware.traces.get(tag) if hardware.traces else None
 
 
 def _plotted(line: Line, panel: int) -> dict[str, Any]:

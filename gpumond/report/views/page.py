@@ -40,7 +40,8 @@ def _scripts(figure: dict[str, Any]) -> str:
     from plotly.offline import get_plotlyjs
 
     data = json.dumps(figure, separators=(",", ":")).replace("<", "\\u003c")  # no </script>
-    config = {"responsive": True, "displaylogo": False}
+    buttons = [["zoom2d", "pan2d", "autoScale2d", "toImage"]]  # none that leads to a web site
+    config = {"responsive": True, "displaylogo": False, "modeBarButtons": buttons}
     draw = f"Plotly.newPlot('charts', {{...{data}, config: {json.dumps(config)}}});"
     return f"<script>{get_plotlyjs()}</script>\n<script>{draw}</script>"
 

@@ -1,0 +1,31 @@
+"""DDP in which rank 2 is late, in data or in forward; or healthy DDP that evaluates on rank 0.
+
+Start it with: CUDA_VISIBLE_DEVICES= torchrun --nproc-per-node 4 ranks.py
+"""
+
+import time
+
+import torch
+import torch.distributed as dist
+from workload import cnn, loader, loss_of, options, sgd, train_step
+
+from gpumond.client import timer
+
+args = options(steps=100, late=("data", "forward", "nowhere"))
+dist.init_process_group("gloo")
+module, data = cnn(batch_size=32)
+delay_s = 0.1 if dist.get_rank() == 2 and not args.fixed else 0
+if args.late == "forward":
+    module.register_forward_pre_hook(lambda *_: time.sleep(delay_s))
+model = torch.nn.parallel.DistributedDataParallel(module)
+optimizer = sgd(model)
+
+batches = loader(data, args.steps, wait_s=delay_s if args.late == "data" else 0)
+for number, batch in enumerate(timer.steps(batches), 1):
+    train_step(model, optimizer, batch)
+    if args.late == "nowhere" and number % 25 == 0 and dist.get_rank() == 0:
+        with timer.phase("eval"), torch.no_grad():
+            for batch in timer.steps(loader(data, 200)):
+                loss_of(module, batch)
+
+dist.destroy_process_group()

@@ -1,0 +1,157 @@
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from gpumond.daemon.selection import CudaVisible
+from gpumond.model.samples import Gpu
+from tests.standins.driver import uuid_of
+from tests.standins.driver_state import HANG
+from tests.support.daemons import COMMAND, environment, run
+from tests.support.waiting import wait_until
+
+TRAINING = """
+import sys
+from gpumond.client import timer
+for _ in timer.steps(range(20)):
+    with timer("forward"):
+        pass
+print("out", sys.argv[1:])
+"""
+
+# Names each signal that it gets, and ends at SIGUSR2.
+LISTENER = """
+import os, signal
+wanted = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2}
+signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
+print("ready", os.isatty(0), flush=True)
+while (number := signal.sigwait(wanted)) != signal.SIGUSR2:
+    print(number.name, flush=True)
+"""
+
+
+def python(source):
+    Path("train.py").write_text(textwrap.dedent(source))
+    return sys.executable, "train.py"
+
+
+def own_directories():
+    return sorted(Path("runs/jobs").iterdir())
+
+
+def test_it_monitors_a_command_and_then_reports(driver):
+    done = run("run", *python(TRAINING), "--json", "--", "-x")
+    assert (done.returncode, done.stdout) == (0, "out ['--json', '--', '-x']\n")
+    (directory,) = own_directories()
+    assert {"gpu_0", "gpu_1", "host", "jobs"} <= {path.name for path in directory.iterdir()}
+    assert "\nThe training step\n" in done.stderr
+    assert done.stderr.endswith(f"View with: tensorboard --logdir {directory.absolute()}\n")
+    assert json.loads(run("report", "--json").stdout)["job"]["ranks"][0]["steps"] == 20
+
+
+def test_jobs_that_each_see_one_gpu_never_collide(driver):
+    command = [*COMMAND, "run", "--", "true"]
+    jobs = [
+        subprocess.Popen(command, env=environment(CUDA_VISIBLE_DEVICES=visible))
+        for visible in ("0", uuid_of(1)[:12])
+    ]
+    assert [job.wait(200) for job in jobs] == [0, 0]
+    watched = [[path.name for path in directory.glob("gpu_*")] for directory in own_directories()]
+    assert sorted(watched) == [["gpu_0"], ["gpu_1"]]
+
+
+@pytest.mark.parametrize(
+    ("variables", "names", "indices"),
+    [
+        ({"CUDA_VISIBLE_DEVICES": "2, 0"}, "AAA", [0, 2]),
+        ({"CUDA_VISIBLE_DEVICES": "1,7,2"}, "AAA", [1]),
+        ({"CUDA_VISIBLE_DEVICES": "0,-1,2"}, "AAA", [0]),
+        ({"CUDA_VISIBLE_DEVICES": "MIG-1234"}, "AAA", [0, 1, 2]),
+        ({"CUDA_VISIBLE_DEVICES": "0"}, "ABA", [0, 1, 2]),
+        ({"CUDA_VISIBLE_DEVICES": "0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, "ABA", [0]),
+        ({"CUDA_VISIBLE_DEVICES": uuid_of(1)}, "ABA", [1]),
+    ],
+)
+def test_the_gpus_that_cuda_would_show(variables, names, indices):
+    gpus = [Gpu(index, uuid_of(index), name) for index, name in enumerate(names)]
+    assert [gpu.index for gpu in CudaVisible.under(variables).among(gpus)] == indices
+
+
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [
+        (("sh", "-c", "exit 3"), 3),
+        (("sh", "-c", "kill -9 $$"), 137),
+        (("none such",), 127),
+        (("/",), 126),
+    ],
+)
+def test_it_ends_as_the_command_did(driver, command, status):
+    done = run("run", "--", *command)
+    assert done.returncode == status
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("fault", ["no driver", "hung driver", "no GPU", "no directory"])
+def test_a_fault_of_the_monitor_never_stops_the_command(driver, fault):
+    if fault == "no driver":
+        driver.remove()
+    elif fault == "hung driver":
+        driver.script_smi(mode="hang")
+        driver.fail(HANG)
+    elif fault == "no directory":
+        Path("runs").touch()
+    variables = {"CUDA_VISIBLE_DEVICES": ""} if fault == "no GPU" else {}
+    done = run("run", "--", *python(TRAINING), env=variables)
+    assert (done.returncode, done.stdout) == (0, "out []\n")
+    assert done.stderr.startswith(("gpumond: No GPU is monitored.", "gpumond: The monitor is slow"))
+    assert ("The training step" in done.stderr) == (fault != "no directory")
+
+
+def test_with_nothing_to_log_it_leaves_nothing(driver):
+    driver.remove()
+    assert "Nothing was logged" in run("run", "true").stderr
+    assert own_directories() == []
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_each_signal_reaches_the_command_once(driver, send):
+    command = [*COMMAND, "run", "--", *python(LISTENER)]
+    options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(command, env=environment(), **options) as process:
+        assert process.stdout.readline().startswith("ready")
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            send(process.pid, number)
+            assert process.stdout.readline() == f"{number.name}\n"
+        os.kill(process.pid, signal.SIGUSR2)
+        assert process.stdout.read() == ""
+    assert process.returncode == 0
+
+
+def test_the_command_has_the_terminal_and_ctrl_c_ends_a_shells_loop(driver):
+    program = python("import time; print('got', input(), flush=True); time.sleep(200)")
+    ours, theirs = pty.openpty()
+    command = ["setsid", "--ctty", *COMMAND, "run", "--", *program]
+    seen = bytearray()
+
+    def shows(text):
+        seen.extend(os.read(ours, 1 << 16))
+        return text in seen
+
+    with subprocess.Popen(
+        command, env=environment(), stdin=theirs, stdout=theirs, stderr=theirs
+    ) as job:
+        os.write(ours, b"hello\n")
+        wait_until(lambda: shows(b"got hello"))
+        os.write(ours, b"\x03")
+        wait_until(lambda: shows(b"View with: tensorboard"))
+    assert job.returncode == -signal.SIGINT
+    assert seen.count(b"KeyboardInterrupt") == 1
+    os.close(ours)
+    os.close(theirs)
