@@ -35,8 +35,9 @@ def cnn(batch_size: int = 256) -> tuple[nn.Module, Batch]:
         model, side = resnet50(), 224
     else:
         torch.set_num_threads(1)
-        layers = nn.Conv2d(3, 16, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(4), nn.Flatten()
-        model, side = nn.Sequential(*layers, nn.Linear(256, 1000)), 24
+        stem = nn.Conv2d(3, 16, 3, stride=2), nn.ReLU(), nn.Flatten()
+        body = (nn.Sequential(nn.Linear(256, 256), nn.ReLU()) for _ in range(8))
+        model, side = nn.Sequential(*stem, *body, nn.Linear(256, 1000)), 9
     images = torch.randn(batch_size, 3, side, side, device=DEVICE)
     labels = torch.randint(1000, (batch_size,), device=DEVICE)
     layout = {"memory_format": torch.channels_last}
