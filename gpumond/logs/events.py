@@ -1,14 +1,12 @@
-"""Entries as TensorBoard's Event messages, and back."""
+"""Entries as TensorBoard's Event messages."""
 
 import dataclasses
 import json
 import re
-import struct
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 from tensorboard.plugins.custom_scalar import layout_pb2
 
@@ -19,12 +17,9 @@ Describe = Callable[[str], str]
 """Gives the description that TensorBoard shows for a scalar's tag, or an empty string."""
 
 HEADER_KIND = "header"
-_RECORD_PREFIX = "gpumond/"
+RECORD_PREFIX = "gpumond/"
 _LAYOUT_TAG = "custom_scalars__config__"
 _COMPRESS_ABOVE_BYTES = 200
-_MAX_RECORD_BYTES = 64 << 20
-_WALL_TIME = struct.Struct("<xd")
-_WALL_TIME_KEY = 0x09
 
 
 class FileEncoder:
@@ -62,7 +57,7 @@ class FileEncoder:
         if isinstance(note, Record):
             # With no data class, TensorBoard neither shows a value nor keeps it in memory.
             plugin, data_class = "gpumond", summary_pb2.DATA_CLASS_UNKNOWN
-            value.tag, content = _RECORD_PREFIX + note.kind, _pack(note.data)
+            value.tag, content = RECORD_PREFIX + note.kind, _pack(note.data)
         elif isinstance(note, Text):
             plugin = "text"
             value.tag, content = note.tag, note.markdown.encode(errors="replace")
@@ -80,51 +75,9 @@ class FileEncoder:
         value.metadata.data_class = data_class
 
 
-def wall_time_of(payload: bytes) -> float | None:
-    """An Event's time, at a tenth of the cost of decoding it. It is the first field."""
-    has_time = len(payload) >= _WALL_TIME.size and payload[0] == _WALL_TIME_KEY
-    return _WALL_TIME.unpack_from(payload)[0] if has_time else None
-
-
-def may_hold(payload: bytes, kind: str) -> bool:
-    """False if an Event surely has no record of this kind."""
-    return (_RECORD_PREFIX + kind).encode() in payload
-
-
-def decode(payload: bytes) -> Entry | None:
-    """The scalars and records of an Event, or None if it has no summary. Raises ValueError."""
-    try:
-        event = event_pb2.Event.FromString(payload)
-    except DecodeError as error:
-        raise ValueError("not an Event") from error
-    if not event.HasField("summary"):
-        return None
-    scalars, records = {}, []
-    for value in event.summary.value:
-        tag = value.tag
-        if value.HasField("simple_value"):
-            scalars[tag] = value.simple_value
-        elif tag.startswith(_RECORD_PREFIX) and value.tensor.string_val:
-            kind = tag.removeprefix(_RECORD_PREFIX)
-            records.append(Record(kind, _unpack(value.tensor.string_val[0])))
-    return Entry(event.step, event.wall_time, scalars, records)
-
-
 def _pack(data: Mapping[str, Any]) -> bytes:
     text = json.dumps(data, separators=(",", ":")).encode()
     return zlib.compress(text) if len(text) > _COMPRESS_ABOVE_BYTES else text
-
-
-def _unpack(content: bytes) -> dict[str, Any]:
-    try:
-        if not content.startswith(b"{"):
-            content = zlib.decompressobj().decompress(content, _MAX_RECORD_BYTES)
-        data = json.loads(content)
-    except (zlib.error, ValueError, RecursionError) as error:
-        raise ValueError("a record is not JSON") from error
-    if not isinstance(data, dict):
-        raise ValueError("a record is not a JSON object")
-    return data
 
 
 def _layout_message(layout: Layout) -> bytes:

@@ -109,10 +109,9 @@ def _region_row(site: Site, stats: RegionStats) -> list[Any]:
 
 
 def _region(row: list[Any]) -> tuple[Site, RegionStats]:
-    site, sums, *measures = row
-    fields = dict(zip(SUMS, sums, strict=False))
-    fields |= zip(TIMES + MEMORY, map(_measure, measures), strict=False)
-    return Site(*site[: len(Site._fields)]), RegionStats(**fields)
+    """RegionStats has its fields in the order of the row."""
+    fields = [*row[1][: len(SUMS)], *map(_measure, row[2 : 2 + len(TIMES + MEMORY)])]
+    return Site(*row[0][: len(Site._fields)]), RegionStats(*fields)
 
 
 def _measure_row(measure: Measure) -> list[Any]:
@@ -127,7 +126,7 @@ def _measure_row(measure: Measure) -> list[Any]:
 
 
 def _measure(row: list[Any]) -> Measure:
-    measure = Measure(*row[:4]) if row and row[0] else Measure()
+    measure = Measure(row[0], row[1], row[2], row[3], {}) if row and row[0] else Measure()
     if len(row) > 4:
         measure.buckets = dict(zip(itertools.accumulate(row[4]), row[5], strict=True))
     return measure

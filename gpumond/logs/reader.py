@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gpumond.logs import layout
+from gpumond.logs.decoding import FileDecoder, may_hold, wall_time_of
 from gpumond.logs.entries import FORMAT_VERSION, Entry, Header, known_fields
-from gpumond.logs.events import HEADER_KIND, decode, may_hold, wall_time_of
+from gpumond.logs.events import HEADER_KIND
 from gpumond.logs.framing import Skipped, unframe
 from gpumond.model.errors import GpumondError
 
@@ -123,6 +124,7 @@ def _tails(path: Path) -> Iterator[int]:
 def _entries(
     path: Path, start: int, on_skip: OnSkip, is_wanted: Callable[[bytes], bool] = bool
 ) -> Iterator[Entry]:
+    decode = FileDecoder().decode
     with path.open("rb") as file:
         file.seek(start)
         for item in unframe(file):

@@ -78,10 +78,12 @@ class Measure:
         self.measured += other.measured
         self.weight += other.weight
         self.total += other.total
-        self.maximum = max(self.maximum, other.maximum)
-        buckets = self.buckets
-        for bucket, weight in other.buckets.items():
-            buckets[bucket] = buckets.get(bucket, 0) + weight
+        if other.maximum > self.maximum:
+            self.maximum = other.maximum
+        if other.buckets:
+            buckets = self.buckets
+            for bucket, weight in other.buckets.items():
+                buckets[bucket] = buckets.get(bucket, 0) + weight
 
     def percentile(self, percent: float) -> float | None:
         """The least time that `percent` of the occurrences do not exceed, to within 1.5%."""
@@ -136,9 +138,15 @@ class RegionStats:
         return self.calls / self.host_ms.weight if self.host_ms.weight else 1.0
 
     def merge(self, other: "RegionStats") -> None:
-        for name in SUMS:
-            setattr(self, name, getattr(self, name) + getattr(other, name))
-        for name in TIMES + MEMORY:
-            measure = getattr(other, name)
-            if measure.measured or measure.buckets:
-                getattr(self, name).merge(measure)
+        """Spelt out, since a report does this for each region of each point."""
+        self.calls += other.calls
+        self.raised += other.raised
+        self.overlapped += other.overlapped
+        self.host_inner_ms += other.host_inner_ms
+        self.gpu_inner_ms += other.gpu_inner_ms
+        self.host_ms.merge(other.host_ms)
+        self.gpu_ms.merge(other.gpu_ms)
+        self.lag_ms.merge(other.lag_ms)
+        self.cuda_delta_mib.merge(other.cuda_delta_mib)
+        self.cuda_peak_mib.merge(other.cuda_peak_mib)
+        self.rss_delta_mib.merge(other.rss_delta_mib)
