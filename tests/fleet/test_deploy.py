@@ -59,5 +59,6 @@ def test_the_slurm_job_monitors_its_command_and_keeps_its_status(driver, tmp_pat
     )
     assert done.returncode == 3
     assert "Stopped PID" in done.stdout
+    assert "busy GPU-hours" in done.stdout
     entries = read_run(tmp_path / "runs/7" / host_name() / "gpu_1")
     assert any(entry.scalars.get("memory_used") == 1001 for entry in entries)
