@@ -41,7 +41,7 @@ def run(case: Case, logdir: Path, *flags: str) -> Report:
     logdir.mkdir(parents=True)
     if case.plant:
         driver = Driver(logdir / "driver", build_library(logdir), gpus=1)
-        environ |= driver.environment
+        environ |= driver.environment | {"CUDA_VISIBLE_DEVICES": "0"}
     if case.plant or case.ranks > 1:
         command = ["env", "CUDA_VISIBLE_DEVICES=", *command]
         environ |= {} if case.plant else {"CUDA_VISIBLE_DEVICES": ""}
@@ -57,7 +57,7 @@ def run(case: Case, logdir: Path, *flags: str) -> Report:
 
 
 def plant(case: Case, driver: Driver, wrapper: "subprocess.Popen[bytes]", logdir: Path) -> None:
-    """Puts the training process on the stand-in's card, and then the fault."""
+    """Puts the training process on the stand-in's card, then the fault, and ends the run."""
     assert case.plant
     while wrapper.poll() is None and not any(logdir.glob("**/rank0-*")):
         time.sleep(0.1)
@@ -66,6 +66,8 @@ def plant(case: Case, driver: Driver, wrapper: "subprocess.Popen[bytes]", logdir
     driver.set_processes(0, (pid, 900, 50))
     time.sleep(6)  # until the daemon has listed it
     case.plant(driver)
+    time.sleep(12)
+    wrapper.terminate()
 
 
 def complaints(case: Case, report: Report, saved_ms: float | None) -> Iterator[str]:

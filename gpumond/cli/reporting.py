@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, TextIO
 
 import click
 
@@ -50,22 +50,39 @@ def _request(
 
 
 @contextlib.contextmanager
+def _writing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # click ends quietly, as after `| head`
+    except OSError as error:
+        raise GpumondError(f"Cannot write {name}: {error.strerror}.") from None
+
+
+@contextlib.contextmanager
+def _standard_output() -> Iterator[TextIO]:
+    if sys.stdout is None:
+        raise GpumondError("The standard output is closed.")
+    with _writing("the standard output"):
+        yield sys.stdout
+
+
+@contextlib.contextmanager
 def _output(name: str) -> Iterator[IO[str]]:
     """A file that is replaced only once it is whole, or for `-` the standard output."""
     from gpumond.logs.files import replacing
 
     if not name.strip():
         raise SettingError("The name of the file is empty. Give one, or - for the output.")
-    stdout = contextlib.nullcontext(sys.stdout.buffer)
-    try:
-        with stdout if name == "-" else replacing(Path(name).expanduser()) as file:
-            text = io.TextIOWrapper(file, encoding="utf-8", newline="")
-            yield text
-            text.detach()
-    except BrokenPipeError:
-        raise  # click ends quietly, as after `| head`
-    except OSError as error:
-        raise GpumondError(f"Cannot write {name}: {error.strerror}.") from None
+    with contextlib.ExitStack() as stack:
+        if name == "-":
+            file = stack.enter_context(_standard_output()).buffer
+        else:
+            stack.enter_context(_writing(name))
+            file = stack.enter_context(replacing(Path(name).expanduser()))
+        text = io.TextIOWrapper(file, encoding="utf-8", newline="")
+        yield text
+        text.detach()
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -111,10 +128,9 @@ def report(
     with ReadProgress() as progress:
         result, case = build_report(request, progress, traced=html is not None)
     document = report_document(result)
-    if as_json:
-        click.echo(result.to_json())
-    elif html != "-":
-        terminal.show(document, sys.stdout)
+    if html != "-":
+        with _standard_output() as out:
+            click.echo(result.to_json()) if as_json else terminal.show(document, out)
     if html is not None:
         with _output(html) as file:
             file.write(page.render(document, charts.figure(result, case)))
@@ -162,12 +178,13 @@ def compare(a: str, b: str, fail_above: str | None, as_json: bool) -> None:
     with ReadProgress() as progress:
         sides = [comparing.load_side(matching_logdirs(text), progress) for text in (a, b)]
     comparison = comparing.compare(*sides)
-    if as_json:
-        click.echo(comparison.to_json(limit))
-    else:
-        terminal.show(comparison_document(comparison), sys.stdout)
-    if limit is not None and comparison.exceeds(limit):
-        raise GpumondError(f"B is more than {100 * limit:g}% slower than A.")
+    with _standard_output() as out:
+        if as_json:
+            click.echo(comparison.to_json(limit))
+        else:
+            terminal.show(comparison_document(comparison), out)
+    if failure := comparison.failure(limit):
+        raise GpumondError(failure)
     if limit is not None and comparison.slowdown > limit:
         click.echo(f"The noise leaves {100 * limit:g}% in doubt. Longer runs would tell.", err=True)
 

@@ -3,7 +3,7 @@
 import math
 import re
 from bisect import bisect, bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -109,6 +109,18 @@ class Measure:
 
     def _middle(self, bucket: int) -> float:
         return min(FIRST_EDGE_MS * EDGE_RATIO ** (bucket - 0.5) if bucket else 0.0, self.maximum)
+
+
+def mean_of_longest(measures: Sequence[Measure]) -> float:
+    """The expected longest of one time from each, if they are independent and alike."""
+    pooled = Measure()
+    for measure in measures:
+        pooled.merge(measure)
+    mean_ms, below, weight = 0.0, 0, sum(pooled.buckets.values())
+    for bucket, each in sorted(pooled.buckets.items()):
+        chance = ((below + each) / weight) ** len(measures) - (below / weight) ** len(measures)
+        mean_ms, below = mean_ms + chance * pooled._middle(bucket), below + each
+    return mean_ms
 
 
 TIMES = ("host_ms", "gpu_ms", "lag_ms")

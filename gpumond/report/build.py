@@ -17,7 +17,7 @@ from gpumond.report.figures import (
 )
 from gpumond.report.findings.finding import Finding
 from gpumond.report.gaps import not_measured
-from gpumond.report.job_figures import CUT_OFF, FAILED, job_figures
+from gpumond.report.job_figures import CUT_OFF, FAILED, SILENT_AFTER_S, job_figures
 from gpumond.report.load.case import Case, load_job, load_usage
 from gpumond.report.load.hardware import THROTTLED, Hardware
 from gpumond.report.load.jobs import Job, choose_job, find_jobs
@@ -25,6 +25,8 @@ from gpumond.report.load.reading import Progress, Reader
 from gpumond.report.load.shelf import Shelf
 from gpumond.report.load.usage import SHARING_RULE, By, Use
 from gpumond.report.period import Period
+
+_UNTIMED_SHARE = 0.3
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Request:
     period: Period = Period()  # noqa: RUF009 - a tuple
     by: By | None = None
     is_over: bool = False  # the caller knows that no job here is running
+    ending: str = ""  # and how the command ended, if not well
 
 
 def build_report(
@@ -42,8 +45,13 @@ def build_report(
     """With `traced`, the case has what charts need."""
     shelf, period = Shelf(request.directories), request.period
     reader = Reader(shelf.skips, progress)
-    jobs = [job for job in find_jobs(shelf) if job.ranks and job.period.meets(period)]
-    job = choose_job(jobs, request.run) if request.run is not None else next(reversed(jobs), None)
+    all_jobs = [job for job in find_jobs(shelf) if job.ranks]
+    jobs = [job for job in all_jobs if job.period.meets(period)]
+    job = next(reversed(jobs), None)
+    if request.run is not None:
+        job = choose_job(jobs or all_jobs, request.run)
+        if not job.period.meets(period):
+            raise _nothing_error(shelf, request)
     if job and request.by is None:
         case = load_job(shelf, reader, job, period, traced=traced)
     else:
@@ -54,7 +62,7 @@ def build_report(
     figures = job_figures(case, case.lead, is_over=request.is_over) if case.lead else None
     usage, found = _usage(case), findings.find(case)
     report = Report(
-        verdict=_verdict(found, figures, case),
+        verdict=_verdict(found, figures, case, request.ending),
         findings=found,
         job=figures,
         usage=usage,
@@ -75,24 +83,39 @@ def _nothing_error(shelf: Shelf, request: Request) -> GpumondError:
     return shelf.nothing_error()
 
 
-def _verdict(found: Sequence[Finding], job: JobFigures | None, case: Case) -> str:
+def _verdict(found: Sequence[Finding], job: JobFigures | None, case: Case, ending: str) -> str:
+    mishap = _mishap(job, case, ending)
+    nothing = "Nothing" if mishap else "Healthy: nothing"
     if found:
         more = f" ({units.counted(len(found) - 1, 'more finding')})" if found[1:] else ""
         verdict = f"{found[0].title}. Cost: {found[0].cost.text}.{more}"
     elif job and job.steps:
         pace = f"{units.counted(job.steps.count, 'step')} of {units.millis(job.steps.mean_ms)}"
-        is_well = job.state not in (FAILED, CUT_OFF)
-        verdict = f"{'Healthy: n' if is_well else 'N'}othing was found to slow its {pace}."
+        verdict = f"{nothing} was found to slow its {pace}."
+        if (wall := job.wall).untimed_s > _UNTIMED_SHARE * wall.total_s:
+            verdict += f" But {units.percent(wall.untimed_s / wall.total_s)} of the run is untimed."
     elif job:
         verdict = "Nothing wrong was found, but no training step was timed."
     else:
-        verdict = f"Healthy: nothing wrong was found on {units.counted(len(case.gpus), 'GPU')}."
-    if job and job.state == FAILED:
-        verdict = f"The run ended with {job.error}. {verdict}"
-    if job and job.state == CUT_OFF:
-        verdict = f"The run was killed, or hangs. {verdict}"
+        verdict = f"{nothing} wrong was found on {units.counted(len(case.gpus), 'GPU')}."
     is_replay = any(gpu.header.source == "replay" for gpu in case.gpus)
-    return f"REPLAY of a recording: {verdict}" if is_replay else verdict
+    return " ".join(filter(None, ["REPLAY of a recording:" * is_replay, mishap, verdict]))
+
+
+def _mishap(job: JobFigures | None, case: Case, ending: str) -> str:
+    if job and job.state == FAILED:
+        rank = next(rank.rank for rank in job.ranks if rank.state == FAILED)
+        return f"{f'Rank {rank}' if job.ranks[1:] else 'The run'} ended with {job.error}."
+    if ending:
+        return f"The command ended with {ending}."
+    if job and job.state == CUT_OFF:
+        silent_s = max(rank.period.until - rank.process.period.until for rank in case.ranks)
+        if silent_s >= SILENT_AFTER_S:
+            return (
+                f"The run stayed on its GPU for {units.duration(silent_s)} after its last region."
+            )
+        return "The run was killed, or hangs."
+    return ""
 
 
 def _listing(job: Job) -> JobListing:

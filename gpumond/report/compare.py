@@ -5,15 +5,30 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpumond.model.errors import GpumondError
 from gpumond.report import units
 from gpumond.report.build import Request, build_report
 from gpumond.report.figures import REPORT_VERSION
+from gpumond.report.job_figures import CUT_OFF, FAILED
 from gpumond.report.load.reading import Progress
 
 _PREFERRED_COUNTS = ("tokens", "samples")
+
+
+class Estimate(NamedTuple):
+    value: float
+    noise: float | None  # half of its 95% interval, as a share of it
+
+    def over(self, other: "Estimate") -> "Estimate":
+        known = self.noise is not None and other.noise is not None
+        noise = math.hypot(self.noise or 0, other.noise or 0) if known else None
+        return Estimate(self.value / other.value, noise)
+
+    @property
+    def margin(self) -> float | None:
+        return None if self.noise is None else self.value * self.noise
 
 
 @dataclass(frozen=True)
@@ -21,9 +36,10 @@ class Side:
     """As much of a report as a comparison needs."""
 
     name: str
-    step_ms: float | None
-    step_noise: float | None
-    rates: Mapping[str, tuple[float, float | None]]  # per second, and its noise
+    state: str
+    step_ms: Estimate | None
+    usual_share: Estimate | None  # the median step over the mean
+    rates: Mapping[str, Estimate]  # per second
     regions_ms: Mapping[str, float]
     kinds: Sequence[str]
 
@@ -33,25 +49,41 @@ class Comparison:
     a: Side
     b: Side
     measure: str  # what was counted, or "step"
-    slowdown: float  # of B against A, in time for the same work
-    noise: float | None
+    ratio: Estimate  # B's time over A's, for the same work
+    usual_ratio: Estimate | None  # the same without pauses, which make a mean very uncertain
+
+    @property
+    def slowdown(self) -> float:
+        return self.ratio.value - 1
 
     def exceeds(self, share: float) -> bool:
         """With 95% confidence. A run of one step has no known noise, and counts as it stands."""
-        return self.slowdown - (self.noise or 0.0) > share
+        ratios = filter(None, [self.ratio, self.usual_ratio])
+        is_sure = any(ratio.value - (ratio.margin or 0.0) > 1 + share for ratio in ratios)
+        return is_sure and self.slowdown > share
+
+    def failure(self, share: float | None) -> str | None:
+        """Why B does not pass a gate of this slowdown."""
+        if share is None:
+            return None
+        if self.b.state in (FAILED, CUT_OFF):
+            return f"B did not finish: it {'failed' if self.b.state == FAILED else 'was cut off'}."
+        return f"B is more than {100 * share:g}% slower than A." if self.exceeds(share) else None
 
     @property
     def verdict(self) -> str:
         by = "the time of a step" if self.measure == "step" else f"{self.measure} a second"
-        margin = "noise unknown" if self.noise is None else f"+-{self.noise:.1%}"
-        if abs(self.slowdown) <= (self.noise or 0.0):
-            return (
-                f"B and A differ by no more than noise: {self.slowdown:+.1%} ({margin}), by {by}."
-            )
+        margin = self.ratio.margin
+        noise = "noise unknown" if margin is None else f"+-{margin:.1%}"
+        if abs(self.slowdown) <= (margin or 0.0) and not self.exceeds(0):
+            return f"B and A differ by no more than noise: {self.slowdown:+.1%} ({noise}), by {by}."
+        if self.slowdown <= (margin or 0.0) and self.slowdown > 0 and self.usual_ratio:
+            noise = f"its usual step {self.usual_ratio.value - 1:.1%}; pauses blur the rest"
         way = "more" if self.slowdown > 0 else "less"
-        return f"B takes {abs(self.slowdown):.1%} {way} time than A ({margin}), by {by}."
+        return f"B takes {abs(self.slowdown):.1%} {way} time than A ({noise}), by {by}."
 
     def to_json(self, fail_above: float | None) -> str:
+        margin = self.ratio.margin
         fields = {
             "version": REPORT_VERSION,
             "verdict": self.verdict,
@@ -59,8 +91,8 @@ class Comparison:
             "b": self.b.name,
             "measure": self.measure,
             "slowdown_percent": 100 * self.slowdown,
-            "noise_percent": None if self.noise is None else 100 * self.noise,
-            "failed": fail_above is not None and self.exceeds(fail_above),
+            "noise_percent": None if margin is None else 100 * margin,
+            "failed": self.failure(fail_above) is not None,
         }
         return json.dumps(fields, indent=2)
 
@@ -69,16 +101,17 @@ def compare(a: Side, b: Side) -> Comparison:
     """By throughput where both counted one thing: a larger batch takes longer, and is faster."""
     shared = [name for name in (*_PREFERRED_COUNTS, *a.rates) if name in a.rates.keys() & b.rates]
     if shared:
-        (rate_a, noise_a), (rate_b, noise_b) = a.rates[shared[0]], b.rates[shared[0]]
-        measure, ratio = shared[0], rate_a / rate_b
+        measure, ratio = shared[0], a.rates[shared[0]].over(b.rates[shared[0]])
     elif a.step_ms and b.step_ms:
-        noise_a, noise_b = a.step_noise, b.step_noise
-        measure, ratio = "step", b.step_ms / a.step_ms
+        measure, ratio = "step", b.step_ms.over(a.step_ms)
     else:
         name = b.name if a.step_ms else a.name
         raise GpumondError(f"{name} has no training steps to compare. Loop over timer.steps().")
-    noise = None if noise_a is None or noise_b is None else ratio * math.hypot(noise_a, noise_b)
-    return Comparison(a, b, measure, ratio - 1, noise)
+    usual = None
+    if a.usual_share and b.usual_share:
+        shares = b.usual_share.over(a.usual_share)
+        usual = Estimate(ratio.value * shares.value, shares.noise)
+    return Comparison(a, b, measure, ratio, usual)
 
 
 def load_side(paths: Sequence[Path], progress: Progress | None = None) -> Side:
@@ -100,13 +133,18 @@ def load_side(paths: Sequence[Path], progress: Progress | None = None) -> Side:
 def _side(report: Mapping[str, Any], paths: Sequence[Path]) -> Side:
     if (job := report["job"]) is None:
         raise GpumondError(f"{units.listed(paths)} holds no job. Time one with gpumond.client.")
-    steps = job["steps"] or {}
+    step_ms = usual_share = None
+    if (steps := job["steps"]) and steps["mean_ms"]:
+        step_ms = Estimate(float(steps["mean_ms"]), steps["noise"])
+        if steps["p50_noise"] is not None:
+            usual_share = Estimate(steps["p50_ms"] / steps["mean_ms"], steps["p50_noise"])
     return Side(
         name=job["name"],
-        step_ms=float(steps["mean_ms"]) if steps else None,
-        step_noise=steps.get("noise"),
+        state=job["state"],
+        step_ms=step_ms,
+        usual_share=usual_share,
         rates={
-            name: (float(rate["per_second"]), rate["noise"])
+            name: Estimate(float(rate["per_second"]), rate["noise"])
             for name, rate in job["throughput"].items()
             if rate["per_second"] and "/" not in name  # a slash marks a phase's
         },

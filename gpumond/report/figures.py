@@ -37,6 +37,7 @@ class StepFigures:
     p99_ms: float | None
     max_ms: float
     noise: float | None  # the half-width of a 95% interval for the mean, as a share of it
+    p50_noise: float | None  # the same for the median
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 """What a report could not know, and how to have it next time."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from gpumond.report import units
+from gpumond.report.findings.finding import own_code_of
+from gpumond.report.findings.pace import unjudged_region
 from gpumond.report.load.case import Case
 from gpumond.report.load.ranks import Rank
 
@@ -33,10 +36,19 @@ def _of_job(case: Case, lead: Rank) -> Iterator[str]:
         yield f"Rank {units.listed(missing)} of {world_size}: no logs. Name their directories too."
     if not any(rank.gpus for rank in case.ranks):
         yield "GPU time and CUDA memory: the timer saw no CUDA, and has host time and RSS only."
-    if profile is None:
+    if profile is None and any(site.kind == "step" for site in lead.outside):
+        yield "Training steps, on which most findings rest: all steps lay inside a timer.phase()."
+    elif profile is None:
         yield "Steps, on which most findings rest: none ended. Loop over timer.steps(loader)."
     else:
         yield from _of_steps(lead)
+        if part := unjudged_region(case, lead, profile):
+            yield f"Whether the GPU idles in {own_code_of(part)}, where its queue runs empty."
+    if max(Counter(name for _, name in _runs_of(lead)).values()) > 1:
+        yield (
+            "The parts of this run, apart: reset(), a falling step or a second Timer began a new "
+            "one, and the figures are of all. --since and --until can choose."
+        )
     if any(stats.overlapped for stats in [*lead.steps.regions.values(), *lead.outside.values()]):
         yield "Some regions overlapped on their stream, and include each other's GPU time."
     unwatched = [rank.number for rank in case.ranks if not case.gpus_of(rank)]
@@ -51,6 +63,11 @@ def _of_job(case: Case, lead: Rank) -> Iterator[str]:
         )
     elif profile and case.gpus and not any(gpu.training.span_s for gpu in case.gpus):
         yield "The hardware during training alone: no whole sample lies within the steps."
+
+
+def _runs_of(rank: Rank) -> set[tuple[str, int | None]]:
+    """Each of its directories, with the GPU that it is of."""
+    return {(file.run, file.header.gpu_index) for file in rank.process.files}
 
 
 def _of_steps(rank: Rank) -> Iterator[str]:

@@ -19,11 +19,11 @@ from gpumond.report.load.case import Case
 from gpumond.report.load.ranks import Rank
 from gpumond.report.load.step_profile import Part
 from gpumond.report.load.steps import Regions
-from gpumond.report.noise import noise_of
+from gpumond.report.noise import median_noise_of, noise_of
 
 FAILED, RUNNING, CUT_OFF, FINISHED = "failed", "running", "cut off", "finished"
 
-_SILENT_AFTER_S = 30.0
+SILENT_AFTER_S = 30.0
 
 
 def job_figures(case: Case, lead: Rank, *, is_over: bool) -> JobFigures:
@@ -54,7 +54,7 @@ def _state_of(rank: Rank, is_over: bool) -> str:
     if rank.ending:
         return FAILED if rank.ending.error else FINISHED
     ended = rank.process.period.until
-    goes_on = rank.period.until < ended or (not is_over and time.time() - ended < _SILENT_AFTER_S)
+    goes_on = rank.period.until < ended or (not is_over and time.time() - ended < SILENT_AFTER_S)
     return RUNNING if goes_on else CUT_OFF
 
 
@@ -104,9 +104,9 @@ def _steps(rank: Rank) -> StepFigures | None:
         return None
     times = profile.step.times
     p50, p95, p99 = map(times.percentile, (50, 95, 99))
-    noise = noise_of(rank.steps.batches.batches, lambda batch: batch.steps, times)
-    warm_up = rank.steps.warm_up.steps
-    return StepFigures(profile.steps, warm_up, profile.step_ms, p50, p95, p99, times.maximum, noise)
+    batches, counts = rank.steps.batches.batches, (profile.steps, rank.steps.warm_up.steps)
+    noises = noise_of(batches, lambda batch: batch.steps, times), median_noise_of(batches, times)
+    return StepFigures(*counts, profile.step_ms, p50, p95, p99, times.maximum, *noises)
 
 
 def _throughput(case: Case, lead: Rank) -> Iterator[tuple[str, Rate]]:

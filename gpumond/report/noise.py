@@ -1,12 +1,14 @@
 """How far a run's mean could be from that of another run of the same program."""
 
 import math
+import statistics
 from collections.abc import Callable, Sequence
 
-from gpumond.model.region_stats import Measure
+from gpumond.model.region_stats import EDGE_RATIO, Measure
 from gpumond.report.load.sketches import Batch
 
 _FEWEST_BATCHES = 3
+_MEDIANS_ERROR_IN_MADS = 1.86  # for one value of a normal distribution
 
 
 def noise_of(
@@ -25,6 +27,19 @@ def noise_of(
         squares = sum((b.ms - amount_in(b) * total_ms / total) ** 2 for b in batches)
         widths.append(_student(count - 1) * math.sqrt(squares * count / (count - 1)) / total_ms)
     return max(widths, default=None)
+
+
+def median_noise_of(batches: Sequence[Batch], step_times: Measure) -> float | None:
+    """The same for the median step, which a few long pauses leave alone."""
+    low, median, high = map(step_times.percentile, (25, 50, 75))
+    paces = [batch.ms / batch.steps for batch in batches]
+    if not (low and median and high) or len(paces) < _FEWEST_BATCHES:
+        return None
+    usual = statistics.median(paces)
+    of_batches = statistics.median(abs(pace / usual - 1) for pace in paces) / math.sqrt(len(paces))
+    of_steps = (high - low) / 2 / median / math.sqrt(step_times.measured)
+    error = _MEDIANS_ERROR_IN_MADS * max(of_batches, of_steps)
+    return _student(len(paces) - 1) * error + (EDGE_RATIO - 1) / 2
 
 
 def _student(freedom: int) -> float:

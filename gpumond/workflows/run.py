@@ -27,6 +27,9 @@ from gpumond.workflows.relay import Relay
 _HEAD_START_S = 5.0  # for the monitor, which takes about one where the driver is well
 _FLUSH_S = 1.0
 _NOT_FOUND, _CANNOT_EXECUTE = 127, 126  # as shells have it
+_TIMER_HINT = (
+    "Time the loop with gpumond.client, and leave its logdir to GPUMOND_LOGDIR, which `run` sets."
+)
 
 
 def settings_for(flags: Mapping[str, object]) -> Settings:
@@ -67,6 +70,8 @@ class _Monitoring:
 
 def run_monitored(command: Sequence[str], settings: Settings) -> NoReturn:
     """Ends as the command did."""
+    if sys.stderr is None:  # it is closed, and print() would take the command's output instead
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     say = Printer(lambda line: print(f"gpumond: {line}", file=sys.stderr, flush=True))
     monitoring = _Monitoring(settings, _directory_name(command), say)
     directory = monitoring.directory
@@ -103,22 +108,21 @@ def _print_report(directory: Path, status: int, say: Printer) -> None:
     from gpumond.report.views.progress import ReadProgress
     from gpumond.report.views.sections import report_document
 
-    if status:
-        how = (
-            f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"status {status}"
-        )
-        say(f"The command ended with {how}.")
+    ending = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"status {status}"
     if not find_runs(directory):
-        say("Nothing was logged, so there is no report. Time the loop with gpumond.client.")
+        say(f"Nothing was logged here, so there is no report. {_TIMER_HINT}")
         with contextlib.suppress(OSError):
             directory.rmdir()
         return
     say.flush(_FLUSH_S)
     try:
         with ReadProgress() as progress:
-            report, _ = build_report(Request([directory], is_over=True), progress)
+            request = Request([directory], is_over=True, ending=ending if status else "")
+            report, _ = build_report(request, progress)
         print(file=sys.stderr)
         terminal.show(report_document(report), sys.stderr)
+        if report.job is None:
+            print(f"  - {_TIMER_HINT}", file=sys.stderr)
         where = printable(shlex.quote(str(directory)))
         print(f"\nView with: tensorboard --logdir {where}", file=sys.stderr, flush=True)
     except Exception as error:  # noqa: BLE001 - the exit status has to stay the command's

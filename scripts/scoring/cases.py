@@ -23,7 +23,7 @@ class Case:
 
 
 def _hardware(kind: str | None, plant: Plant) -> Case:
-    return Case("healthy.py --steps 1000", kind, plant=plant)
+    return Case("healthy.py --steps 1000000", kind, plant=plant)
 
 
 def _late(where: str) -> Case:

@@ -59,6 +59,7 @@ class Rank:
         patch(journal, "os", types.SimpleNamespace(getpid=lambda: self.pid))
         patch(journal, "host_name", lambda: host)
         patch(journal, "say", lambda message: None)
+        patch(identity.psutil, "virtual_memory", lambda: types.SimpleNamespace(total=64 << 30))
         patch(identity, "_process_began", lambda: began)
         patch(
             memory, "_rss_reader", lambda pid: lambda: (self.rss_mib * MIB, self.shared_mib * MIB)
@@ -95,6 +96,14 @@ class Rank:
 
     def item(self):
         self.wait(self.lag_s * 1e3 + 0.02)
+
+    def fall_silent(self):
+        """As after a kill or in a deadlock: what is on disk stays, and no ending follows."""
+        self.item()
+        self.timer.flush()
+        series = self.timer._recorder.ledger.series
+        series.journal.spool.close(60)
+        series.journal = None
 
     def collect_garbage(self, ms):
         (callback,) = (c for c in gc.callbacks if "PauseWatch" in repr(c) and self._is_own(c))

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from gpumond.cli import main
 from gpumond.model.samples import Owner, Process
 from tests.report.simulation import EPOCH, own_process, running, watch
-from tests.support.daemons import run_python
+from tests.support.daemons import run, run_python
 
 NASTY = "=[bold]</script><img src=x onerror=alert(1)>\x1b[2J"
 
@@ -180,3 +180,31 @@ def test_noise_does_not_fail_it(tmp_path):
         for b in range(6)
     ]
     assert sum("in doubt" in output for output in outputs) >= 5
+
+
+def test_a_pause_in_both_runs_does_not_hide_a_slowdown(tmp_path):
+    def pause(number):
+        return 5000 if number == 100 else 0.05
+
+    a, b = {"wait_ms": pause, "steps": 300}, {"wait_ms": pause, "steps": 300, "gpu_ms": 81}
+    assert "its usual step 5" in compared(tmp_path, a, b, "--fail-above=5", status=1)
+
+
+def test_a_run_that_was_cut_off_does_not_pass(tmp_path):
+    train(tmp_path / "a")
+    with running(tmp_path / "b") as rank:
+        for _ in rank.timer.steps(rank.loader(50)):
+            rank.cnn_step()
+        rank.fall_silent()
+    assert "B did not finish" in gpumond("compare", "a", "b", "--fail-above=5", status=1)
+    assert "(cut off)" in gpumond("compare", "a", "b")
+
+
+@pytest.mark.parametrize("redirection", [">/dev/full", ">&-"])
+@pytest.mark.parametrize("command", ["report", "export --csv -", "compare runs runs"])
+def test_an_output_that_fails_gets_one_line(logdir, command, redirection):
+    train(logdir)
+    done = run("-c", f'"$0" -m gpumond {command} {redirection}', sys.executable, command=["sh"])
+    assert done.returncode in (1, 120)  # Python's own, where it cannot flush at exit
+    assert "standard output" in done.stderr.splitlines()[0]
+    assert "Traceback" not in done.stderr

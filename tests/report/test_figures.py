@@ -147,3 +147,25 @@ def test_times_as_people_type_them(typed, expected):
 def test_what_is_no_period_is_refused(times):
     with pytest.raises(GpumondError, match="--since"):
         parse_period(*times)
+
+
+def test_a_region_on_a_second_gpu_is_counted_in_every_step(logdir, report):
+    with running(logdir) as rank:
+        rank.cuda.touch(1)
+        for _ in rank.timer.steps(rank.loader(100)):
+            rank.cnn_step()
+            with rank.timer("head", device=1):
+                pass
+    regions = {region.path: region for region in report().job.regions}
+    assert regions["head"].calls == regions["step"].calls
+
+
+def test_a_run_that_was_reset_says_that_its_parts_are_summed(logdir, report):
+    with running(logdir) as rank:
+        for _ in range(2):
+            for _ in rank.timer.steps(rank.loader(50)):
+                rank.cnn_step()
+            rank.item()
+            rank.timer.reset()
+    assert report().job.ranks[0].steps == 100
+    assert any("reset()" in note for note in report().not_measured)

@@ -87,9 +87,7 @@ def test_a_fault_that_is_logged_after_the_crash_is_the_jobs(logdir, report):
     with running(logdir) as rank:
         for _ in rank.timer.steps(rank.loader(200)):
             rank.cnn_step()
-        rank.timer.flush()
-        rank.timer._recorder.ledger.series.journal.spool.close(60)  # as a kill does
-        rank.timer._recorder.ledger.series.journal = None
+        rank.fall_silent()
     log_gpu(logdir, 40, lambda n: {"utilization": 99} | (xid(n) if n == 25 else {}))
     assert report().verdict.startswith("The run was killed, or hangs. GPU 0 had a fault: Xid 79.")
 
@@ -150,3 +148,36 @@ def test_a_job_that_timed_no_gpu_is_joined_by_its_pid(logdir, report):
     log_gpu(logdir, 9, lambda _: {"utilization": 90})
     log_gpu(logdir, 9, lambda _: {"utilization": 90, "processes": [own_process(rank)]}, gpu=1)
     assert [gpu.index for gpu in report().gpus] == [1]
+
+
+def test_a_job_that_hangs_lasts_for_as_long_as_it_holds_its_gpu(logdir, report):
+    with running(logdir) as rank:
+        for _ in rank.timer.steps(rank.loader(200)):
+            rank.cnn_step()
+        rank.fall_silent()
+    rank.now = 2000
+    watch(logdir, rank, lambda second: {"processes": [], "memory_used": 0} if second >= 900 else {})
+    found = report()
+    assert found.verdict.startswith("The run stayed on its GPU for 14.8 min after its last region.")
+    assert [finding.kind for finding in found.findings] == ["idle_allocation"]
+    assert found.job.wall.total_s == found.gpus[0].watched_s == 900
+
+
+@pytest.mark.parametrize(("save_s", "found"), [(25, []), (400, ["idle_allocation"])])
+def test_idling_in_a_phase_counts_only_when_long_and_names_it(logdir, report, save_s, found):
+    with running(logdir) as rank:
+        for _ in rank.timer.steps(rank.loader(200)):
+            rank.cnn_step()
+        with rank.timer.phase("save"):
+            rank.wait(save_s * 1e3)
+    watch(logdir, rank)
+    assert [finding.kind for finding in report().findings] == found
+    assert all("'save'" in finding.evidence[-1] for finding in report().findings)
+
+
+def test_a_gpu_that_the_job_uses_without_timing_it_is_the_jobs_too(logdir, rank, report):
+    watch(logdir, rank)
+    working, context = own_process(rank), own_process(rank, memory_mib=500, utilization=0)
+    log_gpu(logdir, 25, lambda _: {"utilization": 50, "processes": [working]}, gpu=1)
+    log_gpu(logdir, 25, lambda _: {"processes": [context]}, gpu=2)
+    assert [gpu.index for gpu in report().gpus] == [0, 1]

@@ -112,3 +112,16 @@ def test_running_out_of_memory_names_the_region(train):
 def test_a_leak_outranks_the_crash_that_it_caused(train):
     report = train(lambda rank, number: (rank.cuda.allocate(250), crash(rank, number)))
     assert [finding.kind for finding in report.findings] == ["memory_leak", "memory_pressure"]
+
+
+@pytest.mark.parametrize(
+    "grown_mib",
+    [
+        lambda n: 4 + 800 * (n == 300),  # beside one jump
+        lambda n: 4 * (n > 400),  # from halfway
+        lambda n: 800 * (n % 200 == 199),  # at each evaluation
+    ],
+)
+def test_leaks_that_are_no_straight_line(train, grown_mib):
+    (leak,) = train(lambda rank, n: rank.cuda.allocate(grown_mib(n)), steps=1000).findings
+    assert leak.figures["mib_per_step"] == pytest.approx(4, rel=0.25)

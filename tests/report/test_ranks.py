@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from gpumond.model.samples import Owner, Process
@@ -129,3 +131,40 @@ def test_hosts_that_each_have_a_gpu_0_give_one_report(tmp_path, report):
             ("GPU 0 of b", [1], 301),
         ]
         assert found.other_jobs == []
+
+
+def test_loaders_that_are_late_by_turns_keep_all_waiting(logdir, report):
+    chance = random.Random(0)
+    waits = [[200 if chance.random() < 1 / 8 else 0.05 for _ in range(8)] for _ in range(150)]
+    for number in range(8):
+        with running(logdir, rank=number, on_gpu=False) as rank:
+            for step in rank.timer.steps(rank.loader(150, lambda n: waits[n][number])):  # noqa: B023
+                rank.cnn_step(backward_ms=max(waits[step]) - waits[step][number])
+    (finding,) = report().findings
+    assert finding.kind == "input_bound"
+    assert finding.cost.ms_per_step == pytest.approx(report().job.steps.mean_ms - 25, rel=0.2)
+
+
+def test_a_slow_card_costs_its_backward_too(logdir, report):
+    for number in range(4):
+        with running(logdir, rank=number) as rank:
+            slowness = 1.3 if number == 2 else 1
+            for _ in rank.timer.steps(rank.loader(60)):
+                rank.cnn_step(180 * slowness, backward_ms=180 * (1.3 - slowness))
+        hot = {"throttled/thermal_percent": 100, "clocks/sm_mhz": 1980 / 1.3}
+        watch(logdir, rank, lambda _: hot if number == 2 else {})  # noqa: B023
+    costs = [(finding.kind, finding.cost.ms_per_step) for finding in report().findings]
+    assert costs == [(kind, pytest.approx(54, rel=0.1)) for kind in ("straggler", "throttled")]
+
+
+def test_one_ranks_saving_is_one_finding(logdir, report):
+    for number in range(4):
+        with running(logdir, rank=number) as rank:
+            for step in rank.timer.steps(rank.loader(200)):
+                pause_ms = 5000 * (step % 50 == 30)
+                if pause_ms and number == 0:
+                    with rank.timer("save"):
+                        rank.wait(pause_ms)
+                rank.cnn_step(backward_ms=pause_ms * (number != 0))
+        watch(logdir, rank)
+    assert [(f.kind, f.rank, f.region) for f in report().findings] == [("stall", 0, "save")]

@@ -29,7 +29,10 @@ def busy(number):
 
 def test_logs_of_format_1_give_a_report(report):
     found = report(FORMAT_1)
-    assert (found.job.name, found.job.steps.count, found.skipped) == ("job", 10, [])
+    assert (found.job.name, found.job.steps.count) == ("job", 10)
+    assert [
+        note.endswith("cut short or damaged. The rest was read.") for note in found.skipped
+    ] == [True]
     assert len(report(FORMAT_1, by="user").gpus) == 2
 
 

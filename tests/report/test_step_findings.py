@@ -247,3 +247,37 @@ def test_a_slow_start_is_warm_up_however_it_is_spread(train):
 def test_a_budget_changes_no_finding(train):
     planted = train(wait_ms=80, budget=0.01, steps=400)
     assert_top(planted, "input_bound", fixed=train())
+
+
+@pytest.mark.parametrize("watched", [True, False])
+def test_long_steps_that_keep_the_gpu_busy_are_no_stall(train, watched):
+    def step(rank, number):
+        rank.cnn_step()
+        if number % 5 == 0:
+            with rank.timer("generator"):
+                rank.work(25, 120)
+
+    assert train(step, watched=watched).findings == []
+    assert kinds(train(pausing(10, 300, "save"), watched=watched)) == ["stall"]
+
+
+def test_work_on_the_host_after_an_item_is_named(train):
+    def step(rank, _):
+        rank.cnn_step()
+        with rank.timer("log"):
+            rank.item()
+            rank.wait(15)
+
+    planted = train(step)
+    assert_top(planted, "launch_bound", fixed=train())
+    assert planted.findings[0].title.endswith("work on the host, in 'log'")
+    assert ".item()" in planted.findings[0].advice
+    assert any("idles in 'log'" in note for note in train(step, watched=False).not_measured)
+
+
+def test_a_slight_leak_comes_after_a_slow_loader(train):
+    def step(rank, _):
+        rank.cnn_step()
+        rank.rss_mib += 0.06
+
+    assert kinds(train(step, wait_ms=200, steps=1000)) == ["input_bound", "memory_leak"]

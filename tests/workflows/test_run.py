@@ -96,6 +96,8 @@ def test_it_ends_as_the_command_did(driver, command, status):
     done = run("run", "--", *command)
     assert done.returncode == status
     assert "Traceback" not in done.stderr
+    assert ("The command ended with" in done.stderr) == (status in (3, 137))
+    assert "Healthy" not in done.stderr
 
 
 @pytest.mark.parametrize("fault", ["no driver", "hung driver", "no GPU", "no directory"])

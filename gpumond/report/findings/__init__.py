@@ -15,17 +15,27 @@ _GPUS_TOLD_APART = 4
 
 def find(case: Case) -> list[Finding]:
     """The gravest first."""
-    delays = stragglers.delays(case)
+    delays, stall = stragglers.delays(case), stalls.stall(case)
     late = {delay.rank for delay in delays}
-    found = [
-        stragglers.straggler(case, delays),
-        stalls.stall(case),
+    straggler = stragglers.straggler(case, delays)
+    uneven = None if delays or stall else stragglers.uneven_loaders(case)
+    # While ranks wait for each other, their GPUs spin in a narrow kernel or stand still.
+    echoes: tuple[str, ...] = ("low_sm_activity", "launch_bound") if delays or uneven else ()
+    echoes += ("input_bound",) if uneven else ()
+    others = [
         *_of_pace(case, [rank for rank in case.ranks if rank not in late]),
         *memory.memory_leaks(case),
         memory.memory_pressure(case),
         *_of_hardware(case),
     ]
+    if stall and straggler and _is_most_of(stall, straggler):
+        straggler = None
+    found = [straggler, stall, uneven, *(f for f in others if f and f.kind not in echoes)]
     return _ranked([finding for finding in found if finding])
+
+
+def _is_most_of(part: Finding, whole: Finding) -> bool:
+    return part.rank == whole.rank and _weight(part) >= _weight(whole) / 2
 
 
 def _of_pace(case: Case, ranks: Sequence[Rank]) -> Iterator[Finding]:

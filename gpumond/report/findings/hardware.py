@@ -2,7 +2,7 @@
 
 from gpumond.model.samples import Owner
 from gpumond.report import units
-from gpumond.report.findings.finding import Cost, Finding, own_code_of
+from gpumond.report.findings.finding import Cost, Finding, own_code_of, quoted
 from gpumond.report.load.case import Case
 from gpumond.report.load.hardware import THROTTLED, Hardware, Tenant
 
@@ -16,6 +16,8 @@ _MOSTLY_IDLE_FROM_S = 5.0
 _PRESENT_SHARE = 0.10
 _NO_FAULTS = ("gpu_up", "gpu_changed")
 _INCIDENTS_SHOWN = 6
+_MPS_SERVER = "nvidia-cuda-mps"
+_IN_PHASE_SHARE = 0.8
 
 
 def _cost(case: Case, gpu: Hardware, share: float) -> Cost:
@@ -32,7 +34,7 @@ def low_sm_activity(case: Case, gpu: Hardware) -> Finding | None:
         return None
     busy, sm = tally.mean("utilization"), tally.mean("utilization/sm")
     evidence = [f"Utilization reads {busy:.0f}%, but only {sm:.1f}% of its SMs have work."]
-    profile = case.lead.profile if case.lead else None
+    profile = next((rank.profile for rank in case.ranks if rank.number in gpu.ranks), None)
     longest = max(profile.work, key=lambda part: part.own_ms) if profile else None
     if longest:
         evidence.append(
@@ -61,7 +63,9 @@ def throttled(case: Case, gpu: Hardware) -> Finding | None:
     hottest = gpu.peaks.get("temperature/celsius")
     evidence = [f"It was slowed {slowed:.0f}% of the time."]
     evidence += [f"It reached {hottest:.0f} C."] if hottest else []
-    mean_mhz, top_mhz = tally.mean("clocks/sm_mhz"), gpu.peaks.get("clocks/sm_mhz")
+    alike = (other for other in case.gpus if other.header.gpu_name == gpu.header.gpu_name)
+    mean_mhz = tally.mean("clocks/sm_mhz")
+    top_mhz = max(other.peaks.get("clocks/sm_mhz", 0.0) for other in alike)
     cost = Cost("not known, since its full clock was never seen")
     if mean_mhz and top_mhz and mean_mhz < 0.99 * top_mhz:
         evidence.append(f"Its clock averaged {mean_mhz:.0f} MHz, against {top_mhz:.0f} at best.")
@@ -103,6 +107,8 @@ def shared_gpu(case: Case, gpu: Hardware) -> Finding | None:
 
 def _matters(tenant: Tenant, gpu: Hardware) -> bool:
     listed_s = gpu.focus.listed_s
+    if (tenant.owner.program or "").startswith(_MPS_SERVER):  # it works for the job
+        return False
     if tenant.busy_s >= NEIGHBOUR_SHARE * listed_s:
         return True
     is_large = tenant.memory_mib >= NEIGHBOUR_MEMORY_SHARE * gpu.peaks.get("memory/total_mib", 1e9)
@@ -184,11 +190,21 @@ def idle_allocation(case: Case, gpu: Hardware) -> Finding | None:
     watched_s = gpu.period.until - max(gpu.period.since, gpu.idle_counts_from)
     if idling.span_s < min(IDLE_FROM_S, max(watched_s / 2, _MOSTLY_IDLE_FROM_S)):
         return None
+    phase = _phase_lasting(case, _IN_PHASE_SHARE * idling.span_s)
+    if phase and idling.span_s < IDLE_FROM_S:
+        return None
     evidence = [
         f"From {units.clock(idling.began)}, {units.memory(idling.memory_mib)} stayed in use for "
         f"{units.duration(idling.span_s)}, and no kernel ran."
     ]
-    if holder := idling.holder:
+    advice = (
+        "End the process if it is forgotten or hangs. If it works on the CPU meanwhile, do that "
+        "before it takes the GPU."
+    )
+    if phase:
+        evidence.append(f"The phase {quoted(phase)} took about as long.")
+        advice = "Do that work in the background, or in a job that needs no GPU."
+    elif holder := idling.holder:
         evidence.append(f"{_process(holder.pid, holder.owner)} held the most.")
     energy = "" if idling.joules is None else f", and {units.energy(idling.joules)}"
     share = min(idling.span_s / gpu.whole.span_s, 1.0)
@@ -197,12 +213,19 @@ def idle_allocation(case: Case, gpu: Hardware) -> Finding | None:
         f"{gpu.name} holds memory and does no work",
         evidence,
         Cost(f"{units.duration(idling.span_s)} of the GPU{energy}", share=share),
-        "End the process if it is forgotten or hangs. If it works on the CPU meanwhile, do that "
-        "before it takes the GPU.",
+        advice,
         gpu=gpu.name,
         figures={"idle_s": idling.span_s, "memory_mib": idling.memory_mib},
         weight=share / 2,  # in a job, a finding about its steps may say why
     )
+
+
+def _phase_lasting(case: Case, length_s: float) -> str | None:
+    regions = ((site, stats) for rank in case.ranks for site, stats in rank.outside.items())
+    phases = (
+        s.path for s, of in regions if s.kind == "phase" and of.host_ms.maximum >= length_s * 1e3
+    )
+    return next(phases, None)
 
 
 def _process(pid: int, owner: Owner) -> str:

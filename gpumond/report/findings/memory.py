@@ -1,6 +1,7 @@
 """Memory that grows with every step, and memory that runs out."""
 
 import itertools
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -16,8 +17,9 @@ LEAK_FROM_CUDA_MIB = 8.0
 LEAK_FROM_RSS_MIB = 50.0  # the C allocator and Python's caches grow by less, by themselves
 LEAK_FILLS_WITHIN_S = 30 * 86_400.0
 
-_URGENT_S = 86_400.0
-_STRETCHES = 4
+_URGENT_WITHIN_RUNS = 100  # times as many steps as were seen
+_STRETCHES = (8, 4)
+_LASTING_SHARE = 0.6
 _STEADY_SHARE = 0.4
 
 
@@ -30,17 +32,29 @@ class Growth:
 
 
 def growth_of(levels: Sequence[tuple[int, float]]) -> Growth | None:
-    """A leak lifts the floor of every stretch of the run. A jump or a filling cache does not."""
-    count = min(len(levels), _STRETCHES)
-    if count < 3:
-        return None
+    """A leak goes on lifting the floor of each stretch, to the end and undiminished.
+
+    A jump does not, nor does a cache that fills. Finer stretches see one that begins late, and
+    coarser ones one that grows only at each evaluation.
+    """
+    counts = (min(len(levels), count) for count in _STRETCHES)
+    return next(filter(None, (_growth_over(levels, count) for count in counts if count > 2)), None)
+
+
+def _growth_over(levels: Sequence[tuple[int, float]], count: int) -> Growth | None:
     edges = [round(len(levels) * n / count) for n in range(count + 1)]
     floors = [min(levels[a:b], key=lambda level: level[1]) for a, b in itertools.pairwise(edges)]
     slopes = [(b[1] - a[1]) / max(b[0] - a[0], 1) for a, b in itertools.pairwise(floors)]
-    if min(slopes) <= _STEADY_SHARE * max(slopes):
+    early, late = slopes[: len(slopes) // 2], slopes[-max(len(slopes) // 2, 2) :]
+    rate = statistics.median_low(late)
+    if min(late) <= max(_STEADY_SHARE * rate, 0) or rate <= _LASTING_SHARE * statistics.median_low(
+        early
+    ):
         return None
-    rate = (floors[-1][1] - floors[0][1]) / max(floors[-1][0] - floors[0][0], 1)
-    return Growth(rate, floors[0][1], levels[-1][1], levels[-1][0] - floors[0][0])
+    steps = levels[-1][0] - floors[0][0]
+    dip_mib = max(a[1] - b[1] for a, b in itertools.pairwise(levels))
+    # Sparse readings of memory that comes and goes can rise by chance.
+    return Growth(rate, floors[0][1], levels[-1][1], steps) if rate * steps > 2 * dip_mib else None
 
 
 def memory_leaks(case: Case) -> Iterator[Finding]:
@@ -74,7 +88,7 @@ def _leak(
     kind = "Host" if on_host else "GPU"
     evidence = [
         f"Between steps, {'the RSS' if on_host else f'the memory in tensors on {name}'} rose "
-        f"steadily from {units.memory(growth.first_mib)} to {units.memory(growth.last_mib)} "
+        f"from {units.memory(growth.first_mib)} to {units.memory(growth.last_mib)} "
         f"in {units.counted(growth.steps, 'step')}."
     ]
     keeper = _keeper(profile, "rss_delta_mib" if on_host else "cuda_delta_mib", rate)
@@ -92,7 +106,7 @@ def _leak(
         rank=rank.number,
         gpu=None if on_host else name,
         figures={"mib_per_step": rate, "steps_until_full": steps_left},
-        weight=1.0 if seconds_left < _URGENT_S else 0.1,
+        weight=1.0 if (steps_left or 0.0) < _URGENT_WITHIN_RUNS * growth.steps else 0.05,
         explains=() if on_host else ("memory_pressure",),
     )
 

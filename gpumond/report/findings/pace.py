@@ -16,7 +16,11 @@ from gpumond.report.load.step_profile import Part, StepProfile
 
 INPUT_SHARE = 0.10
 SYNC_SHARE = 0.05
-LAUNCH_SHARE = 0.20
+LAUNCH_SHARE = 0.15
+LOADER_ADVICE = (
+    "Give the DataLoader more workers, with pin_memory=True and persistent_workers=True. "
+    "Decode and resize ahead of time, and keep the data on a local disk."
+)
 
 _NO_LAG_MS = 0.1  # an idle GPU reaches an event within some hundredths of a millisecond
 _NO_LAG_SHARE = 0.1
@@ -41,8 +45,7 @@ def input_bound(case: Case, rank: Rank, profile: StepProfile) -> Finding | None:
         f"The {'GPU' if profile.step.on_gpu else 'loop'} waits for data",
         [*evidence, *_host_evidence(case, rank)],
         Cost.of_step(exposed_ms, profile.step_ms),
-        "Give the DataLoader more workers, with pin_memory=True and persistent_workers=True. "
-        "Decode and resize ahead of time, and keep the data on a local disk.",
+        LOADER_ADVICE,
         region=max(profile.data, key=lambda wait: wait.ms).path,
         weight=exposed_ms / profile.step_ms - ((sync and sync.cost.share) or 0.0),
     )
@@ -121,12 +124,11 @@ def launch_bound(case: Case, rank: Rank, profile: StepProfile) -> Finding | None
     evidence = [f"The GPU's queue runs empty, for the longest in {own_code_of(worst)}."]
     if is_throughout := starved_ms >= _STARVED_SHARE * working_ms:
         evidence.append(f"For {units.millis(starved_ms)} a step it is never behind the host.")
-    busy = [u for gpu in case.gpus_of(rank) if (u := gpu.training.mean("utilization")) is not None]
-    if busy:
+    if (busy := case.busy_share(rank)) is not None:
         dry_ms = sum(part.own_ms for part in dry)
-        idle_ms = min(working_ms - profile.step_ms * sum(busy) / 100, dry_ms)
+        idle_ms = min(working_ms - profile.step_ms * busy, dry_ms)
         cost, weight = Cost.of_step(idle_ms, profile.step_ms), idle_ms / profile.step_ms
-        evidence.append(f"Kernels run {sum(busy):.0f}% of the time.")
+        evidence.append(f"Kernels run {busy:.0%} of the time.")
     else:
         cost = Cost(f"up to {Cost.of_step(starved_ms, profile.step_ms).text}")
         is_telling = is_throughout and sum(not part.children for part in starved) > 1
@@ -137,16 +139,26 @@ def launch_bound(case: Case, rank: Rank, profile: StepProfile) -> Finding | None
         )
     if weight < LAUNCH_SHARE:
         return None
-    return Finding(
-        "launch_bound",
-        "The GPU waits for the host to launch its kernels",
-        evidence,
-        cost,
+    title = "The GPU waits for the host to launch its kernels"
+    advice = (
         'Use a larger batch, torch.compile(mode="reduce-overhead") or CUDA graphs, and an '
-        "optimizer with fused=True. Move other work on the host out of the step.",
-        region=worst.path,
-        weight=weight,
+        "optimizer with fused=True."
     )
+    if not is_throughout:
+        title = f"The GPU waits for work on the host, in {own_code_of(worst)}"
+        advice = (
+            "Move that work into the DataLoader or out of the step. If it follows an .item() or "
+            "another sync, do it before that, while the GPU is busy."
+        )
+    return Finding("launch_bound", title, evidence, cost, advice, region=worst.path, weight=weight)
+
+
+def unjudged_region(case: Case, rank: Rank, profile: StepProfile) -> Part | None:
+    """A long region at whose end the queue is empty: only utilization tells if the GPU worked."""
+    if not profile.step.on_gpu or case.busy_share(rank) is not None:
+        return None
+    dry = [p for p in profile.work if _ends_dry(p) and p.own_ms >= LAUNCH_SHARE * profile.step_ms]
+    return max(dry, key=lambda part: part.own_ms, default=None)
 
 
 def _is_nothing(lag_ms: float | None, part: Part) -> bool:

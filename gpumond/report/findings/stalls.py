@@ -19,6 +19,7 @@ _LONGER_BY = 0.5
 _FEW_PAUSES, _FEW_PAUSES_MS = 3, 500.0  # fewer than so many have to be that long: hosts hiccup
 _RARE_SHARE = 0.05  # workers hand their batches over in bursts, more often than this
 _MOST = 0.5
+_SOME_LAG_MS = 1.0
 _TRAINING_WORK = re.compile("optim|update|reduce", re.IGNORECASE)
 
 
@@ -80,7 +81,19 @@ def stall(case: Case) -> Finding | None:
     is_accumulation = part.calls < _MOST and _TRAINING_WORK.search(part.path)
     if is_accumulation or (part.site.kind == "data" and not pauses.are_rare):
         return None
-    return _long_steps(pauses, profile, rank, part)
+    return None if _gpu_worked_on(case, rank, pauses) else _long_steps(pauses, profile, rank, part)
+
+
+def _gpu_worked_on(case: Case, rank: Rank, pauses: Pauses) -> bool:
+    """Long steps that keep the GPU busy have more to do, and are no pauses."""
+    profile = rank.profile
+    if profile is None or not profile.step.on_gpu:
+        return False
+    if (busy := case.busy_share(rank)) is not None:
+        return (1 - busy) * profile.step_ms < _MOST * pauses.ms
+    rarely = 100 * _MOST * pauses.count / pauses.steps
+    lags = [(p.stats.lag_ms.percentile(rarely), _usual_ms(p.stats.lag_ms)) for p in profile.parts]
+    return all((low or 0.0) > max(_MOST * usual, _SOME_LAG_MS) for low, usual in lags)
 
 
 def _place_of(pauses: Pauses, ranks: Sequence[Rank], step_ms: float) -> tuple[Rank, Part]:

@@ -8,8 +8,9 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from gpumond.model.region_stats import mean_of_longest
 from gpumond.report import units
-from gpumond.report.findings import hardware
+from gpumond.report.findings import hardware, pace
 from gpumond.report.findings.finding import Cost, Finding, quoted
 from gpumond.report.load.case import Case
 from gpumond.report.load.ranks import Rank
@@ -18,6 +19,8 @@ from gpumond.report.load.step_profile import Part, StepProfile
 STRAGGLER_SHARE = 0.10
 
 _REST = ""
+_UNHINDERED = 2  # the percentile of a collective's time in which it waited for nobody
+_UNEVEN_FROM = 1.5
 
 
 @dataclass(frozen=True)
@@ -46,10 +49,18 @@ def delays(case: Case) -> list[Delay]:
         late_ms = max(arrivals)
         # By however much its step is simply longer, nobody waits for it.
         waited_ms = late_ms - max(profiles[rank].step_ms - usual_step_ms, 0.0)
+        if waited_ms > 0 and profiles[rank].step.on_gpu and _slowing_causes(case, rank):
+            # A slow card is slow in backward too, where that cannot be told from waiting.
+            waited_ms = min(waited_ms / sum(own), 1.0) * profiles[rank].step_ms
         if waited_ms >= STRAGGLER_SHARE * lead.step_ms:
             where = excess.index(max(excess[: arrivals.index(late_ms) + 1]))
             found.append(Delay(rank, waited_ms, order[where], own[where], usual[where]))
     return sorted(found, key=lambda delay: -delay.ms)
+
+
+def _slowing_causes(case: Case, rank: Rank) -> list[Finding]:
+    gpus = case.gpus_of(rank)
+    return [found for gpu in gpus for rule in hardware.SLOWING_RULES if (found := rule(case, gpu))]
 
 
 def _stages(part: Part) -> Iterator[Part]:
@@ -87,7 +98,7 @@ def straggler(case: Case, found: Sequence[Delay]) -> Finding | None:
     ]
     if others:
         evidence.append(f"Also late: rank {units.listed([delay.rank.number for delay in others])}.")
-    causes = [f for gpu in gpus for rule in hardware.SLOWING_RULES if (f := rule(case, gpu))]
+    causes = _slowing_causes(case, rank)
     evidence += [f"{cause.title}. {cause.evidence[0]}" for cause in causes]
     advice = "Compare its share of the data, its CPU cores and its disk with the other ranks'."
     return Finding(
@@ -99,5 +110,31 @@ def straggler(case: Case, found: Sequence[Delay]) -> Finding | None:
         region=worst.path or case.lead.profile.step.path,
         rank=rank.number,
         gpu=gpus[0].name if gpus else None,
-        explains=("throttled", "shared_gpu", "low_sm_activity", "launch_bound"),
+        explains=("throttled", "shared_gpu"),
+    )
+
+
+def uneven_loaders(case: Case) -> Finding | None:
+    """Each step waits for whichever rank's batch is last, though no rank is late on the whole."""
+    profiles = [rank.profile for rank in case.ranks if rank.profile]
+    lead = case.lead.profile if case.lead else None
+    waits = [p.data[0].times for p in profiles if len(p.data) == 1 and round(p.data[0].calls) == 1]
+    if lead is None or len(waits) < 2:
+        return None
+    meetings = [stage for stage in _stages(lead.step) if stage.may_hold_collective]
+    waited_ms = sum(s.ms - (s.times.percentile(_UNHINDERED) or 0.0) * s.calls for s in meetings)
+    cost_ms = min(mean_of_longest(waits), lead.exposed_wait_ms + waited_ms)
+    own_ms = max(profile.exposed_wait_ms for profile in profiles)
+    if cost_ms < max(pace.INPUT_SHARE * lead.step_ms, _UNEVEN_FROM * own_ms):
+        return None
+    return Finding(
+        "input_bound",
+        "The ranks wait for one another's data",
+        [
+            f"No rank waits for its own batches for more than {units.millis(own_ms)} a step. But "
+            f"the waits vary, and each step waits for the longest of {len(waits)}."
+        ],
+        Cost.of_step(cost_ms, lead.step_ms),
+        f"Raise prefetch_factor, to ride out slow batches. {pace.LOADER_ADVICE}",
+        region=lead.data[0].path if lead.data else None,
     )

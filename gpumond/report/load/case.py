@@ -2,17 +2,18 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gpumond.logs.entries import Header
 from gpumond.report.load.hardware import Hardware
 from gpumond.report.load.jobs import Job
+from gpumond.report.load.joining import claims_on, held_until
 from gpumond.report.load.ranks import Rank
 from gpumond.report.load.reading import Reader
 from gpumond.report.load.shelf import Shelf
 from gpumond.report.load.steps import Regions, merge_into
-from gpumond.report.load.streams import Card, beats, cards_in
+from gpumond.report.load.streams import beats, cards_in
 from gpumond.report.load.usage import By, Meter, Use, job_namer, user_of
 from gpumond.report.period import Period
 
@@ -45,6 +46,12 @@ class Case:
     def gpus_of(self, rank: Rank) -> list[Hardware]:
         return [gpu for gpu in self.gpus if rank.number in gpu.ranks]
 
+    def busy_share(self, rank: Rank) -> float | None:
+        """Of its training, in which kernels ran. Several GPUs may take turns, so theirs add up."""
+        means = [gpu.training.mean("utilization") for gpu in self.gpus_of(rank)]
+        known = [mean for mean in means if mean is not None]
+        return min(sum(known) / 100, 1.0) if known else None
+
     def host_of(self, rank: Rank) -> Hardware | None:
         names = [rank.process.host, *(gpu.header.host for gpu in self.gpus_of(rank))]
         return next((host for host in self.hosts if host.header.host in names), None)
@@ -53,26 +60,29 @@ class Case:
 def load_job(
     shelf: Shelf, reader: Reader, job: Job, period: Period, *, traced: bool = False
 ) -> Case:
-    period = period.within(job.period)
-    cards = cards_in(shelf.daemon_files(Period(period.since, period.until + _LOGGED_WITHIN_S)))
-    ranks = [Rank(job.ranks[number], period, traced=traced) for number in sorted(job.ranks)]
-    users = _users_of([card for card in cards if card.header.role == "gpu"], ranks)
-    hosts = {rank.process.host for rank in ranks} | {card.header.host for card, _ in users}
-    host_cards = [c for c in cards if c.header.role == "host" and c.header.host in hosts]
+    asked, period = period, period.within(job.period)
     reader.expect(file for process in job.processes for file in process.files)
-    reader.expect(file for card in [*host_cards, *(c for c, _ in users)] for file in card.files)
-
+    ranks = [Rank(job.ranks[number], period, traced=traced) for number in sorted(job.ranks)]
     case = Case(job, [rank.read(reader, period) for rank in ranks])
     for worker in job.workers:
         for site, stats in Rank(worker, period).read(reader, period).outside.items():
             merge_into(case.worker_regions, site, stats)
+    is_cut = asked.until < job.period.until
+    if not is_cut and (silent := [rank for rank in ranks if rank.ending is None]):
+        period = _with_silence(shelf, reader, silent, period, asked.until)
     ended_well = all(rank.ending and not rank.ending.error for rank in ranks)
-    late_s = 0.0 if ended_well or period.until < job.period.until else _LOGGED_WITHIN_S
-    for card, candidates in users:
-        gpu = _during(card.header, case.lead, traced)
-        for beat in beats(reader, card, period, late_s=late_s):
+    late_s = 0.0 if ended_well or is_cut else _LOGGED_WITHIN_S
+
+    cards = cards_in(shelf.daemon_files(Period(period.since, period.until + late_s)))
+    claims = claims_on(cards, ranks)
+    hosts = {rank.process.host for rank in ranks} | {claim.card.header.host for claim in claims}
+    host_cards = [c for c in cards if c.header.role == "host" and c.header.host in hosts]
+    reader.expect(file for card in [*host_cards, *(c.card for c in claims)] for file in card.files)
+    for claim in claims:
+        gpu = _during(claim.card.header, case.lead, traced)
+        for beat in beats(reader, claim.card, period, late_s=late_s):
             gpu.add(beat)
-        gpu.ranks = [r.number for r in candidates if r.gpus or r.process.pid in gpu.whole.tenants]
+        gpu.ranks = claim.users(gpu)
         if gpu.ranks and (gpu.whole.span_s or gpu.incidents):
             case.gpus.append(gpu)
     for card in host_cards:
@@ -107,24 +117,17 @@ def load_usage(
     return case
 
 
-def _users_of(cards: Sequence[Card], ranks: Iterable[Rank]) -> list[tuple[Card, list[Rank]]]:
-    """The ranks that may have used each card. One that timed no GPU is later told by its PID."""
-    by_uuid, by_host = defaultdict(list), defaultdict(list)
-    for number, card in enumerate(cards):
-        by_uuid[card.header.gpu_uuid].append(number)
-        by_host[card.header.host].append(number)
-    users: dict[int, list[Rank]] = defaultdict(list)
-    for rank in ranks:
-        at_home = by_host[rank.process.host]
-        numbers = [] if rank.gpus else at_home
-        for uuid in {header.gpu_uuid for header in rank.gpus.values()} - {None}:
-            # A container has a host name of its own.
-            numbers += [number for number in by_uuid[uuid] if number in at_home] or by_uuid[uuid][
-                :1
-            ]
-        for number in numbers:
-            users[number].append(rank)
-    return [(cards[number], users[number]) for number in sorted(users)]
+def _with_silence(
+    shelf: Shelf, reader: Reader, ranks: Sequence[Rank], period: Period, until: float
+) -> Period:
+    """Lengthens the job, and its ranks that never ended, while they are still on their GPUs."""
+    after = Period(period.until, until)
+    for claim in claims_on(cards_in(shelf.daemon_files(after)), ranks):
+        seen_at = held_until(reader, claim, after)
+        period = Period(period.since, max(period.until, seen_at))
+    for rank in ranks if period.until > after.since else ():
+        rank.period = Period(rank.period.since, period.until)
+    return period
 
 
 def _during(header: Header, lead: Rank | None, traced: bool) -> Hardware:

@@ -15,23 +15,25 @@ class RankTraces:
         self.in_step_ms: dict[str, Trace] = {}  # per step, of the regions directly in it
         self.per_call_ms: dict[str, Trace] = {}  # of the outermost regions, until there are steps
 
-    def add(self, point: Point, window: Window | None, *, has_steps: bool) -> None:
-        """`window` is the one that the point ends."""
+    def add(self, point: Point, *, has_steps: bool) -> None:
         if point.allocator:
             self.allocated_mib.add(point.ended, point.allocator.allocated_mib)
         if point.rss_mib:
             self.rss_mib.add(point.ended, point.rss_mib)
-        if window and (steps := window.steps):
-            self.step_ms.add(steps.ended, window.step_ms)
-            self.slowest_step_ms.add(steps.ended, steps.slowest_ms)
-            times = dict.fromkeys(self.in_step_ms, 0.0)  # one that did not run took no time
-            for site, stats in window.regions.items():
-                if site.parent == site.step:
-                    times[site.path] = _mean_ms(stats) * stats.calls / steps.count
-            _extend(self.in_step_ms, steps.ended, times)
-        elif not has_steps:
+        if not has_steps:
             outermost = {site.path: each for site, each in point.regions.items() if not site.parent}
             _extend(self.per_call_ms, point.ended, {p: _mean_ms(s) for p, s in outermost.items()})
+
+    def add_window(self, window: Window) -> None:
+        steps = window.steps
+        assert steps
+        self.step_ms.add(steps.ended, window.step_ms)
+        self.slowest_step_ms.add(steps.ended, steps.slowest_ms)
+        times = dict.fromkeys(self.in_step_ms, 0.0)  # one that did not run took no time
+        for site, stats in window.regions.items():
+            if site.parent == site.step:
+                times[site.path] = _mean_ms(stats) * stats.calls / steps.count
+        _extend(self.in_step_ms, steps.ended, times)
 
 
 def _mean_ms(stats: RegionStats) -> float:

@@ -38,7 +38,9 @@ class Rank:
         self.period = process.period.within(period)
         self.from_the_start = period.since <= min(f.period.since for f in process.files)
         self.gpus = {gpu_name(f.header): f.header for f in process.files if gpu_name(f.header)}
-        self.steps = StepLog(from_the_start=self.from_the_start)
+        self.traces = RankTraces() if traced else None
+        on_window = self.traces.add_window if self.traces else None
+        self.steps = StepLog(on_window, from_the_start=self.from_the_start)
         self.outside: Regions = {}
         """The regions of phases, and those that lie in no step."""
         self.before_steps: Regions = {}
@@ -50,7 +52,6 @@ class Rank:
         self.oom: OutOfMemory | None = None  # the last
         self.oom_count = 0
         self.ending: Ending | None = None
-        self.traces = RankTraces() if traced else None
 
     @functools.cached_property
     def profile(self) -> StepProfile | None:
@@ -83,9 +84,9 @@ class Rank:
         gpu = gpu_name(header)
         if point.allocator and gpu:
             self._note_allocator(point.allocator, header, is_before_steps and bool(point.steps))
-        window = self.steps.add(point, gpu)
+        self.steps.add(point, gpu)
         if self.traces:
-            self.traces.add(point, window, has_steps=self.steps.began is not None)
+            self.traces.add(point, has_steps=self.steps.began is not None)
 
     def _note_allocator(self, allocator: Allocator, header: Header, is_first_step: bool) -> None:
         name = gpu_name(header)

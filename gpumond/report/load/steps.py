@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from gpumond.model.points import Point, Steps
@@ -91,7 +91,7 @@ def _warming(windows: Sequence[Window]) -> int:
 class StepLog:
     """Takes points in order. All but `warm_up` is of the steps after the warm-up."""
 
-    def __init__(self, *, from_the_start: bool) -> None:
+    def __init__(self, on_window: Callable[[Window], None] | None, *, from_the_start: bool) -> None:
         self.warm_up = Batch()
         self.steady = Batch()
         self.includes_warm_up = False  # the run was too short to leave it out
@@ -105,29 +105,25 @@ class StepLog:
         self.steady_began: float | None = None
         self.last_step: int | None = None
         self.slowest: Steps | None = None
+        self._on_window = on_window
         self._open = Window()
+        self._gpus: set[str | None] = set()  # that have reported on its steps
         self._opening: list[Window] | None = [] if from_the_start else None
         self._span: Period | None = None
 
-    def add(self, point: Point, gpu: str | None) -> Window | None:
-        """Gives the window that this point ends, if it ends one."""
+    def add(self, point: Point, gpu: str | None) -> None:
+        """A window stays open for the points that other GPUs have of the same steps."""
+        steps = self._open.steps
+        if steps and not (point.steps and point.steps.last == steps.last and gpu not in self._gpus):
+            self._end_window()
         self._open.add(point, gpu)
-        if self._open.steps is None:
-            return None
-        window, self._open = self._open, Window()
-        assert window.steps
-        self.began, self.last_step = self.began or window.steps.began, window.steps.last
-        self.order.update(dict.fromkeys(window.regions))
-        if self._opening is None:
-            self._take(window)
-        else:
-            self._opening.append(window)
-            if len(self._opening) == _WINDOWS_TO_JUDGE_BY:
-                self._settle()
-        return window
+        if steps := self._open.steps:
+            self._gpus.add(gpu)
+            self.began, self.last_step = self.began or steps.began, steps.last
 
     def close(self) -> Regions:
         """Gives the regions of a first step that never ended."""
+        self._end_window()
         self._settle()
         if self._span:
             self.spans.add(self._span)
@@ -137,6 +133,20 @@ class StepLog:
             if not stats.calls:  # the histograms that a long run writes at its end
                 merge_into(self.regions, site, stats)
         return {}
+
+    def _end_window(self) -> None:
+        if self._open.steps is None:
+            return
+        window, self._open, self._gpus = self._open, Window(), set()
+        self.order.update(dict.fromkeys(window.regions))
+        if self._on_window:
+            self._on_window(window)
+        if self._opening is None:
+            self._take(window)
+        else:
+            self._opening.append(window)
+            if len(self._opening) == _WINDOWS_TO_JUDGE_BY:
+                self._settle()
 
     def _settle(self) -> None:
         windows, self._opening = self._opening or [], None

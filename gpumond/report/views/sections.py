@@ -202,7 +202,7 @@ def comparison_document(comparison: Comparison) -> Document:
     for title, side, other in (("Only in A", a, b), ("Only in B", b, a)):
         if kinds := sorted(set(side.kinds) - set(other.kinds)):
             blocks.append(f"{title}: {units.listed(kinds)}.")
-    subject = f"A is {a.name}, and B is {b.name}."
+    subject = f"A is {a.name} ({a.state}), and B is {b.name} ({b.state})."
     return Document(
-        comparison.verdict, not comparison.exceeds(0), subject, [], [Section("", blocks)]
+        comparison.verdict, not comparison.failure(0), subject, [], [Section("", blocks)]
     )
