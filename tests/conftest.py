@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 import subprocess
 
 import pytest
@@ -17,6 +18,13 @@ def has_gpu():
     except (OSError, subprocess.TimeoutExpired):
         return False
     return listing.stdout.startswith(b"GPU ")
+
+
+def pytest_configure():
+    """In the background or under nohup these are ignored, and our children would inherit that."""
+    for name in ("SIGINT", "SIGQUIT", "SIGHUP"):
+        if (number := getattr(signal, name, None)) and signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def pytest_collection_modifyitems(items):

@@ -4,7 +4,6 @@ The host queues work on the CUDA stand-in and runs ahead, as far as the launch q
 """
 
 import contextlib
-import gc
 import math
 import random
 import types
@@ -56,6 +55,8 @@ class Rank:
             patch(module, "perf_counter", lambda: self.now)
         for module in (journal, client_series):
             patch(module, "time", types.SimpleNamespace(time=lambda: began + self.now))
+        self._gc = types.SimpleNamespace(callbacks=[])  # real collections are not on our clock
+        patch(pauses, "gc", self._gc)
         patch(journal, "os", types.SimpleNamespace(getpid=lambda: self.pid))
         patch(journal, "host_name", lambda: host)
         patch(journal, "say", lambda message: None)
@@ -106,13 +107,10 @@ class Rank:
         series.journal = None
 
     def collect_garbage(self, ms):
-        (callback,) = (c for c in gc.callbacks if "PauseWatch" in repr(c) and self._is_own(c))
+        (callback,) = self._gc.callbacks
         callback("start", {})
         self.now += ms / 1e3
         callback("stop", {})
-
-    def _is_own(self, callback):
-        return callback.__self__ is self.timer._recorder.ledger.series.pauses
 
     def loader(self, count, wait_ms=0.05):
         for number in range(count):
