@@ -7,17 +7,21 @@ use_environment() {
     local venv=$root/$1 extras=$2 python=${PYTHON:-python3} wanted
     wanted="$root $extras $(cksum <"$root/pyproject.toml")"
     if [[ $(cat "$venv/installed" 2>/dev/null) != "$wanted" ]]; then
-        if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))'; then
-            echo "gpumond needs Python 3.10 or later. Name one in PYTHON." >&2
-            exit 1
-        fi
+        require_python
         echo "Installing gpumond$extras into $venv" >&2
-        "$python" -c 'import ensurepip' 2>/dev/null || install_from_debian python3-venv
         "$python" -m venv "$venv"
-        "$venv/bin/python" -m pip install --quiet --editable "$root$extras" >&2
+        "$venv/bin/python" -m pip install --quiet --no-compile --editable "$root$extras" >&2
         echo "$wanted" >"$venv/installed"
     fi
     PATH=$venv/bin:$PATH
+}
+
+require_python() {
+    if ! "${PYTHON:-python3}" -c 'import sys; sys.exit(sys.version_info < (3, 10))'; then
+        echo "gpumond needs Python 3.10 or later. Name one in PYTHON." >&2
+        exit 1
+    fi
+    "${PYTHON:-python3}" -c 'import ensurepip' 2>/dev/null || install_from_debian python3-venv
 }
 
 install_from_debian() {
