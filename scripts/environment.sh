@@ -1,6 +1,7 @@
 # Sourced by the other scripts: makes the virtual environment, and installs into it when needed.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+unset PYTHONDONTWRITEBYTECODE # only what is imported gets compiled, and that once
 
 # use_environment DIRECTORY EXTRAS. PYTHON picks the interpreter.
 use_environment() {
