@@ -4,6 +4,8 @@
 The logs come from the real writers, on the tests' simulated clock. It needs no GPU.
 """
 
+import itertools
+import math
 import random
 import subprocess
 import sys
@@ -53,19 +55,18 @@ def job_log(logdir: Path, length_s: float, ranks: int = 1) -> Path:
     return logdir
 
 
-def seconds(work: Callable[[], object]) -> float:
-    """The least CPU time of three tries."""
-    times = []
-    for _ in range(3):
+def seconds(*works: Callable[[], object]) -> list[float]:
+    """The least CPU time of each, in five tries. They take turns, since a machine's pace drifts."""
+    least = [math.inf] * len(works)
+    for _, (number, work) in itertools.product(range(5), enumerate(works)):
         began = time.process_time()
         work()
-        times.append(time.process_time() - began)
-    return min(times)
+        least[number] = min(least[number], time.process_time() - began)
+    return least
 
 
-def report_s(logdir: Path, since: float | None = None) -> float:
-    period = Period() if since is None else Period(since)
-    return seconds(lambda: build_report(Request([logdir], period=period)))
+def report(logdir: Path, since: float = -math.inf) -> Callable[[], object]:
+    return lambda: build_report(Request([logdir], period=Period(since)))
 
 
 def peak_mib(logdir: Path) -> str:
@@ -76,7 +77,7 @@ def peak_mib(logdir: Path) -> str:
 def beside_tensorboard(name: str, logdir: Path) -> None:
     (run,) = find_runs(logdir)
     megabytes = sum(path.stat().st_size for path in run.iterdir()) / 1e6
-    ours, theirs = report_s(logdir), seconds(lambda: EventAccumulator(str(run)).Reload())
+    ours, theirs = seconds(report(logdir), lambda: EventAccumulator(str(run)).Reload())
     print(f"{name}, {megabytes:.0f} MB: {ours:.2f} s; EventAccumulator {theirs:.1f} s", end="")
     print(f", {theirs / ours:.1f} times as long", flush=True)
 
@@ -86,13 +87,13 @@ def main(scratch: Path) -> None:
     job_hours, job_day = job_log(scratch / "hours", DAY_S / 10), job_log(scratch / "job", DAY_S)
     beside_tensorboard("A GPU-day at 5 s", gpu_day)
     beside_tensorboard("A rank-day with five regions", job_day)
+    beside_tensorboard("A tenth of that", job_hours)
     print(f"Peak RSS for 1 and 10 GPU-days: {peak_mib(gpu_day)}, {peak_mib(gpu_days)}")
     print(f"Peak RSS for 0.1 and 1 rank-day: {peak_mib(job_hours)}, {peak_mib(job_day)}")
-    whole, last_hour = report_s(gpu_days), report_s(gpu_days, EPOCH + 10 * DAY_S - 3600)
+    whole, last_hour = seconds(report(gpu_days), report(gpu_days, EPOCH + 10 * DAY_S - 3600))
     print(f"10 GPU-days: {whole:.2f} s; their last hour, with --since: {last_hour:.2f} s")
-    for ranks in (8, 64):
-        each_s = report_s(job_log(scratch / f"{ranks} ranks", 900, ranks)) / ranks
-        print(f"{ranks} ranks of 15 minutes: {each_s * 1e3:.0f} ms each", flush=True)
+    few, many = seconds(*(report(job_log(scratch / f"{n} ranks", 900, n)) for n in (8, 64)))
+    print(f"8 and 64 ranks of 15 minutes: {few / 8 * 1e3:.0f} and {many / 64 * 1e3:.0f} ms each")
 
 
 if __name__ == "__main__":

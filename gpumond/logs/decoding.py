@@ -6,6 +6,7 @@ import struct
 import zlib
 from typing import Any
 
+import orjson
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2, summary_pb2
 
@@ -56,33 +57,63 @@ class FileDecoder:
 
     def decode(self, payload: bytes) -> Entry | None:
         """The scalars and records of an Event, or None if it has no summary. Raises ValueError."""
-        try:
-            event = event_pb2.Event.FromString(payload)
-        except DecodeError as error:
-            raise ValueError("not an Event") from error
-        if not event.HasField("summary"):
+        if (event := _with_summary(payload)) is None:
             return None
         values, records = event.summary.value, []
         pattern = self._patterns.get(len(values))
         scalars = pattern.scalars_of(event.summary.SerializeToString()) if pattern else {}
         matched = len(scalars)
         for value in values[matched:]:
-            tag = value.tag
             if value.HasField("simple_value"):
-                scalars[tag] = value.simple_value
-            elif tag.startswith(RECORD_PREFIX) and value.tensor.string_val:
-                kind = tag.removeprefix(RECORD_PREFIX)
-                records.append(Record(kind, _unpack(value.tensor.string_val[0])))
+                scalars[value.tag] = value.simple_value
+            elif record := _record(value):
+                records.append(record)
         if len(scalars) > matched:
             self._patterns[len(values)] = _pattern_of(tuple(scalars))
         return Entry(event.step, event.wall_time, scalars, records)
+
+
+def decode_records(payload: bytes) -> Entry | None:
+    """The same without the scalars, which come first and so need not be looked at."""
+    if (event := _with_summary(payload)) is None:
+        return None
+    records = []
+    for value in reversed(event.summary.value):
+        if value.HasField("simple_value"):
+            break
+        if record := _record(value):
+            records.append(record)
+    return Entry(event.step, event.wall_time, {}, records[::-1])
+
+
+def _with_summary(payload: bytes) -> Any:
+    try:
+        event = event_pb2.Event.FromString(payload)
+    except DecodeError as error:
+        raise ValueError("not an Event") from error
+    return event if event.HasField("summary") else None
+
+
+def _record(value: Any) -> Record | None:
+    tag = value.tag
+    if tag.startswith(RECORD_PREFIX) and (strings := value.tensor.string_val):
+        return Record(tag.removeprefix(RECORD_PREFIX), _unpack(strings[0]))
+    return None
+
+
+def _parse(content: bytes) -> Any:
+    """orjson is four times as fast, but refuses the escapes of a name that was not UTF-8."""
+    try:
+        return orjson.loads(content)
+    except orjson.JSONDecodeError:
+        return json.loads(content.decode())
 
 
 def _unpack(content: bytes) -> dict[str, Any]:
     try:
         if not content.startswith(b"{"):
             content = zlib.decompressobj().decompress(content, _MAX_RECORD_BYTES)
-        data = json.loads(content.decode())
+        data = _parse(content)
     except (zlib.error, ValueError, RecursionError) as error:
         raise ValueError("a record is not JSON") from error
     if not isinstance(data, dict):

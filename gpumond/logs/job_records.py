@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from gpumond.logs.entries import Entry, Record, known_fields
@@ -35,7 +35,7 @@ def decode(entry: Entry) -> Iterator[JobValue]:
     """The client's values in `entry`. Raises ValueError if one is malformed."""
     try:
         yield from (_known(Launch, fields) for fields in entry.records("launch"))
-        yield from (_point(fields, entry.wall_time) for fields in entry.records("point"))
+        yield from (decode_point(fields, entry.wall_time) for fields in entry.records("point"))
         for fields in entry.records("oom"):
             allocator = fields["allocator"] and _known(Allocator, fields["allocator"])
             yield _known(OutOfMemory, {**fields, "allocator": allocator})
@@ -82,7 +82,7 @@ def _point_fields(point: Point, wall_time: float) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value}
 
 
-def _point(fields: Mapping[str, Any], wall_time: float) -> Point:
+def decode_point(fields: Mapping[str, Any], wall_time: float) -> Point:
     began, ended = (wall_time + offset for offset in fields["span"])
     steps = None
     if row := fields.get("steps"):
@@ -111,7 +111,11 @@ def _region_row(site: Site, stats: RegionStats) -> list[Any]:
 def _region(row: list[Any]) -> tuple[Site, RegionStats]:
     """RegionStats has its fields in the order of the row."""
     fields = [*row[1][: len(SUMS)], *map(_measure, row[2 : 2 + len(TIMES + MEMORY)])]
-    return Site(*row[0][: len(Site._fields)]), RegionStats(*fields)
+    return decode_site(row[0]), RegionStats(*fields)
+
+
+def decode_site(row: Sequence[Any]) -> Site:
+    return Site(*row[: len(Site._fields)])
 
 
 def _measure_row(measure: Measure) -> list[Any]:
@@ -125,7 +129,7 @@ def _measure_row(measure: Measure) -> list[Any]:
     return row
 
 
-def _measure(row: list[Any]) -> Measure:
+def _measure(row: Sequence[Any]) -> Measure:
     measure = Measure(row[0], row[1], row[2], row[3], {}) if row and row[0] else Measure()
     if len(row) > 4:
         measure.buckets = dict(zip(itertools.accumulate(row[4]), row[5], strict=True))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gpumond.logs import layout
-from gpumond.logs.decoding import FileDecoder, may_hold, wall_time_of
+from gpumond.logs.decoding import FileDecoder, decode_records, may_hold, wall_time_of
 from gpumond.logs.entries import FORMAT_VERSION, Entry, Header, known_fields
 from gpumond.logs.events import HEADER_KIND
 from gpumond.logs.framing import Skipped, unframe
@@ -50,7 +50,13 @@ def read_file(path: Path, on_skip: OnSkip = _ignore) -> Iterator[Entry]:
 
 
 def read_between(
-    path: Path, since: float, until: float, on_skip: OnSkip, on_read: Callable[[int], None]
+    path: Path,
+    since: float,
+    until: float,
+    on_skip: OnSkip,
+    on_read: Callable[[int], None],
+    *,
+    with_scalars: bool = True,
 ) -> Iterator[Entry]:
     """The entries of a period, and the earlier ones that say whose a process is.
 
@@ -62,7 +68,7 @@ def read_between(
         wall_time = wall_time_of(payload) or since
         return wall_time <= until and (wall_time >= since or may_hold(payload, "process"))
 
-    return _entries(path, 0, on_skip, is_wanted)
+    return _entries(path, 0, on_skip, is_wanted, with_scalars)
 
 
 def first_time(path: Path) -> float | None:
@@ -122,9 +128,13 @@ def _tails(path: Path) -> Iterator[int]:
 
 
 def _entries(
-    path: Path, start: int, on_skip: OnSkip, is_wanted: Callable[[bytes], bool] = bool
+    path: Path,
+    start: int,
+    on_skip: OnSkip,
+    is_wanted: Callable[[bytes], bool] = bool,
+    with_scalars: bool = True,
 ) -> Iterator[Entry]:
-    decode = FileDecoder().decode
+    decode = FileDecoder().decode if with_scalars else decode_records
     with path.open("rb") as file:
         file.seek(start)
         for item in unframe(file):

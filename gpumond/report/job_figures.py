@@ -18,7 +18,7 @@ from gpumond.report.figures import (
 from gpumond.report.load.case import Case
 from gpumond.report.load.ranks import Rank
 from gpumond.report.load.step_profile import Part
-from gpumond.report.load.steps import Regions
+from gpumond.report.load.windows import Regions
 from gpumond.report.noise import median_noise_of, noise_of
 
 FAILED, RUNNING, CUT_OFF, FINISHED = "failed", "running", "cut off", "finished"

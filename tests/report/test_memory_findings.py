@@ -56,6 +56,14 @@ def test_a_leak_shows_through_noise(train):
     assert leak.figures["mib_per_step"] == pytest.approx(2, rel=0.2)
 
 
+def test_a_leak_shows_past_a_spike_that_is_higher_than_all_of_it(logdir, report):
+    with running(logdir) as rank:
+        for number in rank.timer.steps(range(100)):
+            rank.rss_mib = 2000 + 2 * number + 5000 * (number == 40)
+            rank.work(2100, 2000)
+    assert [f.figures["mib_per_step"] for f in report().findings if f.kind == "memory_leak"] == [2]
+
+
 @pytest.mark.parametrize(
     "rss_mib",
     [

@@ -10,7 +10,7 @@ from gpumond.report.findings.finding import Cost, Finding, own_code_of, quoted
 from gpumond.report.load.case import Case
 from gpumond.report.load.ranks import CudaMemory, Rank
 from gpumond.report.load.step_profile import Part, StepProfile
-from gpumond.report.load.steps import RSS
+from gpumond.report.load.windows import RSS
 
 NEAR_LIMIT_SHARE = 0.92
 LEAK_FROM_CUDA_MIB = 8.0
@@ -19,6 +19,7 @@ LEAK_FILLS_WITHIN_S = 30 * 86_400.0
 
 _URGENT_WITHIN_RUNS = 100  # times as many steps as were seen
 _STRETCHES = (8, 4)
+_FINEST_STRETCHES = 32
 _LASTING_SHARE = 0.6
 _STEADY_SHARE = 0.4
 
@@ -41,9 +42,13 @@ def growth_of(levels: Sequence[tuple[int, float]]) -> Growth | None:
     return next(filter(None, (_growth_over(levels, count) for count in counts if count > 2)), None)
 
 
-def _growth_over(levels: Sequence[tuple[int, float]], count: int) -> Growth | None:
+def _floors(levels: Sequence[tuple[int, float]], count: int) -> list[tuple[int, float]]:
     edges = [round(len(levels) * n / count) for n in range(count + 1)]
-    floors = [min(levels[a:b], key=lambda level: level[1]) for a, b in itertools.pairwise(edges)]
+    return [min(levels[a:b], key=lambda level: level[1]) for a, b in itertools.pairwise(edges)]
+
+
+def _growth_over(levels: Sequence[tuple[int, float]], count: int) -> Growth | None:
+    floors = _floors(levels, count)
     slopes = [(b[1] - a[1]) / max(b[0] - a[0], 1) for a, b in itertools.pairwise(floors)]
     early, late = slopes[: len(slopes) // 2], slopes[-max(len(slopes) // 2, 2) :]
     rate = statistics.median_low(late)
@@ -52,7 +57,8 @@ def _growth_over(levels: Sequence[tuple[int, float]], count: int) -> Growth | No
     ):
         return None
     steps = levels[-1][0] - floors[0][0]
-    dip_mib = max(a[1] - b[1] for a, b in itertools.pairwise(levels))
+    without_spikes = _floors(levels, min(len(levels), _FINEST_STRETCHES))
+    dip_mib = max(a[1] - b[1] for a, b in itertools.pairwise(without_spikes))
     # Sparse readings of memory that comes and goes can rise by chance.
     return Growth(rate, floors[0][1], levels[-1][1], steps) if rate * steps > 2 * dip_mib else None
 

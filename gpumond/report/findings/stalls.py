@@ -10,7 +10,7 @@ from gpumond.report.findings.finding import Cost, Finding, own_code_of
 from gpumond.report.load.case import Case
 from gpumond.report.load.ranks import Rank
 from gpumond.report.load.step_profile import Part, StepProfile
-from gpumond.report.load.steps import LONG_PAUSE_MS
+from gpumond.report.load.windows import LONG_PAUSE_MS
 
 STALL_SHARE = 0.05
 

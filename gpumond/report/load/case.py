@@ -12,9 +12,9 @@ from gpumond.report.load.joining import claims_on, held_until
 from gpumond.report.load.ranks import Rank
 from gpumond.report.load.reading import Reader
 from gpumond.report.load.shelf import Shelf
-from gpumond.report.load.steps import Regions, merge_into
 from gpumond.report.load.streams import beats, cards_in
 from gpumond.report.load.usage import By, Meter, Use, job_namer, user_of
+from gpumond.report.load.windows import Regions, merge_into
 from gpumond.report.period import Period
 
 _LOGGED_WITHIN_S = 30.0  # after a crash, the fault that caused it

@@ -11,7 +11,9 @@ from gpumond.report.load.jobs import JobProcess
 from gpumond.report.load.rank_traces import RankTraces
 from gpumond.report.load.reading import Reader
 from gpumond.report.load.step_profile import StepProfile
-from gpumond.report.load.steps import Regions, StepLog, merge_into
+from gpumond.report.load.steps import StepLog
+from gpumond.report.load.stretches import stretches
+from gpumond.report.load.windows import Regions, gpu_name, merge_into
 from gpumond.report.period import Period
 
 
@@ -39,8 +41,7 @@ class Rank:
         self.from_the_start = period.since <= min(f.period.since for f in process.files)
         self.gpus = {gpu_name(f.header): f.header for f in process.files if gpu_name(f.header)}
         self.traces = RankTraces() if traced else None
-        on_window = self.traces.add_window if self.traces else None
-        self.steps = StepLog(on_window, from_the_start=self.from_the_start)
+        self.steps = StepLog(from_the_start=self.from_the_start)
         self.outside: Regions = {}
         """The regions of phases, and those that lie in no step."""
         self.before_steps: Regions = {}
@@ -58,13 +59,18 @@ class Rank:
         return StepProfile.of(self.steps)
 
     def read(self, reader: Reader, period: Period) -> "Rank":
-        for _, file, value in reader.job_values(self.process.files, period):
-            if isinstance(value, Point):
-                self._add(value, file.header)
-            elif isinstance(value, OutOfMemory):
-                self.oom, self.oom_count = value, self.oom_count + 1
-            elif isinstance(value, Ending):
-                self.ending = value
+        length_s = self.period.length_s if len(self.gpus) < 2 else 0  # their points must line up
+        items = reader.records(self.process.files, period)
+        if self.traces:
+            items = self.traces.watching(reader, items)
+        for file, entries in stretches(items, length_s):
+            for value in reader.job_values(file, entries):
+                if isinstance(value, Point):
+                    self._add(value, file.header)
+                elif isinstance(value, OutOfMemory):
+                    self.oom, self.oom_count = value, self.oom_count + 1
+                elif isinstance(value, Ending):
+                    self.ending = value
         for site, stats in self.steps.close().items():
             merge_into(self.outside, site, stats)
         return self
@@ -80,13 +86,12 @@ class Rank:
                 merge_into(self.outside, site, stats)
         for phase, counted in point.throughput.items():
             self.throughput[phase].add(counted.seconds, counted.counts)
-        self.rss_mib = max(filter(None, [self.rss_mib, point.rss_mib]), default=None)
+        readings = [self.rss_mib, point.rss_mib, point.most_rss_mib]
+        self.rss_mib = max(filter(None, readings), default=None)
         gpu = gpu_name(header)
         if point.allocator and gpu:
             self._note_allocator(point.allocator, header, is_before_steps and bool(point.steps))
         self.steps.add(point, gpu)
-        if self.traces:
-            self.traces.add(point, has_steps=self.steps.began is not None)
 
     def _note_allocator(self, allocator: Allocator, header: Header, is_first_step: bool) -> None:
         name = gpu_name(header)
@@ -100,8 +105,3 @@ class Rank:
         memory.reserved_mib = max(memory.reserved_mib, allocator.reserved_mib)
         if is_first_step:
             memory.reserved_mib, memory.retries_before = allocator.reserved_mib, allocator.retries
-
-
-def gpu_name(header: Header) -> str:
-    """Empty for a run that is of no GPU."""
-    return "" if header.gpu_index is None else f"GPU {header.gpu_index}"
