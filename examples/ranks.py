@@ -28,4 +28,5 @@ for number, batch in enumerate(timer.steps(batches), 1):
             for batch in timer.steps(loader(data, 200)):
                 loss_of(module, batch)
 
+dist.barrier()  # gloo aborts if one of its threads still holds a tensor as Python ends
 dist.destroy_process_group()

@@ -186,6 +186,7 @@ def test_ranks_under_torchrun_with_ddp_profiling_and_a_barrier(logdir):
         both = [0, 0]
         dist.all_gather_object(both, repeats)
         assert both[0] == both[1]
+        dist.barrier()  # gloo aborts if one of its threads still holds a tensor as Python ends
         dist.destroy_process_group()
     """
     launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
