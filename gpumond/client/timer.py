@@ -224,7 +224,8 @@ class Steps(Generic[T]):
 def _checked_label(label: object) -> str:
     if not isinstance(label, str) or not label:
         raise SettingError(f'{label!r} is not a label. Give some text, such as "forward".')
-    return str.__str__(label)
+    # Before 2.7, torch.compile cannot follow the call that makes a subclass plain text.
+    return label if type(label) is str else str.__str__(label)
 
 
 def _checked_step(step: Any) -> int | None:

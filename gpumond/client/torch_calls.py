@@ -18,7 +18,10 @@ def loaded_torch() -> Any:
 def is_tracing() -> bool:
     """Whether torch.compile is reading this code rather than running it."""
     try:
-        return sys.modules["torch"].compiler.is_dynamo_compiling()  # type: ignore[no-any-return]
+        torch = sys.modules["torch"]
+        if hasattr(torch.compiler, "is_dynamo_compiling"):  # torch.compile catches no exception
+            return torch.compiler.is_dynamo_compiling()  # type: ignore[no-any-return]
+        return bool(torch._utils.is_compiling())  # before torch 2.3
     except (KeyError, AttributeError):
         return False
 

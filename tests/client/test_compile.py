@@ -5,6 +5,8 @@ from tests.client.support import counts
 
 torch = pytest.importorskip("torch")
 
+without_a_break = pytest.mark.skipif(torch.__version__ < "2.5", reason="a region breaks the graph")
+
 
 @pytest.fixture
 def graphs():
@@ -19,6 +21,7 @@ def graphs():
         yield Graphs()
 
 
+@without_a_break
 @pytest.mark.parametrize("enabled", [True, False])
 def test_regions_inside_and_around_add_no_break_or_recompile(graphs, enabled):
     with Timer(logdir=None, enabled=enabled) as timer:
@@ -40,6 +43,7 @@ def test_regions_inside_and_around_add_no_break_or_recompile(graphs, enabled):
     assert set(counts(timer)) == ({"step", "data", "around", "decorated"} if enabled else set())
 
 
+@without_a_break
 @pytest.mark.parametrize("enabled", [True, False])
 def test_twelve_decorated_functions_compile_once_each(graphs, enabled):
     names = ["sin", "cos", "tan", "exp", "log", "abs", "neg", "sqrt", "tanh", "relu", "erf", "ceil"]
@@ -49,6 +53,25 @@ def test_twelve_decorated_functions_compile_once_each(graphs, enabled):
         for name, function in 2 * list(zip(names, functions, strict=True)):
             assert torch.equal(function(x), getattr(x, name)())
     assert len(graphs) == 12
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_any_torch_runs_a_compiled_function_with_regions(enabled):
+    torch._dynamo.reset()
+    with Timer(logdir=None, enabled=enabled) as timer:
+        double = timer("decorated")(lambda x: x * 2)
+
+        @torch.compile(backend="eager")
+        def model(x):
+            with timer("inside"), timer("placed", device="cpu"), timer.phase("eval"):
+                timer.count(samples=1)
+                return double(x).sin()
+
+        x = torch.ones(2)
+        for _ in timer.steps(range(3)):
+            with timer("around"):
+                assert torch.equal(model(x), (x * 2).sin())
+    assert counts(timer).get("around") == (3 if enabled else None)
 
 
 def test_a_graph_break_inside_a_region_leaves_it_paired(timer):
