@@ -4,14 +4,13 @@ import csv
 import dataclasses
 import io
 import json
-import os
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from gpumond.client.results import Occurrence, Summary
 from gpumond.client.spans import Span
+from gpumond.client.traces import trace_events
 from gpumond.logs.files import replacing
 from gpumond.model.errors import SettingError
 from gpumond.model.region_stats import RegionStats, Site
@@ -83,48 +82,7 @@ def _csv(summary: Summary) -> bytes:
 
 
 def save_trace(path: Path, spans: Sequence[Span]) -> None:
-    _replace(path, _json({"displayTimeUnit": "ms", "traceEvents": list(_trace_events(spans))}))
-
-
-def _trace_events(spans: Sequence[Span]) -> Iterator[dict[str, Any]]:
-    origin = min((span.began for span in spans), default=0.0)
-    names = {thread.ident: thread.name for thread in threading.enumerate()}
-    slices: dict[str, list[tuple[float, float, Span]]] = {}
-    for span in spans:
-        began_ms, ended_ms = (span.began - origin) * 1e3, (span.ended - origin) * 1e3
-        track = f"Host: {names.get(span.thread, span.thread)}"
-        slices.setdefault(track, []).append((began_ms, ended_ms, span))
-        if span.gpu_ms is not None and span.lane is not None:
-            track = f"GPU {span.lane.gpu.number}: stream {span.lane.stream.cuda_stream:#x}"
-            whole_ms = span.gpu_ms + span.gpu_away_ms
-            ended_ms = began_ms + whole_ms if span.lag_ms is None else ended_ms + span.lag_ms
-            slices.setdefault(track, []).append((ended_ms - whole_ms, ended_ms, span))
-    rows = ((track, row) for track in slices for row in _nested_rows(slices[track]))
-    for number, (track, row) in enumerate(rows, 1):
-        place = {"pid": os.getpid(), "tid": number}
-        yield {"ph": "M", "name": "thread_name", "args": {"name": track}, **place}
-        for began_ms, ended_ms, span in row:
-            began_us, ended_us = round(began_ms * 1e3, 3), round(ended_ms * 1e3, 3)
-            times = {"ts": began_us, "dur": round(ended_us - began_us, 3)}
-            details = {"step": span.step, "occurrence": span.occurrence}
-            yield {"ph": "X", "name": span.node.site.path, "args": details, **times, **place}
-
-
-def _nested_rows(slices: list[tuple[float, float, Span]]) -> list[list[tuple[float, float, Span]]]:
-    """Perfetto drops a slice that overlaps another without nesting: those get further rows."""
-    rows: list[tuple[list[tuple[float, float, Span]], list[float]]] = []  # with their open ends
-    for each in sorted(slices, key=lambda each: (each[0], -each[1])):
-        began, ended, _ = each
-        for row in rows:
-            while row[1] and row[1][-1] <= began:
-                row[1].pop()
-            if not row[1] or ended <= row[1][-1]:
-                break
-        else:
-            rows.append(row := ([], []))
-        row[0].append(each)
-        row[1].append(ended)
-    return [row for row, _ in rows]
+    _replace(path, _json({"displayTimeUnit": "ms", "traceEvents": list(trace_events(spans))}))
 
 
 def _replace(path: Path, content: bytes) -> None:

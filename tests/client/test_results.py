@@ -154,6 +154,28 @@ def test_the_trace_has_host_and_gpu_tracks_that_nest(trained, tmp_path):
             assert not a["ts"] < b["ts"] < a["ts"] + a["dur"] - 0.01 < b["ts"] + b["dur"] - 0.02
 
 
+@pytest.mark.parametrize("errors_ms", [(-0.05, 0.05, 0.0), None], ids=["blurred lag", "no lag"])
+def test_the_trace_keeps_the_streams_order_and_nothing_before_zero(
+    cuda, timer, tmp_path, errors_ms
+):
+    for _ in timer.steps(range(4)):
+        with timer("forward"), timer("attention"):
+            cuda.launch(20)
+    spans = timer._session.history()
+    for number, span in enumerate(spans):
+        span.lag_ms = errors_ms and (span.lag_ms or 0.0) + errors_ms[number % 3] - 1
+    timer.save_trace("trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    _, on_gpu = (e["tid"] for e in events if e["ph"] == "M")
+    assert min(e["ts"] for e in events if e["ph"] == "X") == 0
+    slices = [e for e in events if e["ph"] == "X" and e["tid"] == on_gpu]
+    depths = [sum(a["ts"] < b["ts"] < a["ts"] + a["dur"] for a in slices) for b in slices]
+    assert [e["name"] for e in slices] == 4 * ["step", "data", "forward", "forward/attention"]
+    assert depths == 4 * [0, 1, 1, 2]
+    drawn_ms = [e["dur"] / 1e3 for e in slices if e["name"] == "forward/attention"]
+    assert drawn_ms == pytest.approx([span.gpu_ms for span in spans[1::4]], abs=1e-5)
+
+
 def test_a_single_timed_call(no_cuda):
     made = []
     result = benchmark(lambda a, b: made.append(a) or b, (1,), {"b": 2}, warmup=0, repeats=1)
