@@ -104,7 +104,7 @@ class Daemon:
         self._stop_within_s = _EMBEDDED_STOP_S if embedded else _STOP_S
 
     def stop(self) -> None:
-        """Safe in a signal handler."""
+        """Safe on any thread."""
         self._stopping = True
         self._inbox.put(None)
 

@@ -4,6 +4,7 @@ import os
 import signal
 from pathlib import Path
 
+from gpumond.daemon.signals import SignalListener
 from gpumond.logs.directories import make_directory
 from gpumond.logs.layout import STATE
 
@@ -54,8 +55,7 @@ class Detachment:
 
 
 def _await_child(child: int, reader: int) -> int:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: os.kill(child, signal.SIGTERM))
+    SignalListener([signal.SIGINT, signal.SIGTERM], lambda _: os.kill(child, signal.SIGTERM))
     if os.read(reader, 1):
         return 0
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

@@ -8,6 +8,7 @@ import time
 from gpumond.daemon.core import Daemon, Observer
 from gpumond.daemon.detach import Detachment, message_log
 from gpumond.daemon.settings import Settings
+from gpumond.daemon.signals import SignalListener
 from gpumond.daemon.supervisor import Connected
 from gpumond.daemon.systemd import Notifier
 from gpumond.model.samples import SOURCE_TITLES
@@ -31,10 +32,10 @@ class Service(Observer):
     def run(self) -> None:
         sinks = [ConsoleSink(self._out)] if self._settings.console else []
         daemon = Daemon(self._settings, self._err, sinks=sinks, observer=self)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: daemon.stop())
+        endings = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-            signal.signal(signal.SIGHUP, lambda *_: daemon.stop())
+            endings.append(signal.SIGHUP)
+        SignalListener(endings, lambda _: daemon.stop())  # for good: a second must not kill us
         try:
             daemon.run()
         except Exception as error:

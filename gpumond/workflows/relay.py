@@ -12,6 +12,8 @@ import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
+from gpumond.daemon.signals import SignalListener
+
 _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
 _TELLS_IN_S = 0.5
 _HEARD_LATELY_S = 2.0
@@ -22,16 +24,13 @@ class Relay:
 
     def __init__(self) -> None:
         self._events: queue.SimpleQueue[int | None] = queue.SimpleQueue()
-        self._restore = contextlib.ExitStack()
 
     def __enter__(self) -> "Relay":
-        for number in _signals():
-            before = signal.signal(number, lambda number, _: self._events.put(number))
-            self._restore.callback(signal.signal, number, before)
+        self._listener = SignalListener(_signals(), self._events.put)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._restore.close()
+        self._listener.close()
 
     def run(self, command: Sequence[str], environ: Mapping[str, str]) -> int:
         """Gives its status, which is negative for a signal. Raises OSError if it cannot start."""

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import signal
-import threading
+import time
 from pathlib import Path
 
 from gpumond.model.errors import GpumondError
@@ -16,7 +16,8 @@ def serve_tensorboard(logdir: Path, port: int | None, say: Say) -> None:
     with contextlib.suppress(KeyboardInterrupt):
         address = _launch(logdir, port)
         say(f"TensorBoard is at {address}#custom_scalars (Ctrl-C to stop)")
-        threading.Event().wait()
+        while True:
+            time.sleep(0.2)  # a signal that lands on another thread waits until this one wakes
 
 
 def _launch(logdir: Path, port: int | None) -> str:

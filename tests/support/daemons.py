@@ -36,6 +36,11 @@ def run_python(code, **options):
     return run("-c", code, command=[sys.executable], **options)
 
 
+def signal_another_thread(pid, number):
+    """Given a thread's id, Linux signals the whole process and hands the signal to that thread."""
+    os.kill(min(thread.id for thread in psutil.Process(pid).threads() if thread.id != pid), number)
+
+
 def is_gone(process):
     try:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE

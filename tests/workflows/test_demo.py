@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import urllib.request
@@ -9,7 +10,7 @@ import pytest
 
 from gpumond.logs import layout
 from gpumond.logs.reader import find_runs, read_header
-from tests.support.daemons import COMMAND, environment, run
+from tests.support.daemons import COMMAND, environment, run, signal_another_thread
 from tests.support.logs import points, texts, values
 from tests.support.waiting import wait_until
 
@@ -61,8 +62,10 @@ def test_it_serves_tensorboard_on_localhost_until_stopped(driver):
             address = re.search(r"http://127\.0\.0\.1:\d+/", line)[0]
             opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
             wait_until(lambda: json.load(opener.open(address + "data/runs")) == ["replay/gpu_0"])
+            signal_another_thread(demo.pid, signal.SIGTERM)
+            demo.wait(60)
         finally:
-            demo.terminate()
+            demo.kill()
     assert demo.returncode == 0
 
 

@@ -13,7 +13,7 @@ from gpumond.daemon.selection import CudaVisible
 from gpumond.model.samples import Gpu
 from tests.standins.driver import uuid_of
 from tests.standins.driver_state import HANG
-from tests.support.daemons import COMMAND, environment, run
+from tests.support.daemons import COMMAND, environment, run, signal_another_thread
 from tests.support.waiting import wait_until
 
 TRAINING = """
@@ -122,17 +122,21 @@ def test_with_nothing_to_log_it_leaves_nothing(driver):
     assert own_directories() == []
 
 
-@pytest.mark.parametrize("send", [os.kill, os.killpg])
+@pytest.mark.parametrize("send", [os.kill, os.killpg, signal_another_thread])
 def test_each_signal_reaches_the_command_once(driver, send):
     command = [*COMMAND, "run", "--", *python(LISTENER)]
     options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
     with subprocess.Popen(command, env=environment(), **options) as process:
-        assert process.stdout.readline().startswith("ready")
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            send(process.pid, number)
-            assert process.stdout.readline() == f"{number.name}\n"
-        os.kill(process.pid, signal.SIGUSR2)
-        assert process.stdout.read() == ""
+        try:
+            assert process.stdout.readline().startswith("ready")
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                send(process.pid, number)
+                assert process.stdout.readline() == f"{number.name}\n"
+            os.kill(process.pid, signal.SIGUSR2)
+            assert process.stdout.read() == ""
+        except BaseException:
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
     assert process.returncode == 0
 
 
