@@ -22,6 +22,7 @@ _FLUSH_S = 0.05
 class Service(Observer):
     def __init__(self, settings: Settings) -> None:
         assert settings.logdir
+        _fill_standard_descriptors()
         self._settings = settings
         self._logdir = settings.logdir
         self._detachment = Detachment(self._logdir) if settings.detach else None
@@ -87,3 +88,10 @@ class Service(Observer):
         data = f"{line}\n".encode(errors="replace")
         while data:
             data = data[os.write(descriptor, data) :]
+
+
+def _fill_standard_descriptors() -> None:
+    """A pipe of ours would take a closed one's number, and be printed to or lost on detaching."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)

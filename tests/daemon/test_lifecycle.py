@@ -17,7 +17,7 @@ import pytest
 from gpumond.daemon.pids import start_ticks
 from gpumond.logs.reader import read_run
 from tests.standins.driver import GPU_IS_LOST
-from tests.support.daemons import is_gone, run
+from tests.support.daemons import COMMAND, is_gone, run
 from tests.support.waiting import wait_until
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root to act for other users")
@@ -243,3 +243,15 @@ def test_jobs_stays_private_unless_asked_and_a_planted_lock_is_not_followed(
     lock.symlink_to(tmp_path / "victim")
     assert run("start").returncode == 1
     assert not (tmp_path / "victim").exists()
+
+
+def test_detached_with_no_standard_streams_it_still_hears_sigterm(driver):
+    shell = ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh", *COMMAND]
+    assert run("start", "--detach", "--duration=200", command=shell).returncode == 0
+    daemon = psutil.Process(json.loads(run("status", "--json").stdout)["daemon"]["pid"])
+    try:
+        daemon.terminate()
+        wait_until(lambda: is_gone(daemon))
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            daemon.kill()
