@@ -247,7 +247,9 @@ def test_jobs_stays_private_unless_asked_and_a_planted_lock_is_not_followed(
 
 def test_detached_with_no_standard_streams_it_still_hears_sigterm(driver):
     shell = ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh", *COMMAND]
-    assert run("start", "--detach", "--duration=200", command=shell).returncode == 0
+    flags = "--detach", "--interval=0.25", "--duration=200"
+    assert run("start", *flags, command=shell).returncode == 0
+    wait_until(lambda: len(list(read_run(Path("runs/gpu_0")))) > 4)  # it has detached by then
     daemon = psutil.Process(json.loads(run("status", "--json").stdout)["daemon"]["pid"])
     try:
         daemon.terminate()
