@@ -6,6 +6,7 @@ from workload import cnn, loader, loss_of, options, sgd
 from gpumond.client import timer
 
 args = options(style=("plain", "hidden-wait", "compiled", "accumulating"))
+torch.backends.cudnn.benchmark = True  # a long first step, which tries out large workspaces
 model, data = cnn()
 optimizer = sgd(model)
 if args.style == "compiled":

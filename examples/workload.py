@@ -31,7 +31,6 @@ def cnn(batch_size: int = 256) -> tuple[nn.Module, Batch]:
     if DEVICE == "cuda":
         from torchvision.models import resnet50
 
-        torch.backends.cudnn.benchmark = True
         model, side = resnet50(), 224
     else:
         torch.set_num_threads(1)

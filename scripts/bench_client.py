@@ -131,7 +131,7 @@ def slowdowns(turns: Mapping[str, list[Turn]], steps: int) -> Rows:
 
 
 def bench_mlp(logdir: str, length_s: float) -> Rows:
-    steps = 64
+    steps = 128
     layers = [m for _ in range(8) for m in (torch.nn.Linear(512, 512), torch.nn.ReLU())]
     batch = torch.randn(256, 512, device=DEVICE), torch.randint(512, (256,), device=DEVICE)
     train = training(torch.nn.Sequential(*layers), [batch] * steps, bf16=False)
@@ -142,7 +142,7 @@ def bench_mlp(logdir: str, length_s: float) -> Rows:
 def bench_resnet(logdir: str, length_s: float) -> Rows:
     import torchvision
 
-    steps, inputs = 10, torch.randn(128, 3, 224, 224, device=DEVICE)
+    steps, inputs = 30, torch.randn(128, 3, 224, 224, device=DEVICE)
     batch = inputs, torch.randint(1000, (len(inputs),), device=DEVICE)
     train = training(torchvision.models.resnet50(), [batch] * steps, bf16=True)
     timers = contenders(logdir, ("none", "gpumond", "worker", "synchronizing"))

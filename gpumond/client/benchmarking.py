@@ -90,7 +90,8 @@ class _Trial:
             host_ms.append((perf_counter() - began) * 1e3)
             pairs.append((start, lane and lane.mark()))
         _synchronize(lane or self._gpus.lane(self._device))
-        return host_ms, [start.elapsed_time(end) for start, end in pairs if start and end]
+        gpu_ms = (start.ms_until(end) for start, end in pairs if start and end)
+        return host_ms, [ms for ms in gpu_ms if ms is not None]
 
     def calls_in(self, seconds: float, calls: int) -> int:
         """How many calls fit, going by `calls` of them. All ranks get the same answer."""

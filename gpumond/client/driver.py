@@ -1,4 +1,4 @@
-"""The few calls into the CUDA driver that torch does not offer."""
+"""The way to the CUDA driver, and the few calls into it that torch does not offer."""
 
 import ctypes
 import functools
@@ -8,7 +8,7 @@ from typing import Any
 
 _RELAXED = 2
 _NON_BLOCKING = 1
-_NOT_READY = 600
+_NOT_SUPPORTED = 801
 
 
 @functools.cache
@@ -20,9 +20,15 @@ def library() -> Any:
         return None
 
 
+def function(*names: str) -> Callable[..., int]:
+    """The first of these that the driver has, else one that always fails. Success is 0."""
+    found = filter(None, (getattr(library(), name, None) for name in names))
+    return next(found, lambda *_: _NOT_SUPPORTED)
+
+
 def _succeeds(name: str, *arguments: object) -> bool:
-    function = getattr(library(), name, None)
-    return function is not None and function(*arguments) == 0
+    call = getattr(library(), name, None)
+    return call is not None and call(*arguments) == 0
 
 
 def relax_this_thread() -> bool:
@@ -30,36 +36,11 @@ def relax_this_thread() -> bool:
     return _succeeds("cuThreadExchangeStreamCaptureMode", ctypes.pointer(ctypes.c_int(_RELAXED)))
 
 
-def is_capturing(stream_handle: int) -> bool | None:
+def is_capturing(stream: ctypes.c_void_p) -> bool | None:
     """Whether a stream, current or not, is being captured into a graph. None if unknown."""
     status = ctypes.c_int()
-    known = _succeeds("cuStreamIsCapturing", ctypes.c_void_p(stream_handle), ctypes.pointer(status))
+    known = _succeeds("cuStreamIsCapturing", stream, ctypes.pointer(status))
     return bool(status.value) if known else None
-
-
-def stopwatch() -> Callable[[Any, Any], float | None]:
-    """Gives the ms between two events, or None until the GPU has reached both. For one thread.
-
-    It is one call, where torch makes several and costs up to four times as much on our thread.
-    """
-    elapsed_time = getattr(library(), "cuEventElapsedTime", None)
-    if elapsed_time is None:
-        return _between_by_torch
-    elapsed_time.argtypes = [ctypes.c_void_p] * 3
-    result = ctypes.c_float()
-    address = ctypes.addressof(result)
-
-    def between(start: Any, end: Any) -> float | None:
-        status = elapsed_time(address, start.cuda_event, end.cuda_event)
-        if not status:
-            return result.value
-        return None if status == _NOT_READY else _between_by_torch(start, end)  # raises
-
-    return between
-
-
-def _between_by_torch(start: Any, end: Any) -> float | None:
-    return start.elapsed_time(end) if end.query() else None
 
 
 def new_stream(index: int) -> int | None:

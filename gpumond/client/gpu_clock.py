@@ -5,6 +5,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from gpumond.client import driver
+from gpumond.client.events import Event, stopwatch
 from gpumond.client.gpus import Gpu, Lane
 from gpumond.client.spans import Span
 
@@ -22,7 +23,7 @@ own_streams: dict[int, Any] = {}
 class _Anchor(NamedTuple):
     """An event that the GPU reached within `doubt_s` after a known time."""
 
-    event: Any
+    event: Event
     host_time: float
     doubt_s: float
 
@@ -30,7 +31,7 @@ class _Anchor(NamedTuple):
 class GpuClock:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._between = driver.stopwatch()
+        self._between = stopwatch()
         self._anchor: _Anchor | None = None
         self._tried_at = -math.inf
 
@@ -80,11 +81,10 @@ class GpuClock:
         return best
 
     def _try_anchor(self, stream: Any) -> _Anchor:
-        event = self._gpu.calls.new_event()
-        event.record(stream)  # the first record also creates the event, which takes time
+        event = Event(self._gpu.calls.new_event(), stream)
         began = perf_counter()
-        event.record(stream)
-        while not event.query() and perf_counter() - began < _USABLE_WITHIN_S:
+        event.original.record(stream)  # anew, since making it took time
+        while not event.original.query() and perf_counter() - began < _USABLE_WITHIN_S:
             pass
         return _Anchor(event, began, perf_counter() - began)
 

@@ -1,9 +1,11 @@
 """The GPUs and streams that regions are timed on. Nothing here initialises CUDA or waits."""
 
+import ctypes
 import os
 from typing import TYPE_CHECKING, Any
 
 from gpumond.client import driver
+from gpumond.client.events import Event
 from gpumond.client.torch_calls import CudaCalls, cuda_in_use
 from gpumond.model.errors import SettingError
 
@@ -37,7 +39,7 @@ class Gpu:
         self.uuid = None if uuid is None else "GPU-" + str(uuid).lower().removeprefix("gpu-")
         self.memory_mib: float = properties.total_memory / MIB
         self.number = _physical_number(index)
-        self.idle_events: list[Any] = []
+        self.idle_events: list[Event] = []
 
 
 def _physical_number(index: int) -> int:
@@ -50,24 +52,26 @@ def _physical_number(index: int) -> int:
 class Lane:
     """One stream, and the spans that are open on it."""
 
-    __slots__ = ("_handle", "_idle_events", "gpu", "open", "stream")
+    __slots__ = ("_handle", "_idle_events", "_record", "gpu", "open", "stream")
 
     def __init__(self, gpu: Gpu, stream: Any) -> None:
         self.gpu = gpu
         self.stream = stream
         self.open: list[Span] = []
-        self._handle: int = stream.cuda_stream
+        self._handle = ctypes.c_void_p(stream.cuda_stream)
         self._idle_events = gpu.idle_events
+        self._record = driver.function("cuEventRecord")
 
-    def mark(self) -> Any:
+    def mark(self) -> Event | None:
         """Record an event; None during a graph capture, where it would join the graph."""
         if self._handle and self._is_capturing():  # the default stream is never captured
             return None
         try:
             event = self._idle_events.pop()
         except IndexError:
-            event = self.gpu.calls.new_event()
-        event.record(self.stream)
+            return Event(self.gpu.calls.new_event(), self.stream)
+        if self._record(event, self._handle):  # refused: this thread has another GPU's context
+            event.original.record(self.stream)
         return event
 
     def _is_capturing(self) -> bool:

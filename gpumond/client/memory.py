@@ -16,7 +16,7 @@ from gpumond.model.points import Allocator
 
 FIRST_OCCURRENCES = 8
 _ALWAYS_UNDER_SHARE = 0.01
-_SAMPLING_SHARE = 0.002
+_SAMPLING_SHARE = 0.001
 _MAX_MEAN_GAP = 256
 
 

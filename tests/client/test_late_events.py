@@ -53,6 +53,14 @@ def test_events_are_pooled(cuda, timer):
     assert cuda.events_made < 200
 
 
+def test_a_pooled_event_is_recorded_on_its_own_gpu_whichever_is_current(cuda, timer):
+    cuda.touch(1)
+    for _ in range(3):
+        with timer("x", device=1) as region:
+            cuda.launch(20, cuda.current_stream(1))
+        assert region.result().gpu_ms >= 20
+
+
 def test_self_time_leaves_out_only_what_ran_on_the_same_stream(cuda, timer):
     side = cuda.Stream()
     with timer("outer"):

@@ -1,13 +1,16 @@
 """What only real hardware can show. Run these alone: they compare GPU times."""
 
+import ctypes
 import json
 import statistics
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gpumond.client import Timer, benchmark, profile_modules, profile_ops
+from gpumond.client import Timer, benchmark, driver, profile_modules, profile_ops
+from gpumond.client.events import Event
 from gpumond.model.points import OutOfMemory
 from tests.client.support import (
     calls,
@@ -106,6 +109,26 @@ def test_a_side_stream_is_timed_on_its_own(torch, busy, timer):
     assert summary["main/side"].gpu_ms.total == pytest.approx(50, rel=0.2)
     assert summary["main/side/current"].gpu_ms.total == pytest.approx(50, rel=0.2)
     assert summary["main"].gpu_ms.total < 25
+
+
+def test_pooled_events_serve_a_thread_that_has_no_context_yet(torch, busy, timer):
+    repeat(timer, "warm", 4).result()
+    with ThreadPoolExecutor(1) as pool:
+        region = pool.submit(timer("x").__enter__).result()
+        busy(50)
+        pool.submit(region.__exit__, None, None, None).result()
+    assert region.result().gpu_ms == pytest.approx(50, rel=0.2)
+
+
+def test_the_driver_refuses_an_event_in_another_context(torch):
+    """As with another GPU current, whose default stream has the same handle as this one's."""
+    event = Event(torch.cuda.Event(enable_timing=True), torch.cuda.current_stream())
+    record, context = driver.function("cuEventRecord"), ctypes.c_void_p()
+    assert driver.function("cuCtxCreate_v2")(ctypes.byref(context), 0, 0) == 0
+    status = record(event, None)
+    assert driver.function("cuCtxDestroy_v2")(context) == 0
+    assert status != 0
+    assert record(event, None) == 0
 
 
 def test_memory_deltas_and_exact_nested_peaks(torch, logdir):

@@ -6,7 +6,6 @@ and a query from a thread that is not in relaxed mode destroys a capture.
 """
 
 import contextlib
-import ctypes
 import math
 import threading
 import time
@@ -17,7 +16,7 @@ from time import perf_counter
 from gpumond.client import driver, gpu_clock, torch_calls
 
 MIB = 2**20
-NOT_READY, ASSERT = 600, 710
+INVALID_HANDLE, NOT_READY = 400, 600
 
 
 class OutOfMemoryError(RuntimeError):
@@ -202,15 +201,23 @@ def uuid_of(index):
 class _Driver:
     def __init__(self, cuda):
         self._cuda = cuda
-        self.cuEventElapsedTime = lambda *arguments: self._elapsed_time(*arguments)
 
-    def _elapsed_time(self, result, start, end):
-        if self._cuda.error is not None:
-            return ASSERT
-        start, end = self._cuda.events[start], self._cuda.events[end]
-        if not (start.query() and end.query()):
+    def cuEventRecord(self, event, handle):
+        """Without a handle, it means the default stream of the thread's current device."""
+        cuda = self._cuda
+        event = cuda.events[event.value]
+        stream = cuda._handles.get(handle.value) or cuda._streams[cuda.current_device()]
+        if cuda.error is not None or stream.device_index != event._stream.device_index:
+            return INVALID_HANDLE
+        event.record(stream)
+        return 0
+
+    def cuEventElapsedTime_v2(self, result, start, end):
+        """It tells of no fault: the events just stay unreached."""
+        start, end = self._cuda.events[start.value], self._cuda.events[end.value]
+        if self._cuda.error is not None or not (start.query() and end.query()):
             return NOT_READY
-        ctypes.c_float.from_address(result).value = start.elapsed_time(end)
+        result._obj.value = start.elapsed_time(end)
         return 0
 
     def cuThreadExchangeStreamCaptureMode(self, mode):
