@@ -98,6 +98,17 @@ def test_a_card_without_gpm_gives_what_it_has(driver, start):
     assert_logs(start(interval=1), lacking=GPM_ONLY)
 
 
+@pytest.mark.parametrize("fault", [NOT_SUPPORTED, UNKNOWN])
+def test_a_method_that_is_not_needed_is_not_missed(driver, start, fault):
+    """GPM gives the NVLink traffic, and the sample buffer the power."""
+    driver.fail(fault, "nvmlDeviceGetFieldValues")
+    driver.fail(fault, "nvmlDeviceGetTotalEnergyConsumption")
+    daemon = start("--gpus=0", interval=5)
+    latest(daemon, ["nvlink/tx_mib_per_s", "power/watts"])
+    missed = daemon.records("gpu")[-1]["unavailable"]
+    assert missed.keys() == {"power cap counter", "temperature/memory_celsius"}
+
+
 def test_an_old_driver_gives_what_it_has(driver, start, tmp_path):
     old = {"LD_LIBRARY_PATH": str(build_library(tmp_path, old=True))}
     v1_memory = {"memory_used": 1600, "memory_used/peak": 1600}

@@ -74,16 +74,16 @@ class Isolation:
             if code in (_UNINITIALIZED, _DRIVER_NOT_LOADED, _GPU_IS_LOST, _VERSION_MISMATCH):
                 raise GpuLostError(explain(error)) from error
             lacking = is_too_new(error) or code in (NOT_SUPPORTED, _NO_PERMISSION)
-            self._forget(name)
+            self.forget(name)
             (self.unsupported if lacking else self.failing)[name] = explain(error)
             backoff = backoff or Backoff(0.1, 60.0)
             self._retries[name] = (now() + backoff.next_wait_s(), backoff)
             return None
         if backoff:
-            self._forget(name)
+            self.forget(name)
         return result
 
-    def _forget(self, name: str) -> None:
+    def forget(self, name: str) -> None:
         for table in (self.unsupported, self.failing, self._retries):
             table.pop(name, None)
 

@@ -22,7 +22,7 @@ class _RunningMeter:
         self.methods: dict[str, str] = {}  # for the tags that it gave last
         self._pace = Pace(SLOW_S) if meter.slow and interval_s < SLOW_S else None
         self._method = f"{meter.method}, every {SLOW_S:g} s" if self._pace else meter.method
-        self._attempt = isolation.attempt
+        self._isolation = isolation
         self._tally = Tally(plausibility)
         self._has_start = True  # it has been running since the interval began
         self._reads = self._missed = 0
@@ -45,7 +45,9 @@ class _RunningMeter:
         return values
 
     def rest(self) -> None:
+        """While a better method works, whatever ails this one is no loss."""
         self.methods, self._has_start = {}, False
+        self._isolation.forget(self.meter.name)
         self._tally.take()
 
     def _end_interval(self) -> dict[str, float]:
@@ -60,7 +62,7 @@ class _RunningMeter:
         return values if whole else only(values, END, PEAK)
 
     def _read(self) -> bool:
-        answered = self._attempt(self.meter.name, self._add_values) is not None
+        answered = self._isolation.attempt(self.meter.name, self._add_values) is not None
         self._next_poll_s = now() + 0.9 * self.meter.poll_s
         self._reads += 1
         self._missed += not answered
