@@ -69,6 +69,7 @@ class Service(Observer):
             self._out(f"Stop with: gpumond stop --logdir {self._quoted_logdir()}")
             self._flush(5.0)
             self._detachment.succeed()
+            self._out(f"Started as PID {os.getpid()}.")
 
     def progress(self) -> None:
         self._notifier.feed_watchdog()

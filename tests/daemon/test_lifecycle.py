@@ -44,9 +44,10 @@ def test_detach_returns_once_sampling_works_and_stop_leaves_nothing(driver, deta
     daemon = detach()
     assert os.getsid(daemon.pid) == daemon.pid
     wait_until(lambda: list(read_run(tmp_path / "runs/gpu_1")))
-    driver.fail(GPU_IS_LOST, gpu=1)
     log = tmp_path / "runs/.gpumond/daemon.log"
-    wait_until(lambda: log.exists() and "GPU 1 is down: GPU is lost." in log.read_text())
+    wait_until(lambda: log.exists() and f"Started as PID {daemon.pid}." in log.read_text())
+    driver.fail(GPU_IS_LOST, gpu=1)
+    wait_until(lambda: "GPU 1 is down: GPU is lost." in log.read_text())
     family = [daemon, *daemon.children()]
     done = run("stop")
     assert (done.returncode, done.stdout) == (0, f"Stopped PID {daemon.pid}.\n")
