@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.report.simulation import log_gpu
+from tests.report.simulation import log_gpu, running
 from tests.report.test_commands import NASTY, gpumond, nasty  # noqa: F401
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -72,3 +72,13 @@ def test_one_samples_spike_is_drawn_in_a_long_log(logdir, browse):
     peaks = browse().evaluate("charts.data.find(line => line.name === 'GPU 0, peak').y")
     assert len(peaks) <= 2000
     assert peaks.count(70_000) == 1
+
+
+def test_each_tick_of_a_logarithmic_axis_is_a_whole_figure(logdir, browse):
+    """By itself, plotly writes 5 for both 50 and 500."""
+    with running(logdir) as rank:
+        for number in rank.timer.steps(range(100)):
+            with rank.timer("forward"):
+                rank.work(55 if number % 20 else 650)
+    ticks = [float(text) for text in browse().locator(".ytick text").all_text_contents()]
+    assert ticks == [50, 100, 200, 500]

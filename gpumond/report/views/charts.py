@@ -133,7 +133,8 @@ def _layout(panels: Sequence[Panel], report: Report) -> dict[str, Any]:
             "type": "log" if panel.logarithmic else "linear",
             "range": panel.top and [0, panel.top],
             "rangemode": "tozero",
-            "nticks": 6,
+            "nticks": 4 if panel.logarithmic else 6,
+            "tickformat": ",~r" if panel.logarithmic else "",  # or 50 and 500 both read as 5
             "gridcolor": _GRID,
         }
         layout[f"legend{_suffix(number)}"] = {"y": top, "yanchor": "top", "maxheight": _PANEL_PX}
