@@ -5,7 +5,7 @@ import os
 import random
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import NamedTuple
 
@@ -34,6 +34,14 @@ class Levels(NamedTuple):
     rss_mib: float | None
     shared_mib: float | None = None
     after_step: int | None = None  # None where they were not read between steps
+
+    def with_counters_of(self, later: "Levels") -> "Levels":
+        """The memory that was in use then, with the peaks and the retries that have come since."""
+        allocators = {
+            gpu: replace(now, allocated_mib=self.allocators.get(gpu, now).allocated_mib)
+            for gpu, now in later.allocators.items()
+        }
+        return self._replace(allocators=allocators)
 
 
 @dataclass(slots=True, eq=False)

@@ -42,7 +42,7 @@ class Series:
         self.journal: Journal | None = None
         self.chart = Chart()
         self.pauses = PauseWatch()
-        self.levels: Levels | None = None  # read between steps since the last point
+        self.levels: Levels | None = None  # the latest that were read between steps
         self._gpus = gpus
         self._notices = notices
         self._window = _Window()
@@ -113,7 +113,7 @@ class Series:
                 self._next_part(Ending())
         waits = self._step is not None and not final
         scalars = self.chart.draw(step, self._home, wait_for_phases=waits)
-        points = {} if window.held_since is None else self._points_of(window)
+        points = {} if window.held_since is None else self._points_of(window, final)
         for gpu, point in points.items():
             scalars[gpu].update(level_scalars(point.allocator, point.rss_mib, point.pauses))
         self._points += 1
@@ -136,7 +136,7 @@ class Series:
         self._next_part(ending)
         self.chart = Chart()
         self._points = self._steps_ended = 0
-        self._step = self._window_origin = None
+        self._step = self._window_origin = self.levels = None
 
     def _next_part(self, ending: Ending) -> None:
         self.chart.forget_drawn()
@@ -157,15 +157,20 @@ class Series:
             self._window.held_since = perf_counter()
         return self._window
 
-    def _points_of(self, window: _Window) -> dict[Gpu | None, Point]:
+    def _levels_of(self, window: _Window, final: bool) -> Levels:
+        """Memory swings within a step, so a reading between steps stands until the next one."""
+        between = self.levels if window.step_ends else None
+        if between and not final:
+            return between
+        with self._notices.isolating("read memory"):
+            now = read_levels(self._gpus)
+            return between.with_counters_of(now) if between else now
+        return between or Levels({}, None)
+
+    def _points_of(self, window: _Window, final: bool) -> dict[Gpu | None, Point]:
         now, home = perf_counter(), self._home
         to_unix = time.time() - now
-        levels, self.levels = self.levels, None
-        at_step_end = levels is not None
-        if levels is None:
-            levels = Levels({}, None)
-            with self._notices.isolating("read memory"):
-                levels = read_levels(self._gpus)
+        levels = self._levels_of(window, final)
         regions = window.regions
         regions.setdefault(home, defaultdict(RegionStats))
         for site, stats in regions.pop(None, {}).items() if home else ():  # from before CUDA
@@ -179,7 +184,7 @@ class Series:
                 throughput=window.throughput if gpu is home else {},
                 allocator=levels.allocators.get(gpu) if gpu else None,
                 rss_mib=levels.rss_mib if gpu is home else None,
-                at_step_end=at_step_end,
+                at_step_end=levels.after_step is not None,
                 pauses=self.pauses.take() if gpu is home else None,
                 read_after_step=levels.after_step,
                 shared_mib=levels.shared_mib if gpu is home else None,

@@ -20,6 +20,7 @@ from gpumond.logs import writer
 from gpumond.logs.reader import read_run
 from gpumond.model.points import Allocator, Ending, Launch
 from tests.client.support import calls, header_of, logged, only_run, repeat, runs, totals
+from tests.report.simulation import running
 from tests.support.logs import points
 from tests.support.waiting import wait_until
 
@@ -46,6 +47,34 @@ def test_tensorboard_reads_every_tag(cuda, timer, logdir):
     assert sum(point.pauses.count for point in logged(run)) >= 4
     assert logged(run, Launch)[0].process_began < logged(run)[0].steps.began
     assert logged(run, Ending) == [Ending()]
+
+
+def test_memory_is_drawn_as_it_is_between_steps_in_the_shortest_points_too(logdir):
+    """The warm-up and each pause leave a point that is shorter than the time between readings."""
+    with running(logdir) as rank:
+        rank.cuda.allocate(400)
+        for number in rank.timer.steps(range(200)):
+            rank.cuda.allocate(10_000)
+            rank.rss_mib += 100
+            rank.work(50 if number % 20 != 19 else 650, 40)
+            rank.cuda.allocate(-10_000)
+            rank.rss_mib -= 100
+    drawn = points(only_run(logdir))
+    assert {mib for _, mib in drawn["cuda/allocated_mib"]} == {400}
+    assert {mib for _, mib in drawn["process/rss_mib"]} == {2000}
+    assert len(drawn["cuda/allocated_mib"]) == len(drawn["gpu_ms/step"]) > 10
+
+
+def test_the_last_point_has_a_peak_that_came_after_the_last_reading(logdir):
+    with running(logdir) as rank:
+        rank.cuda.allocate(400)
+        for number in rank.timer.steps(range(5)):
+            rank.cuda.allocate(1000 * number)
+            rank.work(5, 5)
+            rank.cuda.allocate(-1000 * number)
+        rank.cuda.allocate(-400)
+    last = logged(only_run(logdir))[-1].allocator
+    assert (last.allocated_mib, last.peak_mib) == (400, 4400)
 
 
 def test_without_steps_points_are_counted_and_come_unasked(no_cuda, timer, logdir):
