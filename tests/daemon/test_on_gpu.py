@@ -76,8 +76,9 @@ def test_one_busy_thread_shows_as_low_sm_activity(load, start):
 
 
 def test_status_names_the_process(load):
+    """After the client's tests, pytest itself is on the card too, idle and with a large cache."""
     processes = json.loads(run("status", "--json").stdout)["gpus"][0]["processes"]
-    process = max(processes, key=lambda process: process["memory_mib"])
+    process = max(processes, key=lambda process: process["utilization"] or 0)
     assert process["memory_mib"] > 2048
     assert process["idle_s"] == 0
     if os.readlink("/proc/self/ns/pid") == "pid:[4026531836]":
