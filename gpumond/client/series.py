@@ -136,7 +136,7 @@ class Series:
         self._next_part(ending)
         self.chart = Chart()
         self._points = self._steps_ended = 0
-        self._step = self._window_origin = self.levels = None
+        self._step = self._window_origin = None
 
     def _next_part(self, ending: Ending) -> None:
         self.chart.forget_drawn()

@@ -65,6 +65,17 @@ def test_memory_is_drawn_as_it_is_between_steps_in_the_shortest_points_too(logdi
     assert len(drawn["cuda/allocated_mib"]) == len(drawn["gpu_ms/step"]) > 10
 
 
+def test_the_first_points_after_a_reset_were_read_between_steps_too(logdir):
+    with running(logdir) as rank:
+        for _ in range(2):
+            for _ in rank.timer.steps(range(10)):
+                rank.work(5, 5)
+            rank.item()
+            rank.timer.reset()
+    after = logged(runs(logdir)["rank0-gpu_0.2"])
+    assert {point.at_step_end for point in after if point.steps} == {True}
+
+
 def test_the_last_point_has_a_peak_that_came_after_the_last_reading(logdir):
     with running(logdir) as rank:
         rank.cuda.allocate(400)
