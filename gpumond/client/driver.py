@@ -22,13 +22,14 @@ def library() -> Any:
 
 def function(*names: str) -> Callable[..., int]:
     """The first of these that the driver has, else one that always fails. Success is 0."""
-    found = filter(None, (getattr(library(), name, None) for name in names))
-    return next(found, lambda *_: _NOT_SUPPORTED)
+    for name in names:
+        if call := getattr(library(), name, None):
+            return call  # type: ignore[no-any-return]
+    return lambda *_: _NOT_SUPPORTED
 
 
 def _succeeds(name: str, *arguments: object) -> bool:
-    call = getattr(library(), name, None)
-    return call is not None and call(*arguments) == 0
+    return function(name)(*arguments) == 0
 
 
 def relax_this_thread() -> bool:
