@@ -16,6 +16,12 @@ from gpumond.model.region_stats import RegionStats
 ROOT = Path(__file__).parents[2]
 
 
+def torchrun(ranks):
+    """The `launcher` of so many ranks."""
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return ["-m", "torch.distributed.run", *options]
+
+
 def start_program(source, *, launcher=(), **variables):
     """Start `source` as train.py in the current directory."""
     Path("train.py").write_text(textwrap.dedent(source))

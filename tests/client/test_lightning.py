@@ -34,10 +34,10 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-def fit(timer, model=None, resume=None, **options):
+def fit(timer, model=None, resume=None, accelerator="cpu", **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = lightning.Trainer(
-        accelerator="cpu", callbacks=[TimerCallback(timer)], **quiet, **options
+        accelerator=accelerator, devices=1, callbacks=[TimerCallback(timer)], **quiet, **options
     )
     loader = torch.utils.data.DataLoader(DATA)
     trainer.fit(model or Model(), loader, loader, ckpt_path=resume)
@@ -65,6 +65,22 @@ def test_sections_phases_and_accumulation(timer, logdir, interval):
     assert pickle.loads(pickle.dumps(trainer.callbacks[0]))
     timer.close()
     assert only_run(logdir)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_kernel_counts_in_the_section_that_launched_it(timer, logdir):
+    class Heavy(Model):
+        def training_step(self, batch):
+            torch.cuda._sleep(100_000_000)  # 50 ms at 2 GHz
+            return super().training_step(batch)
+
+    fit(timer, Heavy(), accelerator="gpu", max_epochs=5)
+    summary = timer.summary()
+    assert summary["forward"].gpu_ms.measured == 20
+    assert summary["forward"].gpu_ms.p50 > 30 > summary["backward"].gpu_ms.p50
+    assert summary["forward"].host_ms.p50 < 30
+    timer.close()
+    assert "gpu" in only_run(logdir).name
 
 
 def test_a_resume_goes_on_at_lightnings_step(timer):

@@ -17,6 +17,7 @@ from tests.client.support import (
     run_program,
     runs,
     start_program,
+    torchrun,
 )
 from tests.support.waiting import wait_until
 
@@ -189,8 +190,7 @@ def test_ranks_under_torchrun_with_ddp_profiling_and_a_barrier(logdir):
         dist.barrier()  # gloo aborts if one of its threads still holds a tensor as Python ends
         dist.destroy_process_group()
     """
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    run_program(source, launcher=[*launcher, "--local-addr=127.0.0.1"], **NO_GPU)
+    run_program(source, launcher=torchrun(2), **NO_GPU)
     assert_two_ranks(logdir)
     assert header_of(runs(logdir)["rank1-cpu"]).world_size == 2
 
