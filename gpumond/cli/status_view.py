@@ -29,7 +29,7 @@ def make_console() -> Console:
 
 def show(status: Status, as_json: bool) -> None:
     if as_json:
-        click.echo(status.to_json(indent=2))
+        click.echo(status.to_public_json(indent=2))
     else:
         make_console().print(render(status))
 
@@ -43,7 +43,7 @@ def watch(read: Callable[[], Status], as_json: bool) -> None:
             display = stack.enter_context(Live(console=console, refresh_per_second=2)).update
         while True:
             if as_json:
-                click.echo(read().to_json())
+                click.echo(read().to_public_json())
             else:
                 display(render(read(), bars))
             time.sleep(_REFRESH_S)

@@ -14,12 +14,25 @@ from gpumond.client.traces import trace_events
 from gpumond.logs.files import replacing
 from gpumond.model.errors import SettingError
 from gpumond.model.region_stats import RegionStats, Site
-from gpumond.model.region_summary import summarize
+from gpumond.model.region_summary import Amounts, RegionSummary, Times, summarize
 from gpumond.model.text import csv_literal
 
-SAVE_FORMAT = 1
+SAVE_VERSION = 1
 
-_SUMMARY_COLUMNS = list(summarize(Site(""), RegionStats()).flat())
+
+def _flat(region: RegionSummary) -> dict[str, Any]:
+    """One row of a table, with the same columns whatever was measured."""
+    row: dict[str, Any] = {}
+    for name, value in dataclasses.asdict(region).items():
+        if not name.endswith(("_ms", "_mib")):
+            row[name] = value
+            continue
+        for figure in dataclasses.fields(Times if name in ("gpu_ms", "host_ms") else Amounts):
+            row[f"{name}_{figure.name}"] = value and value[figure.name]
+    return row
+
+
+_SUMMARY_COLUMNS = list(_flat(summarize(Site(""), RegionStats())))
 
 
 def dataframe(results: Summary | Sequence[Occurrence]) -> Any:
@@ -28,7 +41,7 @@ def dataframe(results: Summary | Sequence[Occurrence]) -> Any:
     except ImportError as error:
         raise ImportError("to_dataframe() needs pandas. Run: pip install pandas") from error
     if isinstance(results, Summary):
-        rows = [region.flat() for region in results.values()]
+        rows = map(_flat, results.values())
         return pandas.DataFrame(rows, columns=_SUMMARY_COLUMNS).set_index("path")
     columns = [field.name for field in dataclasses.fields(Occurrence)]
     return pandas.DataFrame(map(vars, results), columns=columns)
@@ -49,7 +62,7 @@ def save(path: Path, summary: Summary, history: Sequence[Occurrence]) -> None:
 
 def _document(summary: Summary, history: Sequence[Occurrence]) -> dict[str, Any]:
     return {
-        "format": SAVE_FORMAT,
+        "version": SAVE_VERSION,
         "total_gpu_ms": summary.total_gpu_ms,
         "total_host_ms": summary.total_host_ms,
         "counts": summary.counts,
@@ -77,7 +90,7 @@ def _csv(summary: Summary) -> bytes:
     text = io.StringIO(newline="")
     writer = csv.writer(text)
     writer.writerow(_SUMMARY_COLUMNS)
-    writer.writerows(map(csv_literal, region.flat().values()) for region in summary.values())
+    writer.writerows(map(csv_literal, _flat(region).values()) for region in summary.values())
     return text.getvalue().encode()
 
 

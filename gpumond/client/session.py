@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
+from gpumond.client.endings import ending_of, failure_at_exit, failure_in, watch_child
 from gpumond.client.failures import OutOfMemoryLog
 from gpumond.client.ledger import Ledger
 from gpumond.client.recorder import Recorder
@@ -82,11 +83,13 @@ class Session:
         written = series.journal is None or series.journal.spool.flush(until(_DISK_UNTIL_S))
         return caught_up and written
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None = None) -> None:
         """End the step that `step()` left open, write everything, and end the threads."""
+        if (failure := failure_in(error)) is not None:
+            self.note_exit(failure)
         if (step := self.stepper.open_step() or self.stepper.training_step) is not None:
             self.stepper.end_step(step)
-        stop_all([self], Ending())
+        stop_all([self], ending_of(failure))
 
     def close_soon(self) -> None:
         if self in _running and not sys.is_finalizing():
@@ -102,10 +105,11 @@ class Session:
 
     def note_exit(self, error: BaseException | None) -> None:
         """`steps()` never sees the error that ends its loop, and nothing ends a `step()`."""
-        innermost = self.recorder.innermost() or self.stepper.training_step
-        if error is not None and not self.out_of_memory.has_seen(error):
-            self.out_of_memory.note(error, innermost)
-        self.stepper.abandon_step()
+        with self.recorder.notices.isolating("end the log"):
+            innermost = self.recorder.innermost() or self.stepper.training_step
+            if error is not None and not self.out_of_memory.has_seen(error):
+                self.out_of_memory.note(error, innermost)
+            self.stepper.abandon_step()
 
 
 def _deadlines() -> Callable[[float], float]:
@@ -130,12 +134,10 @@ def stop_all(sessions: Sequence[Session], ending: Ending) -> None:
 
 
 def _at_exit() -> None:
-    error = getattr(sys, "last_value", None) if not hasattr(sys, "ps1") else None
-    sessions = list(_running)
+    failure, sessions = failure_at_exit(), list(_running)
     for session in sessions:
-        with session.recorder.notices.isolating("end the log"):
-            session.note_exit(error)
-    stop_all(sessions, Ending(None if error is None else type(error).__name__))
+        session.note_exit(failure)
+    stop_all(sessions, ending_of(failure))
 
 
 def _close_when_child_ends() -> None:
@@ -144,6 +146,7 @@ def _close_when_child_ends() -> None:
     if multiprocessing is not None and multiprocessing.parent_process() is not None:
         from multiprocessing.util import Finalize
 
+        watch_child()
         Finalize(None, _at_exit, exitpriority=100)
 
 

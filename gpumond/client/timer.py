@@ -4,6 +4,7 @@ import math
 import numbers
 import operator
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sized
 from pathlib import Path
@@ -142,13 +143,13 @@ class Timer:
 
     def close(self) -> None:
         """Write everything and end the threads. Results stay, and another region starts anew."""
-        self._session.close()
+        self._session.close(sys.exc_info()[1])  # as in a `finally`
 
     def __enter__(self) -> "Timer":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._session.close(error)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """In another process it has the same settings, and results of its own."""

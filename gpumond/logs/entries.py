@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 class Header:
     """Opens every file, so that each can be read alone. What does not apply is None."""
 
-    role: Literal["gpu", "host", "job"]
+    role: Literal["gpu", "host", "job", "command"]
     host: str
     gpu_index: int | None = None
     gpu_uuid: str | None = None  # as NVML spells it: "GPU-", then lower case

@@ -10,6 +10,7 @@ from gpumond.model.errors import SettingError
 
 DEFAULT_LOGDIR = "runs"
 HOST_RUN = PurePath("host")
+COMMAND_RUN = PurePath("command")
 JOBS = PurePath("jobs")
 STATE = PurePath(".gpumond")
 

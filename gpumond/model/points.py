@@ -102,4 +102,4 @@ class OutOfMemory:
 class Ending:
     """The client closed the run. A process that was killed leaves none."""
 
-    error: str | None = None  # the type of the exception that ended the program
+    error: str | None = None  # the type of the exception that ended it, or such as "status 1"

@@ -1,8 +1,6 @@
 """A region's statistics as people read them. A figure that was not measured is None."""
 
-import dataclasses
 from dataclasses import dataclass
-from typing import Any
 
 from gpumond.model.region_stats import Measure, RegionStats, Site
 
@@ -43,17 +41,6 @@ class RegionSummary:
     cuda_delta_mib: Amounts | None
     cuda_peak_mib: Amounts | None
     rss_delta_mib: Amounts | None
-
-    def flat(self) -> dict[str, Any]:
-        """One row of a table, with the same columns whatever was measured."""
-        row: dict[str, Any] = {}
-        for name, value in dataclasses.asdict(self).items():
-            if not name.endswith(("_ms", "_mib")):
-                row[name] = value
-                continue
-            for figure in dataclasses.fields(Times if name in ("gpu_ms", "host_ms") else Amounts):
-                row[f"{name}_{figure.name}"] = value and value[figure.name]
-        return row
 
 
 def _times(measure: Measure, inner_ms: float, scale: float) -> Times | None:

@@ -77,8 +77,13 @@ class Status:
     alerts: Sequence[Incident] = field(default_factory=list)  # those that are firing
     version: int = STATUS_VERSION
 
-    def to_json(self, indent: int | None = None) -> str:
-        return json.dumps(self, default=vars, indent=indent)
+    def to_json(self) -> str:
+        return json.dumps(self, default=vars)
+
+    def to_public_json(self, indent: int | None = None) -> str:
+        """Without what only `stop` has a use for."""
+        daemon = self.daemon and {k: v for k, v in vars(self.daemon).items() if k != "identity"}
+        return json.dumps(vars(self) | {"daemon": daemon}, default=vars, indent=indent)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Status":

@@ -19,6 +19,7 @@ from gpumond.report.findings.finding import Finding
 from gpumond.report.gaps import not_measured
 from gpumond.report.job_figures import CUT_OFF, FAILED, SILENT_AFTER_S, job_figures
 from gpumond.report.load.case import Case, load_job, load_usage
+from gpumond.report.load.commands import command_error
 from gpumond.report.load.hardware import THROTTLED, Hardware
 from gpumond.report.load.jobs import Job, choose_job, find_jobs
 from gpumond.report.load.reading import Progress, Reader
@@ -36,7 +37,7 @@ class Request:
     period: Period = Period()  # noqa: RUF009 - a tuple
     by: By | None = None
     is_over: bool = False  # the caller knows that no job here is running
-    ending: str = ""  # and how the command ended, if not well
+    command_error: str | None = None  # and how the command ended, if not well
 
 
 def build_report(
@@ -53,16 +54,18 @@ def build_report(
         if not job.period.meets(period):
             raise _nothing_error(shelf, request)
     if job and request.by is None:
-        case = load_job(shelf, reader, job, period, traced=traced)
+        error = request.command_error or command_error(shelf, reader, job, all_jobs, period)
+        case = load_job(shelf, reader, job, period, error, traced=traced)
     else:
         period = period.within(job.period) if job and request.run is not None else period
         case = load_usage(shelf, reader, jobs, period, request.by or "gpu", traced=traced)
+        case.command_error = request.command_error
         if not case.gpus:
             raise _nothing_error(shelf, request)
     figures = job_figures(case, case.lead, is_over=request.is_over) if case.lead else None
     usage, found = _usage(case), findings.find(case)
     report = Report(
-        verdict=_verdict(found, figures, case, request.ending),
+        verdict=_verdict(found, figures, case),
         findings=found,
         job=figures,
         usage=usage,
@@ -83,8 +86,8 @@ def _nothing_error(shelf: Shelf, request: Request) -> GpumondError:
     return shelf.nothing_error()
 
 
-def _verdict(found: Sequence[Finding], job: JobFigures | None, case: Case, ending: str) -> str:
-    mishap = _mishap(job, case, ending)
+def _verdict(found: Sequence[Finding], job: JobFigures | None, case: Case) -> str:
+    mishap = _mishap(job, case)
     nothing = "Nothing" if mishap else "Healthy: nothing"
     if found:
         more = f" ({units.counted(len(found) - 1, 'more finding')})" if found[1:] else ""
@@ -102,12 +105,11 @@ def _verdict(found: Sequence[Finding], job: JobFigures | None, case: Case, endin
     return " ".join(filter(None, ["REPLAY of a recording:" * is_replay, mishap, verdict]))
 
 
-def _mishap(job: JobFigures | None, case: Case, ending: str) -> str:
-    if job and job.state == FAILED:
-        rank = next(rank.rank for rank in job.ranks if rank.state == FAILED)
-        return f"{f'Rank {rank}' if job.ranks[1:] else 'The run'} ended with {job.error}."
-    if ending:
-        return f"The command ended with {ending}."
+def _mishap(job: JobFigures | None, case: Case) -> str:
+    if job and (failed := [rank.rank for rank in job.ranks if rank.state == FAILED]):
+        return f"{f'Rank {failed[0]}' if job.ranks[1:] else 'The run'} ended with {job.error}."
+    if case.command_error:
+        return f"The command ended with {case.command_error}."
     if job and job.state == CUT_OFF:
         silent_s = max(rank.period.until - rank.process.period.until for rank in case.ranks)
         if silent_s >= SILENT_AFTER_S:

@@ -18,7 +18,7 @@ from gpumond.report.load.shelf import LogFile, Shelf
 from gpumond.report.units import listed
 
 COLUMNS = (
-    "time", "step", "run", "host", "job", "rank", "gpu", "gpu_uuid", "tag", "value",
+    "time", "step", "directory", "host", "job", "rank", "gpu", "gpu_uuid", "tag", "value",
     "pid", "user", "program",
 )  # fmt: skip
 

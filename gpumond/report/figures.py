@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gpumond.model.region_summary import Amounts, Times
+from gpumond.model.region_summary import RegionSummary
 from gpumond.report.findings.finding import Finding
 
 REPORT_VERSION = 1
@@ -51,20 +51,11 @@ class Rate:
 
 
 @dataclass(frozen=True)
-class RegionFigures:
-    path: str
-    parent: str | None
+class RegionFigures(RegionSummary):
     depth: int
     in_steps: bool
-    calls: int
     ms_per_step: float | None
     share: float | None  # of a step or, outside steps, of the wall time
-    gpu_ms: Times | None
-    host_ms: Times | None
-    lag_ms: Amounts | None
-    cuda_delta_mib: Amounts | None
-    cuda_peak_mib: Amounts | None
-    rss_delta_mib: Amounts | None
 
 
 @dataclass(frozen=True)
@@ -86,7 +77,7 @@ class JobListing:
     name: str
     began: float
     ended: float
-    ranks: int
+    rank_count: int
 
 
 @dataclass(frozen=True)

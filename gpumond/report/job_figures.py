@@ -29,15 +29,17 @@ SILENT_AFTER_S = 30.0
 def job_figures(case: Case, lead: Rank, *, is_over: bool) -> JobFigures:
     assert case.job
     wall = _wall_time(lead)
+    is_over = is_over or case.command_error is not None
     ranks = [_rank_figures(case, rank, _state_of(rank, is_over)) for rank in case.ranks]
-    states = {rank.state for rank in ranks}
+    states = {FAILED} if case.command_error else {rank.state for rank in ranks}
+    errors = (rank.ending.error for rank in case.ranks if rank.ending)
     joules = [gpu.whole.integral("power/watts") for gpu in case.gpus]
     return JobFigures(
         name=case.job.name,
         began=min(rank.period.since for rank in case.ranks),
         ended=max(rank.period.until for rank in case.ranks),
         state=next(state for state in (FAILED, RUNNING, CUT_OFF, FINISHED) if state in states),
-        error=next((r.ending.error for r in case.ranks if r.ending and r.ending.error), None),
+        error=next(filter(None, errors), case.command_error),
         lead_rank=lead.number,
         wall=wall,
         steps=_steps(lead),
@@ -179,20 +181,12 @@ def _other_regions(regions: Regions, wall_s: float | None) -> Iterator[RegionFig
 def _region(
     site: Site, stats: RegionStats, depth: int, ms_per_step: float | None, share: float | None
 ) -> RegionFigures:
-    of = summarize(site, stats)
-    times, memory = (of.gpu_ms, of.host_ms), (of.cuda_delta_mib, of.cuda_peak_mib, of.rss_delta_mib)
-    in_steps = ms_per_step is not None
     return RegionFigures(
-        of.path,
-        of.parent,
-        depth,
-        in_steps,
-        of.count,
-        ms_per_step,
-        share,
-        *times,
-        of.lag_ms,
-        *memory,
+        **vars(summarize(site, stats)),
+        depth=depth,
+        in_steps=ms_per_step is not None,
+        ms_per_step=ms_per_step,
+        share=share,
     )
 
 

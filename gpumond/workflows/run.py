@@ -15,6 +15,7 @@ from typing import NoReturn
 from gpumond.daemon.monitor import BackgroundDaemon
 from gpumond.daemon.selection import CudaVisible
 from gpumond.daemon.settings import Given, Settings, from_environment, from_flags, settle
+from gpumond.logs.commands import log_failure
 from gpumond.logs.directories import check_writable
 from gpumond.logs.jobs import job_directory, make_new
 from gpumond.logs.layout import host_name
@@ -88,7 +89,7 @@ def run_monitored(command: Sequence[str], settings: Settings) -> NoReturn:
         monitoring.stop()
     with contextlib.suppress(KeyboardInterrupt):
         if directory:
-            _print_report(directory, status, say)
+            _conclude(directory, _error_of(status), say)
         say.flush(_FLUSH_S)
     if status == -signal.SIGINT:  # a shell's loop ends only if we die of it too
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -102,22 +103,33 @@ def _directory_name(command: Sequence[str]) -> str:
     return f"{stamp}-{program[:40]}-{os.getpid()}@{host_name()}"
 
 
-def _print_report(directory: Path, status: int, say: Printer) -> None:
-    from gpumond.report.build import Request, build_report
-    from gpumond.report.views import terminal
-    from gpumond.report.views.progress import ReadProgress
-    from gpumond.report.views.sections import report_document
+def _error_of(status: int) -> str | None:
+    if status < 0:
+        return f"signal {-status} ({signal.strsignal(-status)})"
+    return f"status {status}" if status else None
 
-    ending = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"status {status}"
+
+def _conclude(directory: Path, error: str | None, say: Printer) -> None:
     if not find_runs(directory):
         say(f"Nothing was logged here, so there is no report. {_TIMER_HINT}")
         with contextlib.suppress(OSError):
             directory.rmdir()
         return
+    if error:
+        log_failure(directory, error, say)
     say.flush(_FLUSH_S)
+    _print_report(directory, error, say)
+
+
+def _print_report(directory: Path, command_error: str | None, say: Printer) -> None:
+    from gpumond.report.build import Request, build_report
+    from gpumond.report.views import terminal
+    from gpumond.report.views.progress import ReadProgress
+    from gpumond.report.views.sections import report_document
+
     try:
         with ReadProgress() as progress:
-            request = Request([directory], is_over=True, ending=ending if status else "")
+            request = Request([directory], is_over=True, command_error=command_error)
             report, _ = build_report(request, progress)
         print(file=sys.stderr)
         terminal.show(report_document(report), sys.stderr)

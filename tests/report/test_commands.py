@@ -106,7 +106,7 @@ def test_export_gives_a_row_for_each_value_and_no_formula(nasty, tmp_path):
     with open(tmp_path / "out/all.csv", newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
     watts = [row for row in rows if row["tag"] == "power/watts"]
-    assert [(row["step"], row["run"], row["gpu"]) for row in watts[:2]] == [
+    assert [(row["step"], row["directory"], row["gpu"]) for row in watts[:2]] == [
         ("0", "gpu_0", "0"),
         ("1", "gpu_0", "0"),
     ]

@@ -73,7 +73,7 @@ def test_a_run_without_steps_has_its_regions(logdir, report):
                 rank.work(20, 5)
     found = report()
     assert (found.findings, found.job.steps) == ([], None)
-    assert [(region.path, region.calls) for region in found.job.regions] == [("request", 100)]
+    assert [(region.path, region.count) for region in found.job.regions] == [("request", 100)]
     assert any(note.startswith("Steps") for note in found.not_measured)
 
 
@@ -157,7 +157,7 @@ def test_a_region_on_a_second_gpu_is_counted_in_every_step(logdir, report):
             with rank.timer("head", device=1):
                 pass
     regions = {region.path: region for region in report().job.regions}
-    assert regions["head"].calls == regions["step"].calls
+    assert regions["head"].count == regions["step"].count
 
 
 def test_a_run_that_was_reset_says_that_its_parts_are_summed(logdir, report):

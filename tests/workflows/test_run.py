@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import shlex
 import signal
 import subprocess
 import sys
@@ -98,6 +99,31 @@ def test_it_ends_as_the_command_did(driver, command, status):
     assert "Traceback" not in done.stderr
     assert ("The command ended with" in done.stderr) == (status in (3, 137))
     assert "Healthy" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("end", "error"),
+    [("sys.exit(3)", "status 3"), ("import os; os.kill(os.getpid(), 9)", "signal 9 (Killed)")],
+)
+@pytest.mark.parametrize("has_driver", [True, False])
+def test_a_later_report_and_the_gate_know_that_the_command_failed(driver, has_driver, end, error):
+    if not has_driver:
+        driver.remove()
+    run("run", *python(f"{TRAINING}timer.flush(); {end}"))
+    report = json.loads(run("report", "--json").stdout)
+    assert (report["job"]["state"], report["job"]["error"]) == ("failed", error)
+    assert report["verdict"].startswith(f"The command ended with {error}.")
+    assert report["skipped"] == []
+    assert "B did not finish" in run("compare", "runs", "runs", "--fail-above", 50).stderr
+    assert run("export", "--csv", "all.csv").returncode == 0
+
+
+def test_a_commands_failure_is_that_of_its_last_job_alone(driver):
+    train = shlex.join(python(TRAINING))
+    run("run", "sh", "-c", f"GPUMOND_RUN=first {train}; GPUMOND_RUN=last {train}; false")
+    run("run", "sh", "-c", f"GPUMOND_RUN=later {train}")
+    jobs = [run("report", "--json", "--run", name).stdout for name in ("first", "last", "later")]
+    assert [json.loads(job)["job"]["state"] for job in jobs] == ["finished", "failed", "finished"]
 
 
 @pytest.mark.parametrize("fault", ["no driver", "hung driver", "no GPU", "no directory"])

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from gpumond.model.points import Ending
 from gpumond.report import units
 from gpumond.report.findings.finding import Cost, Finding, own_code_of, quoted
 from gpumond.report.load.case import Case
@@ -150,7 +151,7 @@ def _needed_mib(case: Case, rank: Rank, memory: CudaMemory) -> float:
 
 
 def memory_pressure(case: Case) -> Finding | None:
-    found = [_out_of_memory(rank) for rank in case.ranks if rank.oom]
+    found = [_out_of_memory(case, rank) for rank in case.ranks if rank.oom]
     found += [
         finding
         for rank in case.ranks
@@ -166,11 +167,11 @@ _ADVICE = (
 )
 
 
-def _out_of_memory(rank: Rank) -> Finding:
+def _out_of_memory(case: Case, rank: Rank) -> Finding:
     oom = rank.oom
     assert oom
     went_on = oom.step is not None and (rank.steps.last_step or 0) > oom.step
-    survived = went_on or (rank.ending is not None and rank.ending.error is None)
+    survived = went_on or (rank.ending == Ending() and not case.command_error)
     region = oom.regions[-1] if oom.regions else None
     when = "" if oom.step is None else f"At step {oom.step:,}: "
     evidence = [when + ". ".join(oom.message.split(". ")[:2]).rstrip(".") + "."]

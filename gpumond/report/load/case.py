@@ -31,6 +31,7 @@ class Case:
     by: By | None = None
     accounts: dict[str, Use] = field(default_factory=lambda: defaultdict(Use))
     has_other_gpus: bool = False  # logged at the time, but not known to be the job's
+    command_error: str | None = None  # how the command of `gpumond run` ended, if not well
 
     @functools.cached_property
     def lead(self) -> Rank | None:
@@ -58,19 +59,25 @@ class Case:
 
 
 def load_job(
-    shelf: Shelf, reader: Reader, job: Job, period: Period, *, traced: bool = False
+    shelf: Shelf,
+    reader: Reader,
+    job: Job,
+    period: Period,
+    command_error: str | None = None,
+    *,
+    traced: bool = False,
 ) -> Case:
     asked, period = period, period.within(job.period)
     reader.expect(file for process in job.processes for file in process.files)
     ranks = [Rank(job.ranks[number], period, traced=traced) for number in sorted(job.ranks)]
-    case = Case(job, [rank.read(reader, period) for rank in ranks])
+    case = Case(job, [rank.read(reader, period) for rank in ranks], command_error=command_error)
     for worker in job.workers:
         for site, stats in Rank(worker, period).read(reader, period).outside.items():
             merge_into(case.worker_regions, site, stats)
     is_cut = asked.until < job.period.until
     if not is_cut and (silent := [rank for rank in ranks if rank.ending is None]):
         period = _with_silence(shelf, reader, silent, period, asked.until)
-    ended_well = all(rank.ending and not rank.ending.error for rank in ranks)
+    ended_well = not command_error and all(rank.ending and not rank.ending.error for rank in ranks)
     late_s = 0.0 if ended_well or is_cut else _LOGGED_WITHIN_S
 
     cards = cards_in(shelf.daemon_files(Period(period.since, period.until + late_s)))

@@ -68,7 +68,12 @@ class Shelf:
         return [file for file in self._files(runs, Period()) if file.header.role == "job"]
 
     def daemon_files(self, period: Period) -> list[LogFile]:
-        return [file for file in self._files(self._runs, period) if file.header.role != "job"]
+        files = self._files(self._runs, period)
+        return [file for file in files if file.header.role in ("gpu", "host")]
+
+    def command_files(self) -> list[LogFile]:
+        runs = (run for run in self._runs if run.name == layout.COMMAND_RUN.name)
+        return [file for file in self._files(runs, Period()) if file.header.role == "command"]
 
     def _files(self, runs: Iterable[Path], period: Period) -> Iterator[LogFile]:
         for run in runs:

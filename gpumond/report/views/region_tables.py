@@ -14,15 +14,15 @@ _DETAILS = ["p50", "p95", "p99", "max", "lag", "CUDA +", "CUDA peak", "RSS +"]
 
 def step_table(regions: Sequence[RegionFigures]) -> Table:
     """Times and calls are per step. Percentiles and memory are of single calls."""
-    steps = regions[0].calls
+    steps = regions[0].count
 
     def per_step(times: Times | None, calls: int) -> float | None:
         return times.mean * calls / steps if times else None
 
     def sums(region: RegionFigures) -> list[float | None]:
-        return [per_step(region.gpu_ms, region.calls), per_step(region.host_ms, region.calls)]
+        return [per_step(region.gpu_ms, region.count), per_step(region.host_ms, region.count)]
 
-    rows = _rows(regions, sums, lambda region: f"{region.calls / steps:.3g}")
+    rows = _rows(regions, sums, lambda region: f"{region.count / steps:.3g}")
     return Table(["", "calls", "GPU", "host", "share", *_DETAILS], list(rows))
 
 
@@ -30,7 +30,7 @@ def other_regions_table(regions: Sequence[RegionFigures]) -> Table:
     def sums(region: RegionFigures) -> list[float | None]:
         return [times.total / 1e3 if times else None for times in (region.gpu_ms, region.host_ms)]
 
-    rows = _rows(regions, sums, lambda region: f"{region.calls:,}")
+    rows = _rows(regions, sums, lambda region: f"{region.count:,}")
     return Table(["", "calls", "GPU, s", "host, s", "share", "p50, ms", *_DETAILS[1:]], list(rows))
 
 

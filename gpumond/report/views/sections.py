@@ -174,7 +174,12 @@ def _usage(usage: Usage) -> Iterator[Block]:
 
 def _jobs(jobs: Sequence[JobListing]) -> Iterator[Block]:
     rows = [
-        [job.name, units.clock(job.began), units.duration(job.ended - job.began), str(job.ranks)]
+        [
+            job.name,
+            units.clock(job.began),
+            units.duration(job.ended - job.began),
+            str(job.rank_count),
+        ]
         for job in jobs[:_JOBS_LISTED]
     ]
     if rows:

@@ -1,0 +1,20 @@
+"""The run in which `gpumond run` notes that its command failed."""
+
+import time
+from pathlib import Path
+
+from gpumond.logs import job_records
+from gpumond.logs.entries import Entry, Header, Run
+from gpumond.logs.layout import COMMAND_RUN, host_name
+from gpumond.logs.spool import Spool
+from gpumond.model.faults import Say
+from gpumond.model.points import Ending
+
+_WRITE_S = 2.0
+
+
+def log_failure(logdir: Path, error: str, say: Say) -> None:
+    spool, now = Spool(logdir, capacity=1, say=say), time.time()
+    run = Run(COMMAND_RUN, Header(role="command", host=host_name()))
+    spool.put(run, Entry(0, now, notes=[job_records.encode(Ending(error), now)]))
+    spool.close(_WRITE_S)
