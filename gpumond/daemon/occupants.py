@@ -36,6 +36,7 @@ class Occupants:
     def __init__(self, owner_of: Callable[[int], Owner]) -> None:
         self._owner_of = owner_of
         self._known: dict[int, Process] = {}
+        self._idle_before_s: dict[int, float] = {}  # by PID, where the last period could not tell
         self._started: list[Process] = []
         self._exited: list[Process] = []
         self._period = _Period()
@@ -83,10 +84,13 @@ class Occupants:
         seen_for_s = (process.last_seen or 0) - (process.first_seen or 0)
         is_new = any(process.pid == other.pid for other in self._started)
         span_s = min(self._period.span_s, seen_for_s + POLL_S) if is_new else self._period.span_s
-        idle = self._was_idle(process.pid)
-        idle_s = None if idle is None else ((process.idle_s or 0) + span_s if idle else 0.0)
-        utilization = self._period.utilization(process.pid)
-        return dataclasses.replace(process, utilization=utilization, idle_s=idle_s)
+        pid, period = process.pid, self._period
+        idle, before_s = self._was_idle(pid), self._idle_before_s.pop(pid, process.idle_s or 0.0)
+        may_have_worked = period.gpu_worked and not period.measured.get(pid)
+        if idle is None and not may_have_worked and self._known.get(pid) is process:
+            self._idle_before_s[pid] = before_s
+        idle_s = None if idle is None else (before_s + span_s if idle else 0.0)
+        return dataclasses.replace(process, utilization=period.utilization(pid), idle_s=idle_s)
 
     def _was_idle(self, pid: int) -> bool | None:
         """None where the GPU may have worked and nothing says for whom."""

@@ -32,6 +32,14 @@ def test_work_that_cannot_be_attributed_leaves_idleness_unknown():
     assert idle_times((0.5, [0, 0])) == [None, None]
 
 
+def test_idle_time_outlasts_a_gap_unless_the_work_in_it_may_be_its_own():
+    busy, idle = (50, [50, 50]), (50, [0, 50])
+    unread, light, unattributed = (None, [None, None]), (0.5, [0, 0]), (50, [None, None])
+    assert idle_times(busy, idle, unread, light, idle) == [10, 0]
+    assert idle_times(busy, idle, unread, unattributed, idle) == [5, 0]
+    assert idle_times(busy, idle, unread, busy, idle) == [5, 0]
+
+
 def test_a_lone_process_is_credited_with_the_gpus_work():
     assert idle_times((0.5, [0])) == idle_times((50, [None])) == [0]
 
