@@ -20,6 +20,14 @@ on_each_node() {
 
 # Not --detach: Slurm kills what a step leaves behind.
 on_each_node gpumond start --interval 1 &
+daemons=$!
+
+# Until all are sampling or all have failed, and for 30 s at most.
+for _ in {1..150}; do
+    sampling=$(compgen -G "$logs/*/.gpumond/status.json" | wc -l)
+    if ((sampling >= SLURM_JOB_NUM_NODES)) || ! kill -0 $daemons 2>/dev/null; then break; fi
+    sleep 0.2
+done
 
 srun --overlap "$@"
 status=$?
