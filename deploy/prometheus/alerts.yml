@@ -9,7 +9,8 @@ groups:
         annotations:
           summary: GPU {{ $labels.gpu }} of {{ $labels.instance }} does not answer.
 
-      # A GPU that is gone after a reboot has no series to be 0.
+      # A GPU that is gone after a reboot has no series to be 0. After a day, the lower
+      # count passes for normal.
       - alert: GpuMissing
         expr: gpumond_gpus < max_over_time(gpumond_gpus[1d]) or gpumond_gpus == 0
         for: 5m
@@ -17,11 +18,12 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has only {{ $value }} GPUs. Check its driver."
 
+      # {code!~"13|31|43|45"} leaves out those that mostly come from a user's program.
       - alert: GpuXid
-        expr: gpumond_gpu_last_xid_code and time() - gpumond_gpu_last_xid_timestamp_seconds < 600
+        expr: time() - gpumond_gpu_last_xid_timestamp_seconds < 600
         labels: {severity: warning}
         annotations:
-          summary: GPU {{ $labels.gpu }} of {{ $labels.instance }} reported Xid {{ $value }}.
+          summary: GPU {{ $labels.gpu }} of {{ $labels.instance }} reported Xid {{ $labels.code }}.
 
       - alert: GpuUncorrectableMemoryErrors
         expr: gpumond_gpu_ecc_uncorrected_errors_total > 0

@@ -33,18 +33,23 @@ tests:
           - exp_labels: {instance: c, severity: critical}
             exp_annotations: {summary: c has only 0 GPUs. Check its driver.}
 
-  - name: an Xid fires at once, for ten minutes
+  - name: each Xid fires at once, for ten minutes
     interval: 1m
     input_series:
-      - {series: 'gpumond_gpu_last_xid_code{instance="a",gpu="3"}', values: 0 79x15}
-      - {series: 'gpumond_gpu_last_xid_timestamp_seconds{instance="a",gpu="3"}', values: _ 50x15}
-      - {series: 'gpumond_gpu_last_xid_code{instance="b",gpu="3"}', values: 0x16}
+      - series: gpumond_gpu_last_xid_timestamp_seconds{instance="a",gpu="3",code="48"}
+        values: _ 50x15
+      - series: gpumond_gpu_last_xid_timestamp_seconds{instance="a",gpu="3",code="45"}
+        values: _ 51x15
+      - series: gpumond_gpu_last_xid_timestamp_seconds{instance="b",gpu="3",code="48"}
+        values: -540x16
     alert_rule_test:
       - alertname: GpuXid
         eval_time: 1m
         exp_alerts:
-          - exp_labels: {instance: a, gpu: "3", severity: warning}
-            exp_annotations: {summary: GPU 3 of a reported Xid 79.}
+          - exp_labels: {instance: a, gpu: "3", code: "48", severity: warning}
+            exp_annotations: {summary: GPU 3 of a reported Xid 48.}
+          - exp_labels: {instance: a, gpu: "3", code: "45", severity: warning}
+            exp_annotations: {summary: GPU 3 of a reported Xid 45.}
       - {alertname: GpuXid, eval_time: 11m, exp_alerts: []}
 
   - name: memory errors fire until a reset, and a failed remap outlasts it

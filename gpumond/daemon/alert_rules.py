@@ -37,7 +37,7 @@ def _xid(sample: Sample, settings: Settings) -> Findings:
         for incident in sample.incidents
         if incident.code is not None and incident.code not in settings.alert_ignored_xids
     }
-    return findings if findings or sample.up else None
+    return findings if findings or "health/xid" in sample.values else None
 
 
 def _ecc(sample: Sample, settings: Settings) -> Findings:

@@ -62,6 +62,8 @@ class Service(Observer):
         self._out(f"Serving Prometheus at {metrics_url}")
 
     def ready(self) -> None:
+        if self._settings.webhook:
+            self._out("Posting alerts to the webhook")
         self._notifier.send("READY=1")
         if self._detachment:
             log = printable(str(message_log(self._logdir)))

@@ -41,7 +41,7 @@ class Tracker:
 
     def note_xid(self, code: int, wall_time: float) -> None:
         """Repeats within an interval, of which there may be thousands, are one incident."""
-        if first := self._xids.get(code):
+        if first := self._xids.pop(code, None):  # so that the latest comes last
             self._xids[code] = dataclasses.replace(first, count=first.count + 1)
         else:
             note = self._incident if code in self._recent_xids else self._announce

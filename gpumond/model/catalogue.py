@@ -53,7 +53,7 @@ GPU_METRICS = (
     Metric("energy/joules", "J", TOTAL, "Energy used: mean power times the interval's length"),
     Metric("temperature/celsius", "°C", END, "GPU temperature", 150),
     Metric("temperature/memory_celsius", "°C", END, "Memory temperature", 150),
-    Metric("fan/percent", "%", END, "Intended fan speed; it can pass 100", 250),
+    Metric("fan/percent", "%", END, "Intended fan speed; it can pass full speed", 250),
     Metric("clocks/sm_mhz", "MHz", END, "SM clock", 10_000),
     Metric("clocks/memory_mhz", "MHz", END, "Memory clock", 50_000),
     Metric("throttled/power_percent", "%", MEAN, "Time slowed to keep to the power limit", 100),

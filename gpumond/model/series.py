@@ -8,8 +8,7 @@ MIB = 1 << 20
 _TO_BASE_UNIT = {"%": 0.01, "MiB": MIB, "MiB/s": MIB, "MHz": 1e6}
 
 # A GPU's figures that are no tag of the catalogue.
-FREE_MIB, OBSERVED_S, SAMPLE_TIME = "free_mib", "observed_s", "sample_time"
-LAST_XID, LAST_XID_TIME = "last_xid", "last_xid_time"
+FREE_MIB, OBSERVED_S, SAMPLE_TIME, LAST_XID = "free_mib", "observed_s", "sample_time", "last_xid"
 
 
 def sum_of(tag: str) -> str:
@@ -93,16 +92,18 @@ GPU_SERIES = (
     _latest("remap_failed", "ecc/remap_failed"),
     _latest("processes", "processes/count"),
     Series("gpumond_gpu_last_xid_code", "The latest Xid error's code, or 0 for none", LAST_XID),
-    Series("gpumond_gpu_last_xid_timestamp_seconds", "When the latest Xid came", LAST_XID_TIME),
     Series("gpumond_gpu_sample_timestamp_seconds", "When the last interval ended", SAMPLE_TIME),
 )
 
 GPU_INFO = Series("gpumond_gpu_info", "1, with the labels name, pci_bus_id, driver and mig")
+XID_TIME = Series(
+    "gpumond_gpu_last_xid_timestamp_seconds", "When each Xid last came, with the label code"
+)
 DAEMON_INFO = Series("gpumond_info", "1, with the labels version, host and source")
 GPUS = Series("gpumond_gpus", "GPUs being watched, lost ones too; 0 while there is no driver")
 LOGGING = Series("gpumond_logging", "1, or 0 while the disk takes no samples")
 FAULTS = Series("gpumond_faults", "Faults that stand at present; gpumond status lists them")
-OTHER_SERIES = (GPU_INFO, DAEMON_INFO, GPUS, LOGGING, FAULTS)
+OTHER_SERIES = (GPU_INFO, XID_TIME, DAEMON_INFO, GPUS, LOGGING, FAULTS)
 
 OWNER_SERIES = (
     Series("gpumond_owner_processes", "The owner's processes on the GPU", "processes"),

@@ -37,6 +37,10 @@ def xid(code, make=sample):
     return make(incidents=(Incident("xid", 0, 1e9, "", code),))
 
 
+def no_xid():
+    return sample({"health/xid": 0})
+
+
 def holding(*processes):
     owner = Owner("u1", "python", slurm_job="7")
     held = (Process(pid, owner=owner, **fields) for pid, fields in enumerate(processes, 100))
@@ -62,7 +66,7 @@ def test_each_alert_has_a_rule():
     ("name", "bad", "good", "delay", "words"),
     [
         ("gpu_lost", silence(), sample(), HOLD, "is out of service: it has fallen off the bus."),
-        ("xid", xid(79), sample(), 0, "reports Xid 79: the GPU has fallen off the bus."),
+        ("xid", xid(79), no_xid(), 0, "reports Xid 79: the GPU has fallen off the bus."),
         ("ecc", ecc(2), ecc(0), 0, "has uncorrectable memory errors (2)"),
         ("ecc", ecc(0, remap_failed=1), ecc(0), 0, "has bad memory that it cannot replace"),
         ("thermal", heat(10), heat(9), HOLD, "is slowed by heat 10% of the time, at 91 C"),
@@ -101,7 +105,7 @@ def test_the_thresholds_and_the_hold_time_are_settings():
     assert changes([small], alert_idle_s=5, alert_idle_bytes=10**6)
 
 
-@pytest.mark.parametrize("bad", [heat(50), memory(999), ecc(1)])
+@pytest.mark.parametrize("bad", [heat(50), memory(999), ecc(1), xid(48)])
 def test_what_is_not_measured_resolves_nothing(bad):
     kinds = [i.kind for _, i in changes([bad] * 20 + [sample()] * 50)]
     assert kinds == ["alert_firing"]
@@ -112,7 +116,7 @@ def test_time_in_which_the_gpu_was_silent_does_not_count_as_held():
 
 
 def test_the_xid_of_a_lost_gpu_stands_until_the_gpu_is_back():
-    samples = [xid(79, silence), *[silence()] * 49, xid(48, silence), *[sample()] * 20]
+    samples = [xid(79, silence), *[silence()] * 49, xid(48, silence), *[no_xid()] * 20]
     assert [(step, i.kind, i.code) for step, i in changes(samples, alerts=("xid",))] == [
         (0, "alert_firing", 79),
         (50, "alert_firing", 48),
@@ -122,7 +126,7 @@ def test_the_xid_of_a_lost_gpu_stands_until_the_gpu_is_back():
 
 
 def test_a_storm_of_one_xid_is_one_alert_and_hides_no_other():
-    samples = [xid(31), sample()] * 50 + [xid(48)]
+    samples = [xid(31), no_xid()] * 50 + [xid(48)]
     assert [i.code for _, i in changes(samples)] == [31, 48]
     assert [i.code for _, i in changes(samples, alert_ignored_xids={31})] == [48]
 
@@ -193,5 +197,6 @@ def test_a_silent_webhook_holds_up_nothing_and_its_url_is_written_nowhere(driver
     daemon.wait(lambda: len(webhook.posts) == 2)
     daemon.next_up(3)
     assert daemon.stop() == 0
+    assert "Posting alerts to the webhook" in daemon.output
     files = [path.read_bytes() for path in daemon.logdir.rglob("*") if path.is_file()]
     assert SECRET not in daemon.output + status + repr(daemon.entries()) + repr(files)

@@ -8,6 +8,7 @@ import socket
 
 import pytest
 
+from gpumond.daemon.tracker import Tracker
 from gpumond.model.catalogue import GPU_METRICS
 from gpumond.model.faults import Faults
 from gpumond.model.samples import Incident, Owner, Process
@@ -18,6 +19,7 @@ from gpumond.sinks.prometheus.listener import listen
 from gpumond.sinks.prometheus.listener import metrics_url as url_of
 from gpumond.sinks.prometheus.owners import MOST_OWNERS
 from gpumond.sinks.prometheus.sink import PrometheusSink
+from gpumond.sources.source import Reading
 from tests.standins.driver import GPU_IS_LOST, uuid_of
 from tests.standins.driver_state import STALL
 from tests.support.daemons import run, run_python
@@ -100,6 +102,19 @@ def test_a_silent_gpu_keeps_only_the_xid_that_may_have_caused_it(exporter):
     }
 
 
+def test_an_xid_hides_none_before_it_and_the_last_code_is_the_last_to_come(exporter):
+    tracker = Tracker(GPU, Faults(lambda message: None), lambda pid: Owner(), None)
+    samples = []
+    for step, codes in enumerate([(48,), (31, 43, 31)]):
+        for code in codes:
+            tracker.note_xid(code, 7.0 + step)
+        samples.append(tracker.sample(Reading(0, step, 5.0, {"utilization": 1}), step, 9, "nvml"))
+    page = exporter.page_after(*samples)
+    times = {s.labels["code"]: s.value for s in page.samples if "code" in s.labels}
+    assert times == {"48": 7, "31": 8, "43": 8}
+    assert page.values()["gpumond_gpu_last_xid_code"] == 31
+
+
 def test_usage_is_added_up_by_user_job_and_pod(exporter):
     job, pod = Owner("u1", "a", slurm_job="7"), Owner("u2", "b", container="c", pod="p")
     processes = (
@@ -161,7 +176,6 @@ def test_the_page_is_compressed_for_those_who_ask(exporter):
 def test_a_daemon_serves_the_cards_figures_under_both_names(driver, start):
     daemon = start("--prometheus", ANY_PORT, "--dcgm-names")
     names = {series.name for series in (*GPU_SERIES, *DCGM_SERIES)}
-    names.remove("gpumond_gpu_last_xid_timestamp_seconds")
     page = scrape(daemon, lambda page: page.values(gpu="1").keys() >= names)
     ours = {
         "utilization_ratio": 0.51,

@@ -156,5 +156,27 @@ def test_each_rule_has_a_test_that_passes():
     promtool("test", "rules", "alerts_test.yml")
 
 
+def test_the_dashboards_means_hold_where_the_interval_does_not_divide_the_scrape_period(tmp_path):
+    """Intervals of 10 s, scraped every 15 s, in each of which every counter rises by 5."""
+    queries = [query for query in dashboard_queries() if query.startswith("rate(")]
+    counters = {name for query in queries for name in re.findall(r"gpumond_\w+", query)}
+    sampled_s = [15 * scrape // 10 * 10 for scrape in range(4, 20)]
+
+    def series(name):
+        share = 1 if "observed" in name else 0.5
+        return {"series": name, "values": " ".join(str(share * s) for s in sampled_s)}
+
+    half = [{"labels": "{}", "value": 0.5}]
+    checks = [
+        {"expr": f"round({query}, 0.01)", "eval_time": at, "exp_samples": half}
+        for query in queries
+        for at in ("121s", "136s")
+    ]
+    case = {"interval": "15s", "input_series": list(map(series, counters))}
+    (tmp_path / "test.yml").write_text(json.dumps({"tests": [case | {"promql_expr_test": checks}]}))
+    promtool("test", "rules", tmp_path / "test.yml")
+    assert len(queries) == 6
+
+
 def test_the_sample_configuration_is_valid():
     promtool("check", "config", "prometheus.yml")

@@ -1,6 +1,7 @@
 """What is served of a GPU: its latest values, and sums that miss nothing between scrapes."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from gpumond.model.catalogue import GPU_METRICS, MEAN
 from gpumond.model.samples import Sample
@@ -8,7 +9,6 @@ from gpumond.model.series import (
     FREE_MIB,
     GPU_SERIES,
     LAST_XID,
-    LAST_XID_TIME,
     OBSERVED_S,
     SAMPLE_TIME,
     sum_of,
@@ -19,22 +19,30 @@ Figures = Mapping[str, float]
 
 _SERVED = {series.figure for series in GPU_SERIES}
 _SUMMED = {sum_of(metric.tag): metric for metric in GPU_METRICS if sum_of(metric.tag) in _SERVED}
-_XID_FIGURES = (sum_of("health/xid"), LAST_XID, LAST_XID_TIME)
+_XID_FIGURES = (sum_of("health/xid"), LAST_XID)
 
 
-def accumulated(totals: Figures, sample: Sample) -> Figures:
-    """A new mapping, so that a scrape on another thread never sees half a sample."""
-    values, totals = sample.values, dict(totals)
+@dataclass(frozen=True)
+class Totals:
+    """What one GPU has added up to since the daemon started."""
+
+    figures: Figures = field(default_factory=dict)
+    xid_times: Mapping[int, float] = field(default_factory=dict)  # of each code's latest
+
+
+def accumulated(totals: Totals, sample: Sample) -> Totals:
+    """A new value, so that a scrape on another thread never sees half a sample."""
+    values, figures, xid_times = sample.values, dict(totals.figures), dict(totals.xid_times)
     for figure, metric in _SUMMED.items():
         if metric.tag in values:
             weight = sample.span_s if metric.kind is MEAN else 1.0
-            totals[figure] = totals.get(figure, 0.0) + weight * values[metric.tag]
+            figures[figure] = figures.get(figure, 0.0) + weight * values[metric.tag]
     if "utilization" in values:
-        totals[OBSERVED_S] = totals.get(OBSERVED_S, 0.0) + sample.span_s
+        figures[OBSERVED_S] = figures.get(OBSERVED_S, 0.0) + sample.span_s
     for incident in sample.incidents:
         if incident.kind == "xid" and incident.code is not None:
-            totals[LAST_XID], totals[LAST_XID_TIME] = incident.code, incident.wall_time
-    return totals
+            figures[LAST_XID], xid_times[incident.code] = incident.code, incident.wall_time
+    return Totals(figures, xid_times)
 
 
 def gpu_figures(gpu: GpuStatus, totals: Figures) -> Figures:

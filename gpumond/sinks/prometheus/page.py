@@ -11,7 +11,7 @@ from gpumond.model.series import Series
 from gpumond.model.status import GpuStatus, Status
 from gpumond.model.text import printable
 from gpumond.model.version import __version__
-from gpumond.sinks.prometheus.figures import Figures, gpu_figures
+from gpumond.sinks.prometheus.figures import Figures, Totals, gpu_figures
 from gpumond.sinks.prometheus.owners import usage_by_owner
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -40,12 +40,13 @@ class _Page(Collector):
         return self._families.values()
 
 
-def render(status: Status, totals: Mapping[int, Figures], dcgm_names: bool) -> bytes:
+def render(status: Status, totals: Mapping[int, Totals], dcgm_names: bool) -> bytes:
     page = _Page()
     _add_daemon(page, status)
     for gpu in status.gpus:
-        figures = gpu_figures(gpu, totals.get(gpu.gpu.index, {}))
-        _add_gpu(page, gpu, figures)
+        own = totals.get(gpu.gpu.index, Totals())
+        figures = gpu_figures(gpu, own.figures)
+        _add_gpu(page, gpu, figures, own.xid_times)
         if dcgm_names:
             page.add_all(names.DCGM_SERIES, _dcgm_labels(gpu.gpu, status.host), figures)
     return generate_latest(page)
@@ -60,10 +61,14 @@ def _add_daemon(page: _Page, status: Status) -> None:
         page.add(names.LOGGING, {}, status.daemon.logging)
 
 
-def _add_gpu(page: _Page, status: GpuStatus, figures: Figures) -> None:
+def _add_gpu(
+    page: _Page, status: GpuStatus, figures: Figures, xid_times: Mapping[int, float]
+) -> None:
     gpu = status.gpu
     labels = _labels(gpu=str(gpu.index), uuid=gpu.uuid)
     page.add_all(names.GPU_SERIES, labels, figures)
+    for code, wall_time in xid_times.items():
+        page.add(names.XID_TIME, labels | {"code": str(code)}, wall_time)
     if status.up:
         mig = str(gpu.mig).lower()
         card = _labels(name=gpu.name, pci_bus_id=gpu.pci_bus_id, driver=gpu.driver, mig=mig)
