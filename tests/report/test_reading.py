@@ -20,7 +20,7 @@ from gpumond.report.views import progress
 from gpumond.report.views.sections import report_document
 from tests.report.simulation import EPOCH, log_gpu, running, watch
 
-FORMAT_1 = Path(__file__).parents[1] / "logs/format_1"
+FORMAT_1 = Path(__file__).parents[1] / "released/format_1"
 
 
 def busy(number):

@@ -1,7 +1,11 @@
-"""A log directory of format version 1, which every later version must open whole.
+"""Log directories of format version 1, which every later version must open whole.
 
-It was written on the stand-ins: a daemon through NVML whose last record on GPU 0 is torn, a
-restart through nvidia-smi, and a job of ten steps. Never change it, or what is expected of it.
+Both were written on the stand-ins. Never change them, or what is expected of them.
+
+- `format_1`: a daemon through NVML whose last record on GPU 0 is torn, a restart through
+  nvidia-smi, and a job of ten steps.
+- `format_1_failed`: a daemon that raises an alert, beside a `gpumond run` whose command fails.
+  Of its two ranks, the second is late, drops an entry and ends with an error.
 """
 
 from collections import Counter
@@ -10,10 +14,11 @@ from pathlib import Path
 import pytest
 
 from gpumond.logs import job_records, layout, reader
-from gpumond.model.points import Ending, Launch, OutOfMemory, Point
+from gpumond.model.points import Allocator, Ending, Launch, OutOfMemory, Pauses, Point
 from tests.support.logs import points
 
 LOGDIR = Path(__file__).with_name("format_1")
+FAILED = Path(__file__).with_name("format_1_failed")
 JOB = "jobs/job/rank0-gpu_0"
 RECORDS = {
     "gpu_0": {"sample": 7, "gpu": 2, "process": 1},
@@ -23,8 +28,8 @@ RECORDS = {
 }
 
 
-def records(run, kind):
-    return [record for entry in reader.read_run(LOGDIR / run) for record in entry.records(kind)]
+def records(run, kind, logdir=LOGDIR):
+    return [record for entry in reader.read_run(logdir / run) for record in entry.records(kind)]
 
 
 @pytest.mark.parametrize("run", RECORDS)
@@ -69,3 +74,37 @@ def test_the_clients_records_mean_what_they_meant():
     assert regions["eval/step"].calls == 3
     assert (found[OutOfMemory].regions, found[OutOfMemory].allocator.peak_mib) == (["forward"], 20)
     assert (found[Launch].program, found[Ending].error) == ("train", None)
+
+
+def values(run):
+    entries = reader.read_run(FAILED / "jobs/train@node" / run)
+    return [value for entry in entries for value in job_records.decode(entry)]
+
+
+def test_readings_and_the_launch_mean_what_they_meant():
+    launch, *found, _ = values(JOB)
+    point = found[3]
+    assert (launch.gpu_memory_mib, launch.cpus, launch.ram_mib) == (81920, 2, 24102)
+    assert (point.steps.slowest, point.steps.slowest_ms) == (60, 60.676)
+    assert (point.at_step_end, point.read_after_step) == (True, 60)
+    assert (point.rss_mib, point.shared_mib) == (22.457, 7)
+    assert (point.allocator, point.pauses) == (
+        Allocator(300, 300, 300, 0, 0),
+        Pauses(1, 14.3, 14.3),
+    )
+
+
+def test_failures_and_alerts_mean_what_they_meant():
+    late = "jobs/job/rank1-gpu_1"
+    assert [values(run)[-1].error for run in (JOB, late, "command")] == [
+        None,
+        "ValueError",
+        "status 3",
+    ]
+    assert records(f"jobs/train@node/{late}", "dropped", FAILED) == [{"entries": 1}]
+    incidents = records("gpu_1", "incident", FAILED)
+    assert [(each["kind"], each.get("alert"), each["code"]) for each in incidents] == [
+        ("xid", None, 31),
+        ("alert_firing", "xid", 31),
+        ("alert_resolved", "xid", 31),
+    ]
