@@ -1,5 +1,6 @@
 """Telling whether a program ended well. Python shows its exit handlers no exit status."""
 
+import os
 import sys
 import threading
 import traceback
@@ -7,29 +8,39 @@ from types import FrameType
 
 from gpumond.model.points import Ending
 
+# Each keeps a child's status in `exitcode`. Only the second is there while it imports its script.
+_AROUND_A_CHILD = {
+    ("multiprocessing.process", "_bootstrap"),
+    ("multiprocessing.spawn", "spawn_main"),
+}
+
 _child_frame: FrameType | None = None
+_parents_error: BaseException | None = None  # which it was handling when it forked
 
 
 def failure_in(error: BaseException | None) -> BaseException | None:
     """None for an exception that is no failure. Of an exit, the error that it answers."""
+    if error is _parents_error or isinstance(error, GeneratorExit):
+        return None
     if isinstance(error, SystemExit):
         return None if error.code in (None, 0) else failure_in(error.__context__) or error
-    return None if isinstance(error, StopIteration | StopAsyncIteration | GeneratorExit) else error
+    return error
+
+
+def fatal_failure() -> BaseException | None:
+    """What has brought this process down, once that is certain."""
+    if _child_frame is not None:
+        return failure_in(SystemExit(_child_frame.f_locals.get("exitcode")))
+    trace = getattr(sys, "last_traceback", None)
+    # A prompt goes on after an error, and pytest leaves here those that it has caught.
+    is_uncaught = trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1")
+    return getattr(sys, "last_value", None) if is_uncaught else None
 
 
 def ending_of(failure: BaseException | None) -> Ending:
     if isinstance(failure, SystemExit):
-        return Ending(f"status {failure.code if isinstance(failure.code, int) else 1}")
+        return Ending(f"status {int(failure.code) if isinstance(failure.code, int) else 1}")
     return Ending(None if failure is None else type(failure).__name__)
-
-
-def failure_at_exit() -> BaseException | None:
-    """For an exit handler."""
-    if _child_frame is None:
-        return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    # multiprocessing runs the handlers with the exception under way or, in later Pythons, once it
-    # has made a status of it.
-    return failure_in(sys.exc_info()[1] or SystemExit(_child_frame.f_locals.get("exitcode")))
 
 
 def watch_child() -> None:
@@ -37,7 +48,15 @@ def watch_child() -> None:
     global _child_frame
     innermost = sys._current_frames().get(threading.main_thread().ident or 0)
     for frame, _ in traceback.walk_stack(innermost):
-        place = frame.f_globals.get("__name__"), frame.f_code.co_name
-        if place == ("multiprocessing.process", "_bootstrap"):
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _AROUND_A_CHILD:
             _child_frame = frame
             return
+
+
+def _after_fork() -> None:
+    global _parents_error
+    _parents_error = sys.exc_info()[1]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

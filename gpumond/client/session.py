@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from gpumond.client.endings import ending_of, failure_at_exit, failure_in, watch_child
+from gpumond.client.endings import ending_of, failure_in, fatal_failure, watch_child
 from gpumond.client.failures import OutOfMemoryLog
 from gpumond.client.ledger import Ledger
 from gpumond.client.recorder import Recorder
@@ -35,10 +35,12 @@ class Session:
         self.recorder = Recorder(self._on_start)
         self.stepper = Stepper(self.recorder)
         self.out_of_memory = OutOfMemoryLog(self.recorder)
+        self._outlived_id: int | None = None  # holding the error would hold its frames' tensors
 
     def _on_start(self) -> Settings:
         _running.add(self)
         _close_when_child_ends()
+        self.note_going_on()
         return self._find_settings()
 
     def summary(self) -> Summary:
@@ -83,9 +85,19 @@ class Session:
         written = series.journal is None or series.journal.spool.flush(until(_DISK_UNTIL_S))
         return caught_up and written
 
+    def note_going_on(self) -> None:
+        """An error that is being handled now has not ended the run: this is a second try."""
+        self._outlived_id = id(sys.exc_info()[1])
+
+    def error_under_way(self) -> BaseException | None:
+        """As in a `finally` or an `except` clause, unless that merely ends a loop."""
+        error = sys.exc_info()[1]
+        ends_loop = isinstance(error, StopIteration | StopAsyncIteration)
+        return None if ends_loop or id(error) == self._outlived_id else error
+
     def close(self, error: BaseException | None = None) -> None:
         """End the step that `step()` left open, write everything, and end the threads."""
-        if (failure := failure_in(error)) is not None:
+        if (failure := failure_in(error) or fatal_failure()) is not None:
             self.note_exit(failure)
         if (step := self.stepper.open_step() or self.stepper.training_step) is not None:
             self.stepper.end_step(step)
@@ -134,20 +146,27 @@ def stop_all(sessions: Sequence[Session], ending: Ending) -> None:
 
 
 def _at_exit() -> None:
-    failure, sessions = failure_at_exit(), list(_running)
+    # Before Python 3.13, a child of multiprocessing comes here with its error under way.
+    failure, sessions = failure_in(sys.exc_info()[1]) or fatal_failure(), list(_running)
     for session in sessions:
         session.note_exit(failure)
     stop_all(sessions, ending_of(failure))
 
 
-def _close_when_child_ends() -> None:
+def _close_when_child_ends(_: object = None) -> None:
     """multiprocessing's forked children leave by `os._exit`, which skips `atexit`."""
     multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing is not None and multiprocessing.parent_process() is not None:
-        from multiprocessing.util import Finalize
+    if multiprocessing is None:
+        return
+    is_importing = getattr(multiprocessing.current_process(), "_inheriting", False)
+    if is_importing or multiprocessing.parent_process() is not None:
+        from multiprocessing import util
 
         watch_child()
-        Finalize(None, _at_exit, exitpriority=100)
+        if is_importing:  # a child that has imported its script may yet drop all finalizers
+            util.register_after_fork(util, _close_when_child_ends)
+        else:
+            util.Finalize(None, _at_exit, exitpriority=100)
 
 
 def _after_fork() -> None:

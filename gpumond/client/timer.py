@@ -4,7 +4,6 @@ import math
 import numbers
 import operator
 import os
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sized
 from pathlib import Path
@@ -73,6 +72,7 @@ class Timer:
         """End the open step, and begin step `n` or the next. If `n` is open, it goes on."""
         if self._is_on():
             number, stepper = _checked_step(n), self._session.stepper
+            self._session.note_going_on()
             stepper.end_stray_step()
             stepper.begin_step(number)
 
@@ -143,7 +143,7 @@ class Timer:
 
     def close(self) -> None:
         """Write everything and end the threads. Results stay, and another region starts anew."""
-        self._session.close(sys.exc_info()[1])  # as in a `finally`
+        self._session.close(self._session.error_under_way())
 
     def __enter__(self) -> "Timer":
         return self
@@ -216,6 +216,7 @@ class Steps(Generic[T]):
         if not self._timer._is_on():
             return iter(self._iterable)
         start, self._start = self._start, None
+        self._timer._session.note_going_on()
         return self._timer._session.stepper.iterate(self._iterable, start, self._accumulate)
 
     def __len__(self) -> int:

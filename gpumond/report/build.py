@@ -37,7 +37,7 @@ class Request:
     period: Period = Period()  # noqa: RUF009 - a tuple
     by: By | None = None
     is_over: bool = False  # the caller knows that no job here is running
-    command_error: str | None = None  # and how the command ended, if not well
+    command_error: str | None = None  # and how it failed, which a full disk does not log
 
 
 def build_report(

@@ -125,6 +125,12 @@ def test_a_commands_failure_is_that_of_its_last_job_alone(driver):
     jobs = [run("report", "--json", "--run", name).stdout for name in ("first", "last", "later")]
     assert [json.loads(job)["job"]["state"] for job in jobs] == ["finished", "failed", "finished"]
 
+    failed, later = own_directories()
+    ended = json.loads(jobs[1])["job"]["ended"] + 0.001
+    for arguments in [("command", f"../{later.name}", "."), (".", "--until", ended)]:
+        done = run("report", *arguments, "--run", "last", "--json", cwd=failed)
+        assert json.loads(done.stdout)["job"]["state"] == "failed"
+
 
 @pytest.mark.parametrize("fault", ["no driver", "hung driver", "no GPU", "no directory"])
 def test_a_fault_of_the_monitor_never_stops_the_command(driver, fault):
