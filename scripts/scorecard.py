@@ -29,6 +29,7 @@ from tests.standins.driver import Driver, build_library  # noqa: E402
 
 GPUMOND = (sys.executable, "-m", "gpumond")
 TOLERANCE = 0.2
+TERMINATED = "signal 15 (Terminated)"  # how `plant` ends a run
 
 Report = dict[str, Any]
 
@@ -72,8 +73,9 @@ def plant(case: Case, driver: Driver, wrapper: "subprocess.Popen[bytes]", logdir
 
 def complaints(case: Case, report: Report, saved_ms: float | None) -> Iterator[str]:
     top = next(iter(report["findings"]), {})
-    if report["job"]["error"] and "crash" not in case.command:
-        yield f"it ended with {report['job']['error']}"
+    ending = TERMINATED if case.plant else None
+    if report["job"]["error"] != ending and "crash" not in case.command:
+        yield f"it ended with {report['job']['error'] or 'no error'}"
     if top.get("kind") != case.kind:
         yield f"expected {case.kind or 'no finding'}"
         return
