@@ -13,7 +13,7 @@ import click
 
 from gpumond.cli.commands import logdir_option
 from gpumond.model.errors import GpumondError, SettingError
-from gpumond.model.text import printable
+from gpumond.model.text import counted, printable
 
 if TYPE_CHECKING:
     from gpumond.report.build import Request
@@ -155,7 +155,7 @@ def export(
     for note in logs.skipped:
         click.echo(f"Skipped {printable(note)}", err=True)
     if csv != "-":
-        click.echo(f"Wrote {rows:,} rows to {printable(csv)}", err=True)
+        click.echo(f"Wrote {counted(rows, 'row')} to {printable(csv)}", err=True)
 
 
 @click.command()

@@ -7,6 +7,7 @@ from typing import IO, Literal
 from gpumond.client.results import Summary
 from gpumond.model.errors import SettingError
 from gpumond.model.region_summary import Amounts, RegionSummary, Times
+from gpumond.model.text import counted
 
 Unit = Literal["s", "ms", "us", "ns", "auto", "row"]
 
@@ -127,4 +128,4 @@ def _notes(summary: Summary, unit: str | None) -> Iterator[str]:
             "overlapped another region on their stream": region.overlapped,
         }
         if said := [f"{calls} {trouble}" for trouble, calls in troubles.items() if calls]:
-            yield f"{path}: of {region.count} calls, {', '.join(said)}."
+            yield f"{path}: of {counted(region.count, 'call')}, {', '.join(said)}."

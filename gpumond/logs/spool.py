@@ -13,6 +13,7 @@ from gpumond.logs.entries import Entry, Record, Run
 from gpumond.logs.events import Describe
 from gpumond.logs.writer import Rotation, RunWriter
 from gpumond.model.faults import Faults, Say
+from gpumond.model.text import counted
 
 
 @dataclass
@@ -104,7 +105,10 @@ class Spool:
             for queue in self._queues.values():
                 queue.waiting.clear()
         if self.dropped:
-            self._faults.begin("loss", f"{self.dropped} entries never reached {self._logdir}.")
+            self._faults.begin("loss", f"{self._losses()} never reached {self._logdir}.")
+
+    def _losses(self) -> str:
+        return counted(self.dropped, "entry", "entries")
 
     def _ask(self) -> int:
         self._asked += 1
@@ -128,7 +132,7 @@ class Spool:
                 self._drain(queue)
             failed = any(queue.failing for queue in queues)
             if not failed:
-                dropped = f"{self.dropped} entries dropped so far"
+                dropped = f"{self._losses()} dropped so far"
                 self._faults.clear("disk", f"Writing to {self._logdir} again; {dropped}.")
             with self._changed:
                 self._served = ticket

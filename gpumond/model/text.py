@@ -1,8 +1,12 @@
-"""Keeping other people's text, such as labels and process names, as mere text."""
+"""Text for people. What others wrote, such as labels and process names, stays mere text."""
 
 import re
 
 _MARKDOWN_SYNTAX = re.compile(r"[^\w ]|_")
+
+
+def counted(count: float, noun: str, plural: str | None = None) -> str:
+    return f"{count:,.0f} {noun if round(count) == 1 else plural or noun + 's'}"
 
 
 def printable(text: str) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpumond.model.errors import GpumondError
+from gpumond.model.text import counted
 from gpumond.report import findings, units
 from gpumond.report.figures import (
     Account,
@@ -90,17 +91,17 @@ def _verdict(found: Sequence[Finding], job: JobFigures | None, case: Case) -> st
     mishap = _mishap(job, case)
     nothing = "Nothing" if mishap else "Healthy: nothing"
     if found:
-        more = f" ({units.counted(len(found) - 1, 'more finding')})" if found[1:] else ""
+        more = f" ({counted(len(found) - 1, 'more finding')})" if found[1:] else ""
         verdict = f"{found[0].title}. Cost: {found[0].cost.text}.{more}"
     elif job and job.steps:
-        pace = f"{units.counted(job.steps.count, 'step')} of {units.millis(job.steps.mean_ms)}"
+        pace = f"{counted(job.steps.count, 'step')} of {units.millis(job.steps.mean_ms)}"
         verdict = f"{nothing} was found to slow its {pace}."
         if (wall := job.wall).untimed_s > _UNTIMED_SHARE * wall.total_s:
             verdict += f" But {units.percent(wall.untimed_s / wall.total_s)} of the run is untimed."
     elif job:
         verdict = "Nothing wrong was found, but no training step was timed."
     else:
-        verdict = f"{nothing} wrong was found on {units.counted(len(case.gpus), 'GPU')}."
+        verdict = f"{nothing} wrong was found on {counted(len(case.gpus), 'GPU')}."
     is_replay = any(gpu.header.source == "replay" for gpu in case.gpus)
     return " ".join(filter(None, ["REPLAY of a recording:" * is_replay, mishap, verdict]))
 

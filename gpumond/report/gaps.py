@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from gpumond.model.text import counted
 from gpumond.report import units
 from gpumond.report.findings.finding import own_code_of
 from gpumond.report.findings.pace import unjudged_region
@@ -25,7 +26,7 @@ def not_measured(case: Case, dropped: int) -> list[str]:
     if case.job is None:
         notes.append("Steps and regions are no part of a report on usage.")
     if dropped:
-        notes.append(f"{units.counted(dropped, 'log record')} never reached the disk.")
+        notes.append(f"{counted(dropped, 'log record')} never reached the disk.")
     return notes
 
 

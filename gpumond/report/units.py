@@ -50,10 +50,6 @@ def clock(unix_time: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(unix_time))
 
 
-def counted(count: float, noun: str) -> str:
-    return f"{count:,.0f} {noun}{'' if round(count) == 1 else 'es' if noun[-1] == 's' else 's'}"
-
-
 def listed(names: Sequence[object], limit: int = 6) -> str:
     """Such as "0, 1 and 2"."""
     shown = [str(name) for name in names[:limit]]

@@ -5,6 +5,7 @@ import threading
 from collections import deque
 
 from gpumond.model.faults import Say
+from gpumond.model.text import counted
 
 _CAPACITY = 1000
 
@@ -44,5 +45,7 @@ class Printer:
                     self._thread = None
                     return
                 line, skipped, self._skipped = self._lines.popleft(), self._skipped, 0
+            if skipped:
+                line = f"({counted(skipped, 'line')} not printed)\n{line}"
             with contextlib.suppress(OSError, ValueError):  # closed: there is nobody left to tell
-                self._write(f"({skipped} lines were not printed)\n{line}" if skipped else line)
+                self._write(line)

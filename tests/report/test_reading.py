@@ -58,7 +58,7 @@ def test_foreign_damaged_and_newer_files_are_skipped_with_a_note(logdir, report)
     writer.close()
     found = report()
     assert 96 <= found.gpus[0].watched_s <= 98
-    reasons = sorted(note.partition(": ")[2].split(" are ")[-1] for note in found.skipped)
+    reasons = sorted(note.rpartition(": ")[2] for note in found.skipped)
     assert reasons == [
         "a record at step 0 is malformed.",
         "damaged. The rest was read.",

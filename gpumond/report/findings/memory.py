@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from gpumond.model.points import Ending
+from gpumond.model.text import counted
 from gpumond.report import units
 from gpumond.report.findings.finding import Cost, Finding, own_code_of, quoted
 from gpumond.report.load.case import Case
@@ -96,7 +97,7 @@ def _leak(
     evidence = [
         f"Between steps, {'the RSS' if on_host else f'the memory in tensors on {name}'} rose "
         f"from {units.memory(growth.first_mib)} to {units.memory(growth.last_mib)} "
-        f"in {units.counted(growth.steps, 'step')}."
+        f"in {counted(growth.steps, 'step')}."
     ]
     keeper = _keeper(profile, "rss_delta_mib" if on_host else "cuda_delta_mib", rate)
     if keeper:
@@ -184,7 +185,7 @@ def _out_of_memory(case: Case, rank: Rank) -> Finding:
         "memory_pressure",
         f"The GPU ran out of memory{f' in {quoted(region)}' if region else ''}",
         evidence,
-        Cost(f"{units.counted(rank.oom_count, 'error')}, caught" if survived else "the run ended"),
+        Cost(f"{counted(rank.oom_count, 'error')}, caught" if survived else "the run ended"),
         _ADVICE,
         region=region,
         rank=rank.number,
@@ -198,7 +199,7 @@ def _tight(case: Case, rank: Rank, name: str, memory: CudaMemory) -> Finding | N
     share = needed_mib / memory.total_mib if memory.total_mib else None
     if memory.retries > 0:
         evidence.append(
-            f"The allocator had to empty its cache {units.counted(memory.retries, 'time')}, "
+            f"The allocator had to empty its cache {counted(memory.retries, 'time')}, "
             "and each time it waits for the GPU."
         )
     if not evidence and (share or 0.0) < NEAR_LIMIT_SHARE:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpumond.model.region_stats import Measure
+from gpumond.model.text import counted
 from gpumond.report import units
 from gpumond.report.findings.finding import Cost, Finding, own_code_of
 from gpumond.report.load.case import Case
@@ -116,7 +117,7 @@ def _long_steps(pauses: Pauses, profile: StepProfile, rank: Rank, part: Part) ->
     every = pauses.steps / pauses.count
     how_often = f", about one in {every:,.0f}," if pauses.count > 1 else ""
     evidence = [
-        f"{pauses.count:,} of {units.counted(pauses.steps, 'step')}{how_often} took "
+        f"{pauses.count:,} of {counted(pauses.steps, 'step')}{how_often} took "
         f"{units.millis(pauses.each_ms)} more than the usual {units.millis(pauses.usual_ms)}."
     ]
     if slowest := rank.steps.slowest:

@@ -14,6 +14,7 @@ from gpumond.logs.point_sums import sum_points
 from gpumond.logs.reader import read_between
 from gpumond.logs.sample_decoder import SampleDecoder
 from gpumond.model.samples import Sample
+from gpumond.model.text import counted
 from gpumond.report.load.shelf import LogFile, Skips
 from gpumond.report.period import Period
 
@@ -103,8 +104,8 @@ class Reader:
             return []
 
     def _note_skip(self, path: Path, skipped: Skipped) -> None:
-        where = f"{skipped.size:,} bytes at {skipped.offset:,}"
-        self._skips.add(path, f"{where} are {skipped.reason}. The rest was read.")
+        where = f"{counted(skipped.size, 'byte')} at {skipped.offset:,}"
+        self._skips.add(path, f"{where}: {skipped.reason}. The rest was read.")
 
     def _note_bytes(self, size: int) -> None:
         self._untold_bytes += size

@@ -11,8 +11,9 @@ from gpumond.logs import layout
 from gpumond.logs.entries import Header
 from gpumond.logs.reader import NewerFormatError, first_time, last_time, read_header
 from gpumond.model.errors import GpumondError
+from gpumond.model.text import counted
 from gpumond.report.period import Period
-from gpumond.report.units import counted, listed
+from gpumond.report.units import listed
 
 _NOTES_KEPT = 20
 

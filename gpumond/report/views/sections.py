@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from gpumond.model.text import counted
 from gpumond.report import units
 from gpumond.report.compare import Comparison
 from gpumond.report.figures import GpuFigures, JobFigures, JobListing, Report, Usage
@@ -37,12 +38,12 @@ def report_document(report: Report) -> Document:
 def _subject(report: Report) -> str:
     if job := report.job:
         hosts = sorted({rank.host for rank in job.ranks})
-        where = f"{units.counted(len(job.ranks), 'rank')} on {units.listed(hosts, 3)}"
+        where = f"{counted(len(job.ranks), 'rank')} on {units.listed(hosts, 3)}"
         return f"Job {job.name}, {job.state}: {where}, from {units.clock(job.began)}."
     hosts = sorted({gpu.host for gpu in report.gpus})
     usage = report.usage
     when = f", from {units.clock(usage.began)} to {units.clock(usage.ended)}" if usage else ""
-    return f"{units.counted(len(report.gpus), 'GPU')} on {units.listed(hosts, 3)}{when}."
+    return f"{counted(len(report.gpus), 'GPU')} on {units.listed(hosts, 3)}{when}."
 
 
 def _card(finding: Finding, job: JobFigures | None) -> Card:
@@ -66,9 +67,7 @@ def _job_sections(job: JobFigures) -> Iterator[Section]:
     if job.steps:
         steps = job.steps
         left_out = f", after {steps.warm_up_count:,} of warm-up" if steps.warm_up_count else ""
-        about = (
-            f"{units.counted(steps.count, 'step')}{left_out}. Times are in ms, and memory in MiB."
-        )
+        about = f"{counted(steps.count, 'step')}{left_out}. Times are in ms, and memory in MiB."
         yield Section(f"The training step{whose}", [about, step_table(in_steps)])
     if outside:
         title = "Outside the training step" if job.steps else "Regions"
