@@ -127,5 +127,5 @@ def _notes(summary: Summary, unit: str | None) -> Iterator[str]:
             "raised": region.raised,
             "overlapped another region on their stream": region.overlapped,
         }
-        if said := [f"{calls} {trouble}" for trouble, calls in troubles.items() if calls]:
+        if said := [f"{calls:,} {trouble}" for trouble, calls in troubles.items() if calls]:
             yield f"{path}: of {counted(region.count, 'call')}, {', '.join(said)}."

@@ -37,6 +37,16 @@ def test_history_is_bounded_and_numbers_occurrences(no_cuda, timer):
     assert numbers == list(range(5, ledger.HISTORY_LENGTH + 5))
 
 
+@pytest.mark.parametrize(
+    ("times", "note"), [(1, "x: of 1 call, 1 raised."), (1000, "x: of 1,000 calls, 1,000 raised.")]
+)
+def test_the_report_counts_the_calls_that_raised(no_cuda, timer, times, note):
+    for _ in range(times):
+        with pytest.raises(KeyError), timer("x"):
+            raise KeyError
+    assert note in report(timer, "ms")
+
+
 def test_the_summary_agrees_with_the_history(trained):
     times = [each.gpu_ms for each in trained.history() if each.path == "forward"]
     forward = trained.summary()["forward"].gpu_ms
