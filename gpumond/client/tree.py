@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator
 
 from gpumond.client.notices import Notices
 from gpumond.model.region_stats import DATA_LABEL, STEP_LABEL, Kind, Site, path_part
+from gpumond.model.roles import role_of_path
 
 MAX_PATHS = 1000
 MAX_DEPTH = 64
@@ -73,6 +74,7 @@ class Tree:
             parent=outer.site.path or None,
             step={"step": path, "phase": None}.get(kind, outer.site.step),
             phase=path if kind == "phase" else outer.site.phase,
+            role=role_of_path(path),
         )
         inner_prefix = prefix if kind == "step" else f"{path}/"
         return Node(site, label, self._occurrences[path], inner_prefix, outer.depth + 1)

@@ -17,6 +17,7 @@ from gpumond.model.points import (
     Throughput,
 )
 from gpumond.model.region_stats import MEMORY, SUMS, TIMES, Measure, RegionStats, Site
+from gpumond.model.roles import role_of_path
 
 JobValue = Launch | Point | OutOfMemory | Ending
 
@@ -115,7 +116,9 @@ def _region(row: list[Any]) -> tuple[Site, RegionStats]:
 
 
 def decode_site(row: Sequence[Any]) -> Site:
-    return Site(*row[: len(Site._fields)])
+    """The first release logged no role."""
+    path, kind, parent, step, phase, *later = row
+    return Site(path, kind, parent, step, phase, later[0] if later else role_of_path(path))
 
 
 def _measure_row(measure: Measure) -> list[Any]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from gpumond.model.roles import Role
 from gpumond.model.text import printable
 
 # Bucket k holds the times from edge k - 1 up to edge k. Its middle is within 1.5% of them all.
@@ -28,6 +29,7 @@ class Site(NamedTuple):
     parent: str | None = None  # the PATH around it; None for an outermost region
     step: str | None = None  # the PATH of the step that it is, or lies in
     phase: str | None = None  # the PATH of the innermost phase that it is, or lies in
+    role: Role = "other"
 
     @property
     def in_training_step(self) -> bool:

@@ -28,7 +28,7 @@ STATS = RegionStats(
 POINT = Point(
     began=998.5,
     ended=999.75,
-    regions={Site("eval/x", "region", "eval/step", "eval/step", "eval"): STATS},
+    regions={Site("eval/x", "region", "eval/step", "eval/step", "eval", "save"): STATS},
     steps=Steps(8, 15, 8, 998.5, 999.5, 11, 250.5),
     throughput={"": Throughput(1.25, {"tokens": 123_456_789})},
     allocator=ALLOCATOR,
@@ -65,3 +65,10 @@ def test_values_come_back_past_fields_of_later_versions(value):
 def test_a_malformed_point_is_a_value_error(data):
     with pytest.raises(ValueError, match=r"malformed|unpack"):
         decoded("point", data)
+
+
+def test_a_site_of_the_first_release_gets_the_role_of_its_label():
+    data = json.loads(json.dumps(encode(POINT, 1000.0).data))
+    data["regions"][0][0] = ["backward/grad%2Fsync", "region", "backward", "step", None]
+    (point,) = decoded("point", data)
+    assert [site.role for site in point.regions] == ["collective"]
