@@ -3,43 +3,45 @@
 import math
 from collections.abc import Callable
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
-from gpumond.client.decorating import timed
+from gpumond.client.aggregate.finished import finish
+from gpumond.client.cuda.streams import Place
+from gpumond.client.cuda.torch_calls import is_tracing
+from gpumond.client.record.decorators import timed
+from gpumond.client.record.marks import End, Start
 from gpumond.client.results import Occurrence, occurrence_of
-from gpumond.client.spans import Span
-from gpumond.client.torch_calls import is_tracing
+from gpumond.client.session import Session
 from gpumond.model.errors import GpumondError
-
-if TYPE_CHECKING:
-    from gpumond.client.timer import Timer
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _ONE_PASS_S = 1.0
 
 
+class HasSession(Protocol):
+    """A timer. A fork gives it a new session, so that is looked up each time."""
+
+    session: Session
+
+
 class Region:
-    """Made by the timer, which fills in the slots itself: an `__init__` would cost as much again.
+    """A region to be timed. Under torch.compile, entering and leaving do nothing at all."""
 
-    Under torch.compile, entering and leaving must do nothing at all.
-    """
+    __slots__ = ("_end", "_label", "_place", "_start", "_timer")
 
-    __slots__ = ("_device", "_label", "_span", "_stream", "_timer")
-
-    _timer: "Timer"
-    _label: str | None
-    _device: int | None
-    _stream: Any
-    _span: Span | None
+    def __init__(self, timer: HasSession, label: str | None, place: Place | None = None) -> None:
+        self._timer = timer
+        self._label = label
+        self._place = place
+        self._start: Start | None = None
+        self._end: End | None = None
 
     def __enter__(self) -> "Region":
-        timer = self._timer
-        if timer._enabled and not is_tracing():  # Timer._is_on, without the cost of a call
-            recorder = timer._recorder
-            if recorder.resolver is not None or timer._starts():
-                span = self._span = recorder.enter(self._label, self._device, self._stream)
-                span.owner = self
+        session = self._timer.session
+        # The same as `session.is_on()`, without the cost of the call.
+        if session.enabled and not is_tracing() and (session.thread or session.is_on()):
+            self._start = session.recorder.enter(self._label, self, self._place)
         return self
 
     def __exit__(
@@ -48,21 +50,16 @@ class Region:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if self._span is None or is_tracing():
+        if self._start is None or is_tracing():
             return
-        recorder = self._timer._recorder
-        span = recorder.current.get()
-        # One Region may be open several times over, in recursion or in other threads.
-        if span is not None and span.owner is self and error is None:
-            recorder.close(span)
-            recorder.current.set(span.parent)
-            return
-        if span is None or span.owner is not self:
-            span = self._span
-        if error is not None and not isinstance(error, GeneratorExit) and not span.closed:
-            span.raised = True
-            self._timer._session.out_of_memory.note(error, span)
-        recorder.leave(span)
+        session = self._timer.session
+        recorder = session.recorder
+        start = recorder.current.get()
+        if start is not None and error is None and recorder.open.get(start) is self:
+            self._end = recorder.end(start)
+            recorder.current.set(start.parent)
+        else:
+            self._end = session.leave(recorder.owned_by(self, self._start), error)
 
     def __call__(self, function: F) -> F:
         """Time each call of `function`, under its own name if the region has no label."""
@@ -71,35 +68,37 @@ class Region:
         if not callable(function):
             raise TypeError(f"A timer decorates functions, not {function!r}.")
         label = self._label or str(getattr(function, "__name__", type(function).__name__))
-        return timed(function, self._again, label)
-
-    def _again(self, label: str) -> "Region":
-        region = self._timer(label)
-        region._device, region._stream = self._device, self._stream
-        return region
+        return timed(function, self._labelled, label)
 
     def done(self) -> bool:
         """Whether `result()` would return at once."""
-        span, resolver = self._span, self._timer._recorder.resolver
-        if span is None:
-            return not self._timer._enabled
-        if span.end_event is not None and resolver is not None:
-            resolver.run_pass(_ONE_PASS_S)
-        return span.closed and span.end_event is None
+        session, end = self._timer.session, self._last_end()
+        if end is None:
+            return self._start is None and not session.enabled
+        if session.thread is not None and not _has_times(end):
+            session.thread.run_pass(_ONE_PASS_S)
+        return _has_times(end)
 
     def result(self, timeout: float | None = None) -> Occurrence:
         """Wait until the GPU has finished this region, for `timeout` seconds at most."""
-        span, resolver = self._span, self._timer._recorder.resolver
-        if span is None and not self._timer._enabled:
+        session, end = self._timer.session, self._last_end()
+        if self._start is None and not session.enabled:
             return Occurrence(self._label)
-        if span is None or not span.closed:
+        if end is None:
             raise GpumondError(
                 "This region has not ended. Ask for its result after the with block."
             )
-        limit_s = math.inf if timeout is None else timeout
-        if resolver is not None and not resolver.wait(lambda: span.end_event is None, limit_s):
+        thread, limit_s = session.thread, math.inf if timeout is None else timeout
+        if thread is not None and not thread.wait(lambda: _has_times(end), limit_s):
             raise TimeoutError(f"The GPU has not finished this region within {timeout} s.")
-        return occurrence_of(span)
+        return occurrence_of(finish(end))
+
+    def _last_end(self) -> End | None:
+        """None while it is open again."""
+        return None if self._start in self._timer.session.recorder.open else self._end
+
+    def _labelled(self, label: str) -> "Region":
+        return type(self)(self._timer, label, self._place)
 
 
 class Phase(Region):
@@ -108,10 +107,12 @@ class Phase(Region):
     __slots__ = ()
 
     def __enter__(self) -> "Phase":
-        if self._timer._is_on():
-            self._span = self._timer._session.stepper.begin_phase(self._label or "")
-            self._span.owner = self
+        session = self._timer.session
+        if session.is_on():
+            self._start = session.stepper.begin_phase(self._label or "", self)
         return self
 
-    def _again(self, label: str) -> "Region":
-        return self._timer.phase(label)
+
+def _has_times(end: End) -> bool:
+    start = end[0]
+    return start.stream is None or start.gpu is not None

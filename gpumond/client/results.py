@@ -1,13 +1,11 @@
 """What a timer hands back. A figure that was not measured is None."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from gpumond.client.spans import Span
+from gpumond.client.aggregate.finished import FinishedRegion
+from gpumond.client.aggregate.totals import Totals, regrouped
 from gpumond.model.client_tags import rates
-from gpumond.model.points import Throughput
-from gpumond.model.region_stats import RegionStats, Site
 from gpumond.model.region_summary import RegionSummary, Times, summarize
 
 
@@ -30,46 +28,41 @@ class Occurrence:
     overlapped: bool = False
 
 
-def occurrence_of(span: Span) -> Occurrence:
-    logged, memory = span.node.label is not None, span.memory
+def occurrence_of(region: FinishedRegion) -> Occurrence:
+    is_logged, memory = region.node.label is not None, region.memory
     return Occurrence(
-        label=span.node.label,
-        path=span.node.site.path if logged else None,
-        step=span.step,
-        occurrence=span.occurrence if logged else None,
-        device=span.gpu.index if span.gpu else None,
-        gpu_ms=span.gpu_ms,
-        host_ms=span.host_ms,
-        lag_ms=span.lag_ms,
+        label=region.node.label,
+        path=region.node.site.path if is_logged else None,
+        step=region.step,
+        occurrence=region.occurrence if is_logged else None,
+        device=region.stream.device.index if region.stream else None,
+        gpu_ms=region.gpu_ms,
+        host_ms=region.host_ms,
+        lag_ms=region.lag_ms,
         cuda_delta_mib=memory.cuda_delta_mib if memory else None,
         cuda_peak_mib=memory.cuda_peak_mib if memory else None,
         rss_delta_mib=memory.rss_delta_mib if memory else None,
-        raised=span.raised,
-        overlapped=span.overlapped,
+        raised=region.outcome == "raised",
+        overlapped=region.overlapped,
     )
 
 
 class Summary(Mapping[str, RegionSummary]):
     """Each PATH's statistics, in the order in which they first ended."""
 
-    def __init__(
-        self, totals: Mapping[Site, RegionStats], throughput: Mapping[str, Throughput]
-    ) -> None:
-        merged: dict[str, RegionStats] = defaultdict(RegionStats)
-        for site, stats in totals.items():
-            merged[site.path].merge(stats)
+    def __init__(self, totals: Totals) -> None:
+        by_site = regrouped(totals.all_regions(), lambda _, site: site)
+        by_path = regrouped(totals.all_regions(), lambda _, site: site.path)
         # Of a PATH's sites, the one with the most calls says where it hangs in the tree.
-        sites = {site.path: site for site in sorted(totals, key=lambda site: totals[site].calls)}
-        self._regions = {path: summarize(sites[path], stats) for path, stats in merged.items()}
-        outermost = [
-            summarize(site, stats) for site, stats in totals.items() if site.parent not in merged
-        ]
+        sites = {site.path: site for site in sorted(by_site, key=lambda site: by_site[site].calls)}
+        self._regions = {path: summarize(sites[path], stats) for path, stats in by_path.items()}
+        outermost = [summarize(s, stats) for s, stats in by_site.items() if s.parent not in by_path]
         self.total_gpu_ms = _total([region.gpu_ms for region in outermost])
         self.total_host_ms = _total([region.host_ms for region in outermost])
-        self.per_second = dict(rates(throughput))
+        self.per_second = dict(rates(totals.throughput))
         self.counts = {
             f"{phase}/{name}" if phase else name: amount
-            for phase, counted in throughput.items()
+            for phase, counted in totals.throughput.items()
             for name, amount in counted.counts.items()
         }
 

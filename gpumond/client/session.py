@@ -1,89 +1,161 @@
-"""One process's share of a timer, and how it ends: by `close()`, at exit or in a fork."""
+"""One process's share of a timer: its parts, and how they start and stop."""
 
 import atexit
 import contextlib
+import functools
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from gpumond.client.endings import ending_of, failure_in, fatal_failure, watch_child
-from gpumond.client.failures import OutOfMemoryLog
-from gpumond.client.ledger import Ledger
-from gpumond.client.recorder import Recorder
+from gpumond.client.aggregate.aggregator import Aggregator
+from gpumond.client.aggregate.consumer import Consumer
+from gpumond.client.aggregate.finished import FinishedRegion
+from gpumond.client.aggregate.points import PointMaker
+from gpumond.client.aggregate.thread import ConsumerThread
+from gpumond.client.aggregate.writer import JobWriter
+from gpumond.client.cuda.torch_calls import is_tracing
+from gpumond.client.out_of_memory import OutOfMemoryLog
+from gpumond.client.process.endings import (
+    call_when_child_ends,
+    ending_of,
+    failure_in,
+    fatal_failure,
+)
+from gpumond.client.record.boundary import StepBoundary
+from gpumond.client.record.budget import Budget
+from gpumond.client.record.marks import End, Reset, Start
+from gpumond.client.record.memory import MemoryProbe, read_levels
+from gpumond.client.record.queue import MarkQueue
+from gpumond.client.record.recorder import Recorder
+from gpumond.client.record.steps import Stepper
+from gpumond.client.record.tree import Tree
 from gpumond.client.results import Summary
-from gpumond.client.settings import Settings
-from gpumond.client.spans import Span, open_chain
-from gpumond.client.stepping import Stepper
-from gpumond.client.tree import Tree
+from gpumond.client.settings import Configuration, Settings
+from gpumond.client.system import System
+from gpumond.client.warnings import Warnings
 from gpumond.model.points import Ending
 
-# From the start of a close: until when the GPU is waited for, then our thread, then the disk.
-_GPU_UNTIL_S = 3.0
-_THREAD_UNTIL_S = 3.7
-_DISK_UNTIL_S = 4.5
+_LEVELS_EVERY_S = 0.5
 _RESULTS_WAIT_S = 30.0
+_FIRST_METRICS_WAIT_S = 0.05
 
 _running: set["Session"] = set()
 _parents: set["Session"] = set()  # a forked child must not even destroy its parent's CUDA events
 
 
 class Session:
-    def __init__(self, find_settings: Callable[[], Settings]) -> None:
-        self._find_settings = find_settings
-        self.recorder = Recorder(self._on_start)
-        self.stepper = Stepper(self.recorder)
-        self.out_of_memory = OutOfMemoryLog(self.recorder)
+    """It has no threads until the first region, and none after `close` until the next."""
+
+    def __init__(self, system: System, configuration: Configuration) -> None:
+        self.system = system
+        self.configuration = configuration
+        self.enabled = configuration.is_enabled()
+        self.warnings = warnings = Warnings()
+        self.thread: ConsumerThread | None = None
+        self._settings = Settings()
         self._outlived_id: int | None = None  # holding the error would hold its frames' tensors
 
-    def _on_start(self) -> Settings:
-        _running.add(self)
-        _close_when_child_ends()
-        self.note_going_on()
-        return self._find_settings()
+        queue = MarkQueue(system, warnings, self._on_backlog)
+        self.recorder = recorder = Recorder(system, queue, warnings)
+        self.boundary = StepBoundary(warnings)
+        self.boundary.add("read memory", self._read_levels, _LEVELS_EVERY_S)
+        self.stepper = Stepper(recorder, self.boundary)
+        self.points = PointMaker(system, recorder.streams, warnings)
+        self._aggregator = Aggregator(self.points)
+        self._consumer = Consumer(system, queue, recorder.streams, self._aggregator, warnings)
+        self._out_of_memory = OutOfMemoryLog(recorder, self._aggregator, warnings)
+
+    def is_on(self) -> bool:
+        """Whether what the program does now is to be timed. If so, the threads are running."""
+        if not self.enabled or is_tracing():
+            return False
+        if self.thread is None:
+            self.enabled = self.configuration.is_enabled()  # GPUMOND_ENABLED may be new
+            if self.enabled:
+                self.start()
+        return self.enabled
+
+    def start(self) -> None:
+        if sys.is_finalizing():  # a generator is being collected; starting a thread would hang
+            return
+        with self._aggregator.lock:
+            if self.thread is not None:
+                return
+            _running.add(self)
+            call_when_child_ends(_at_exit)
+            self.note_going_on()
+            settings = Settings()
+            with self.warnings.isolating("find the log directory"):
+                settings = self.configuration.resolve()
+            self._apply(settings)
+            self.points.writer = None
+            if settings.logdir is not None:
+                with self.warnings.isolating("write logs"):
+                    self.points.writer = JobWriter(self.system, settings.logdir, settings)
+            queue = self.recorder.queue
+            queue.room = self.system.wake_at
+            thread = ConsumerThread(self._consumer, queue, self.warnings, self.system.poll_s)
+            with self.warnings.isolating("start a thread"):
+                thread.start()
+                self.points.gc_watch.start()
+            self.stepper.begin_log()
+            self.thread = thread
+
+    def configure(self, options: Mapping[str, Any]) -> None:
+        self.configuration.update(options)
+        self.enabled = self.configuration.is_enabled()
+        if self.thread is not None:
+            old, new = self._settings, self.configuration.resolve()
+            if (old.logdir, old.run, old.rank) != (new.logdir, new.run, new.rank):
+                _stop_all([self], Ending())
+            self._apply(new)
+
+    def leave(self, start: Start, error: BaseException | None) -> End:
+        """End a region that `error`, if there is one, is passing through."""
+        if error is None or isinstance(error, GeneratorExit) or start not in self.recorder.open:
+            return self.recorder.leave(start)
+        self._out_of_memory.note(error, start)
+        return self.recorder.leave(start, "raised")
 
     def summary(self) -> Summary:
-        ledger = self._settled()
-        with ledger.lock:
-            return Summary(ledger.totals, ledger.throughput)
+        self._catch_up()
+        with self._aggregator.lock:
+            return Summary(self.points.totals())
 
-    def history(self) -> list[Span]:
-        ledger = self._settled()
-        with ledger.lock:
-            return list(ledger.history)
+    def history(self) -> list[FinishedRegion]:
+        self._catch_up()
+        with self._aggregator.lock:
+            return list(self._aggregator.history)
 
-    def _settled(self) -> Ledger:
-        """The ledger, once it has all the regions that have ended."""
-        recorder = self.recorder
-        if recorder.resolver is not None and not recorder.resolver.catch_up(_RESULTS_WAIT_S):
-            recorder.notices.begin(
-                "incomplete",
-                f"The GPU has not caught up in {_RESULTS_WAIT_S:.0f} s. These results lack the "
-                "regions that it has yet to finish.",
-            )
-        return recorder.ledger
+    def metrics(self) -> dict[str, float]:
+        if (thread := self.thread) is not None and not self.points.count:
+            thread.run_pass(_FIRST_METRICS_WAIT_S)
+        with self._aggregator.lock:
+            return self.points.metrics()
 
     def reset(self) -> None:
-        recorder, now = self.recorder, time.perf_counter()
-        recorder.tree = Tree(recorder.notices)
-        if recorder.resolver is None:
-            with recorder.ledger.lock:
-                recorder.ledger.clear(now)
+        self.recorder.tree = Tree(self.warnings)
+        self._apply(self._settings)
+        self.stepper.begin_log()
+        if self.thread is not None:
+            self.recorder.queue.marks.append(Reset())
             return
-        recorder.send(lambda ledger: ledger.clear(now))
-        self.stepper.announce()
+        with self._aggregator.lock:
+            self._aggregator.take([Reset()])
 
     def flush(self) -> bool:
-        recorder, until = self.recorder, _deadlines()
-        resolver, series = recorder.resolver, recorder.ledger.series
-        if resolver is None:
+        thread, left_until = self.thread, _countdown()
+        if thread is None:
             return True
-        caught_up = resolver.catch_up(until(_GPU_UNTIL_S))
-        with recorder.notices.isolating("write logs"), recorder.ledger.lock:
-            series.write_point()
-        written = series.journal is None or series.journal.spool.flush(until(_DISK_UNTIL_S))
-        return caught_up and written
+        has_caught_up = thread.catch_up(left_until(self.system.gpu_deadline_s))
+        with self.warnings.isolating("write logs"), self._aggregator.lock:
+            self.points.write()
+        writer = self.points.writer
+        is_written = writer is None or writer.spool.flush(left_until(self.system.disk_deadline_s))
+        return has_caught_up and is_written
 
     def note_going_on(self) -> None:
         """An error that is being handled now has not ended the run: this is a second try."""
@@ -92,8 +164,9 @@ class Session:
     def error_under_way(self) -> BaseException | None:
         """As in a `finally` or an `except` clause, unless that merely ends a loop."""
         error = sys.exc_info()[1]
-        ends_loop = isinstance(error, StopIteration | StopAsyncIteration)
-        return None if ends_loop or id(error) == self._outlived_id else error
+        if isinstance(error, StopIteration | StopAsyncIteration) or id(error) == self._outlived_id:
+            return None
+        return error
 
     def close(self, error: BaseException | None = None) -> None:
         """End the step that `step()` left open, write everything, and end the threads."""
@@ -101,48 +174,83 @@ class Session:
             self.note_exit(failure)
         if (step := self.stepper.open_step() or self.stepper.training_step) is not None:
             self.stepper.end_step(step)
-        stop_all([self], ending_of(failure))
+        _stop_all([self], ending_of(failure))
 
     def close_soon(self) -> None:
+        """For a garbage collection, which can run on any thread, ours too, and must not wait."""
         if self in _running and not sys.is_finalizing():
             with contextlib.suppress(RuntimeError):  # Python is exiting, which closes it too
                 threading.Thread(target=self.close, name="gpumond-close").start()
 
-    def disown(self) -> None:
-        """In a forked child, where the parent's threads, locks and GPUs are of no use."""
-        _parents.add(self)
-        self.recorder.ledger.series.pauses.stop()
-        for span in open_chain(self.recorder.current.get()):
-            span.closed = True
-
     def note_exit(self, error: BaseException | None) -> None:
         """`steps()` never sees the error that ends its loop, and nothing ends a `step()`."""
-        with self.recorder.notices.isolating("end the log"):
+        with self.warnings.isolating("end the log"):
             innermost = self.recorder.innermost() or self.stepper.training_step
-            if error is not None and not self.out_of_memory.has_seen(error):
-                self.out_of_memory.note(error, innermost)
+            if error is not None and not self._out_of_memory.has_seen(error):
+                self._out_of_memory.note(error, innermost)
             self.stepper.abandon_step()
 
+    def stop(self, ending: Ending) -> None:
+        """Tell the thread to end the log, and to end. It does not wait."""
+        thread, self.thread = self.thread, None
+        _running.discard(self)
+        if thread is not None:
+            self.points.gc_watch.stop()
+            thread.stop(functools.partial(self._aggregator.end_log, ending))
 
-def _deadlines() -> Callable[[float], float]:
+    def for_forked_child(self) -> "Session":
+        """A new session, since the parent's threads, locks and GPUs are of no use there."""
+        _parents.add(self)
+        self.points.gc_watch.stop()
+        self.recorder.open.clear()
+        return Session(self.system, self.configuration)
+
+    def _apply(self, settings: Settings) -> None:
+        self._settings = settings
+        self.recorder.memory_probe = self.stepper.budget = None
+        if settings.memory != "off":
+            self.recorder.memory_probe = MemoryProbe(self.system, settings, self.warnings)
+        if settings.budget is not None:
+            self.stepper.budget = Budget(settings.budget, self.recorder)
+
+    def _on_backlog(self, is_outside_capture: bool) -> None:
+        if (thread := self.thread) is None:
+            self.start()  # a region has outlived `close`
+        else:
+            thread.hurry(is_outside_capture)
+
+    def _read_levels(self, step: int) -> None:
+        levels = read_levels(self.system, self.recorder.streams.devices.values(), step)
+        self.recorder.queue.marks.append(levels)
+
+    def _catch_up(self) -> None:
+        if (thread := self.thread) is not None and not thread.catch_up(_RESULTS_WAIT_S):
+            self.warnings.begin(
+                "incomplete",
+                f"The GPU has not caught up in {_RESULTS_WAIT_S:.0f} s. These results lack the "
+                "regions that it has yet to finish.",
+            )
+
+
+def _countdown() -> Callable[[float], float]:
+    """Gives the seconds that are left until a deadline that counts from now."""
     began = time.monotonic()
-    return lambda limit_s: max(began + limit_s - time.monotonic(), 0.0)
+    return lambda deadline_s: max(began + deadline_s - time.monotonic(), 0.0)
 
 
-def stop_all(sessions: Sequence[Session], ending: Ending) -> None:
+def _stop_all(sessions: Sequence[Session], ending: Ending) -> None:
     """Takes under 5 s in all, whatever the GPU and the disk do."""
-    until = _deadlines()
-    live = [(s, s.recorder.resolver) for s in sessions if s.recorder.resolver is not None]
-    for _, resolver in live:
-        resolver.catch_up(until(_GPU_UNTIL_S))
-    for session, _ in live:
-        session.recorder.stop(ending)
-        _running.discard(session)
-    for _, resolver in live:
-        resolver.join(until(_THREAD_UNTIL_S))
-    for session, _ in live:
-        if (journal := session.recorder.ledger.series.journal) is not None:
-            journal.spool.close(until(_DISK_UNTIL_S))
+    left_until = _countdown()
+    threads = {session: session.thread for session in sessions if session.thread is not None}
+    for session, thread in threads.items():
+        thread.catch_up(left_until(session.system.gpu_deadline_s))
+    for session in threads:
+        session.stop(ending)
+    for session, thread in threads.items():
+        thread.join(left_until(session.system.thread_deadline_s))
+    for session in threads:
+        if (writer := session.points.writer) is not None:
+            writer.spool.close(left_until(session.system.disk_deadline_s))
 
 
 def _at_exit() -> None:
@@ -150,23 +258,7 @@ def _at_exit() -> None:
     failure, sessions = failure_in(sys.exc_info()[1]) or fatal_failure(), list(_running)
     for session in sessions:
         session.note_exit(failure)
-    stop_all(sessions, ending_of(failure))
-
-
-def _close_when_child_ends(_: object = None) -> None:
-    """multiprocessing's forked children leave by `os._exit`, which skips `atexit`."""
-    multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing is None:
-        return
-    is_importing = getattr(multiprocessing.current_process(), "_inheriting", False)
-    if is_importing or multiprocessing.parent_process() is not None:
-        from multiprocessing import util
-
-        watch_child()
-        if is_importing:  # a child that has imported its script may yet drop all finalizers
-            util.register_after_fork(util, _close_when_child_ends)
-        else:
-            util.Finalize(None, _at_exit, exitpriority=100)
+    _stop_all(sessions, ending_of(failure))
 
 
 def _after_fork() -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypedDict, get_args
 
+from gpumond.client.process.inherit import inherited, pass_to_children
 from gpumond.logs.layout import DEFAULT_LOGDIR, resolve_logdir
 from gpumond.model.errors import SettingError
 
@@ -59,7 +60,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
 }
 
 
-def checked(options: Mapping[str, Any]) -> dict[str, Any]:
+def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
     """`options` with the log directory made absolute. Raises if any cannot be used."""
     for name, value in options.items():
         if name not in _RULES:
@@ -72,17 +73,34 @@ def checked(options: Mapping[str, Any]) -> dict[str, Any]:
     return {**options, "logdir": resolve_logdir(options["logdir"])}
 
 
-def is_enabled(options: Mapping[str, Any]) -> bool:
-    return bool(options.get("enabled", _variable("GPUMOND_ENABLED").lower() not in _OFF))
+class Configuration:
+    """The options that a timer has been given so far."""
 
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self.options = _checked(options)
+        self.is_inherited = False  # by the children of multiprocessing, as the shared timer's are
 
-def resolve(options: Mapping[str, Any]) -> Settings:
-    """Fill in from the environment what the checked `options` leave open."""
-    found = {"run": options.get("run") or _variable("GPUMOND_RUN") or None}
-    fields = {name: value for name, value in options.items() if name != "enabled"} | found
-    if "logdir" not in fields:
-        fields["logdir"] = resolve_logdir(_variable("GPUMOND_LOGDIR") or DEFAULT_LOGDIR)
-    return Settings(**fields)
+    def update(self, options: Mapping[str, Any]) -> None:
+        self.options |= _checked(options)
+        self._pass_on()
+
+    def is_enabled(self) -> bool:
+        return bool(self.options.get("enabled", _variable("GPUMOND_ENABLED").lower() not in _OFF))
+
+    def resolve(self) -> Settings:
+        """Fill in what the options leave open, from the parent's and from the environment."""
+        if self.is_inherited:
+            self.options = (inherited("options") or {}) | self.options
+        if "logdir" not in self.options:  # kept, so that a later chdir does not move it
+            self.options["logdir"] = resolve_logdir(_variable("GPUMOND_LOGDIR") or DEFAULT_LOGDIR)
+        self._pass_on()
+        fields = {name: value for name, value in self.options.items() if name != "enabled"}
+        fields["run"] = fields.get("run") or _variable("GPUMOND_RUN") or None
+        return Settings(**fields)
+
+    def _pass_on(self) -> None:
+        if self.is_inherited:
+            pass_to_children("options", (inherited("options") or {}) | self.options)
 
 
 def _variable(name: str) -> str:

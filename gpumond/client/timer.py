@@ -9,14 +9,15 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
 
-from gpumond.client import exports, family, settings, tables
-from gpumond.client.gpus import device_index
+from gpumond.client import settings
+from gpumond.client.cuda.streams import Place, device_index
+from gpumond.client.cuda.torch_calls import is_tracing
+from gpumond.client.output import files, tables
 from gpumond.client.region import Phase, Region
 from gpumond.client.results import Occurrence, Summary, occurrence_of
-from gpumond.client.session import Session, stop_all
-from gpumond.client.torch_calls import is_tracing
+from gpumond.client.session import Session
+from gpumond.client.system import SYSTEM
 from gpumond.model.errors import SettingError
-from gpumond.model.points import Ending
 from gpumond.model.region_stats import path_part
 
 if TYPE_CHECKING:
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
-_FIRST_METRICS_WAIT_S = 0.05
 _MAX_COUNT_NAMES = 100
 
 _timers: "weakref.WeakSet[Timer]" = weakref.WeakSet()
@@ -34,11 +34,11 @@ _timers: "weakref.WeakSet[Timer]" = weakref.WeakSet()
 class Timer:
     """Times regions of a program on the host and on the GPU, without waiting for either."""
 
+    _system = SYSTEM
+
     def __init__(self, **options: "Unpack[settings.Options]") -> None:
-        self._options = settings.checked(options)
-        self._enabled = settings.is_enabled(self._options)
+        self.session = Session(self._system, settings.Configuration(options))
         self._count_names: dict[str, str] = {}
-        self._begin_session()
         _timers.add(self)
 
     @overload
@@ -53,73 +53,54 @@ class Timer:
             if callable(label):
                 return self(device=device, stream=stream)(label)
             label = None if label is None else _checked_label(label)
-        region = Region()
-        region._timer = self
-        region._label = label
-        region._span = region._device = region._stream = None
-        if device is not None or stream is not None:
-            _place(region, device, stream)
-        return region
+        if device is None and stream is None:
+            return Region(self, label)
+        return Region(self, label, _checked_place(device, stream))
 
     def steps(
         self, iterable: Iterable[T], *, start: int | None = None, accumulate: int = 1
-    ) -> "Steps[T]":
+    ) -> "TimedSteps[T]":
         """Iterate, timing each step and its wait for data. A step takes `accumulate` items."""
         settings.require_count("accumulate", accumulate, 1)
-        return Steps(self, iterable, _checked_step(start), accumulate)
+        return TimedSteps(self, iterable, _checked_step(start), accumulate)
 
     def step(self, n: int | None = None) -> None:
         """End the open step, and begin step `n` or the next. If `n` is open, it goes on."""
-        if self._is_on():
-            number, stepper = _checked_step(n), self._session.stepper
-            self._session.note_going_on()
-            stepper.end_stray_step()
-            stepper.begin_step(number)
+        if self.session.is_on():
+            number = _checked_step(n)
+            self.session.note_going_on()
+            self.session.stepper.end_stray_step()
+            self.session.stepper.begin_step(number)
 
     def phase(self, label: str) -> Region:
         """A region, such as evaluation, that is kept out of the training step's figures."""
-        phase = Phase()
-        phase._timer = self
-        phase._label = _checked_label(label)
-        phase._span = phase._device = phase._stream = None
-        return phase
+        return Phase(self, _checked_label(label))
 
     def count(self, **amounts: float) -> None:
         """Count samples, tokens or anything else, for its rate per second."""
-        if self._is_on():
+        if self.session.is_on():
             counts = {self._count_name(name): _amount(name, n) for name, n in amounts.items()}
-            self._session.stepper.count(counts)
+            self.session.stepper.count(counts)
 
     def configure(self, **options: "Unpack[settings.Options]") -> None:
         """Change the given settings. A new `logdir`, `run` or `rank` begins a new directory."""
-        self._options |= settings.checked(options)
-        self._enabled = settings.is_enabled(self._options)
-        self._bequeath(self._options)
-        if self._recorder.resolver is not None:
-            old, new = self._recorder.settings, self._find_settings()
-            if (old.logdir, old.run, old.rank) != (new.logdir, new.run, new.rank):
-                stop_all([self._session], Ending())
-            self._recorder.apply(new)
+        self.session.configure(options)
 
     def summary(self) -> Summary:
         """Each PATH's statistics. Waits for the GPU to finish the regions that have ended."""
-        return self._session.summary()
+        return self.session.summary()
 
     def history(self) -> list[Occurrence]:
         """The latest 10,000 timed occurrences, in the order in which they ended."""
-        return list(map(occurrence_of, self._session.history()))
+        return list(map(occurrence_of, self.session.history()))
 
     def metrics(self) -> dict[str, float]:
         """The newest scalars under their TensorBoard tags. Never waits for the GPU."""
-        resolver, ledger = self._recorder.resolver, self._recorder.ledger
-        if resolver is not None and not ledger.series.has_points:
-            resolver.run_pass(_FIRST_METRICS_WAIT_S)
-        with ledger.lock:
-            return ledger.series.metrics()
+        return self.session.metrics()
 
     def to_dataframe(self, *, history: bool = False) -> Any:
         """A pandas DataFrame with a row for each PATH, or for each occurrence in the history."""
-        return exports.dataframe(self.history() if history else self.summary())
+        return files.dataframe(self.history() if history else self.summary())
 
     def print_report(self, unit: tables.Unit = "auto", file: IO[str] | None = None) -> None:
         """Print the tree of regions. `unit` is "s", "ms", "us", "ns", "auto" or "row"."""
@@ -127,81 +108,52 @@ class Timer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Save the summary as .csv, or it and the history as .json or .pt."""
-        exports.save(Path(path).expanduser(), self.summary(), self.history())
+        files.save(Path(path).expanduser(), self.summary(), self.history())
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Save the history as a trace that ui.perfetto.dev opens."""
-        exports.save_trace(Path(path).expanduser(), self._session.history())
+        files.save_trace(Path(path).expanduser(), self.session.history())
 
     def reset(self) -> None:
         """Forget all results, and log to a new directory from now on. The step counts on."""
-        self._session.reset()
+        self.session.reset()
 
     def flush(self) -> bool:
         """Write all that has ended, waiting 5 s at most. True if all of it is on disk."""
-        return self._session.flush()
+        return self.session.flush()
 
     def close(self) -> None:
         """Write everything and end the threads. Results stay, and another region starts anew."""
-        self._session.close(self._session.error_under_way())
+        self.session.close(self.session.error_under_way())
 
     def __enter__(self) -> "Timer":
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self._session.close(error)
+        self.session.close(error)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """In another process it has the same settings, and results of its own."""
-        return _rebuilt, (self._options, self is timer)
+        return _rebuilt, (self.session.configuration.options, self is timer)
 
     def __deepcopy__(self, _: object) -> "Timer":
         return self
-
-    def _begin_session(self) -> None:
-        find_settings = weakref.WeakMethod(self._find_settings)
-        self._session = Session(lambda: (find_settings() or settings.Settings)())
-        self._recorder = self._session.recorder
-
-    def _find_settings(self) -> settings.Settings:
-        if self is timer:
-            self._options = (family.inherited("options") or {}) | self._options
-        found = settings.resolve(self._options)
-        self._options["logdir"] = found.logdir  # so that a later chdir does not move it
-        self._bequeath(self._options)
-        return found
-
-    def _starts(self) -> bool:
-        """Before the first use: the program may have set GPUMOND_ENABLED since the import."""
-        self._enabled = settings.is_enabled(self._options)
-        return self._enabled
-
-    def _is_on(self) -> bool:
-        if not self._enabled or is_tracing():
-            return False
-        return self._recorder.resolver is not None or self._starts()
-
-    def _bequeath(self, options: dict[str, Any]) -> None:
-        if self is timer:
-            family.bequeath("options", (family.inherited("options") or {}) | options)
 
     def _count_name(self, name: str) -> str:
         if name not in self._count_names:
             if len(self._count_names) >= _MAX_COUNT_NAMES:
                 message = f"More than {_MAX_COUNT_NAMES} names in count(): the rest are '(other)'."
-                self._recorder.notices.begin("counts", message)
+                self.session.warnings.begin("counts", message)
                 return "(other)"
             self._count_names[name] = path_part(name)
         return self._count_names[name]
 
     def __del__(self) -> None:
-        """A collection can run on any thread, ours too, so another thread does the waiting."""
-        session = getattr(self, "_session", None)
-        if session is not None and session.recorder.resolver is not None:
-            session.close_soon()
+        if hasattr(self, "session"):  # unless its settings were refused
+            self.session.close_soon()
 
 
-class Steps(Generic[T]):
+class TimedSteps(Generic[T]):
     """What `steps()` returns. It has the length of what it wraps, and iterates as often."""
 
     def __init__(
@@ -213,11 +165,12 @@ class Steps(Generic[T]):
         self._accumulate = accumulate
 
     def __iter__(self) -> Iterator[T]:
-        if not self._timer._is_on():
+        session = self._timer.session
+        if not session.is_on():
             return iter(self._iterable)
         start, self._start = self._start, None
-        self._timer._session.note_going_on()
-        return self._timer._session.stepper.iterate(self._iterable, start, self._accumulate)
+        session.note_going_on()
+        return session.stepper.iterate(self._iterable, start, self._accumulate)
 
     def __len__(self) -> int:
         return len(cast(Sized, self._iterable))
@@ -249,30 +202,31 @@ def _amount(name: str, amount: Any) -> float:
     return number
 
 
-def _place(region: Region, device: object, stream: object) -> None:
+def _checked_place(device: object, stream: object) -> Place | None:
     if is_tracing():
-        return
+        return None
     if stream is not None and not hasattr(stream, "cuda_stream"):
         raise SettingError(f"stream={stream!r} is not a torch.cuda.Stream.")
-    region._stream = stream
-    region._device = None if device is None else device_index(device)
+    return Place(device_index(device), stream)
 
 
 def _rebuilt(options: dict[str, Any], is_shared: bool) -> Timer:
+    """Pickles name this function."""
     if not is_shared:
         return Timer(**options)
-    timer._options = options | timer._options
-    timer._enabled = settings.is_enabled(timer._options)
+    own = timer.session.configuration.options
+    timer.session.configuration.options = options | own
+    timer.session.enabled = timer.session.configuration.is_enabled()
     return timer
 
 
 def _after_fork() -> None:
     for each in _timers:
-        each._session.disown()
-        each._begin_session()
+        each.session = each.session.for_forked_child()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 timer = Timer()
+timer.session.configuration.is_inherited = True

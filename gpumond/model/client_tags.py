@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from gpumond.model.points import Allocator, Pauses, Throughput
-from gpumond.model.region_stats import RegionStats
+from gpumond.model.region_stats import RegionStats, Site
 
 _PER_STEP = "Total per step; outside steps, mean per call."
 _MEANINGS = {
@@ -35,11 +35,16 @@ def is_detail(tag: str) -> bool:
     return tag.startswith(_DETAILS)
 
 
-def region_scalars(path: str, stats: RegionStats, steps: int | None) -> Scalars:
+def region_scalars(site: Site, stats: RegionStats, steps: int | None) -> Scalars:
     """`steps` is how many steps the calls were spread over, or None if they lay outside steps."""
+    path = site.path
     for group, times in (("gpu_ms", stats.gpu_ms), ("host_ms", stats.host_ms)):
-        if times.mean is not None:
-            yield f"{group}/{path}", times.total * stats.scale / steps if steps else times.mean
+        if times.mean is None:
+            continue
+        if steps and site.kind != "step":
+            yield f"{group}/{path}", times.total * stats.scale / steps
+        else:
+            yield f"{group}/{path}", times.mean
     yield f"calls/{path}", stats.calls / (steps or 1)
     for group, measure in (
         ("lag_ms", stats.lag_ms),

@@ -55,6 +55,10 @@ class Measure:
     def mean(self) -> float | None:
         return self.total / self.weight if self.weight else None
 
+    @property
+    def is_sampled(self) -> bool:
+        return self.weight > self.measured
+
     def add(self, value: float, weight: int = 1) -> None:
         """Take in one value, and leave the histogram alone."""
         self.measured += 1
@@ -150,6 +154,13 @@ class RegionStats:
     def scale(self) -> float:
         """Turns a total of the timed calls into one of all calls. It is 1 if all were timed."""
         return self.calls / self.host_ms.weight if self.host_ms.weight else 1.0
+
+    @property
+    def gpu_scale(self) -> float:
+        """The same for GPU times. A budget keeps the host time of every step, but not that."""
+        if self.gpu_ms.is_sampled and not self.host_ms.is_sampled:
+            return self.calls / self.gpu_ms.weight
+        return self.scale
 
     def merge(self, other: "RegionStats") -> None:
         """Spelt out, since a report does this for each region of each point."""

@@ -46,6 +46,8 @@ class RegionSummary:
 def _times(measure: Measure, inner_ms: float, scale: float) -> Times | None:
     if measure.mean is None:
         return None
+    if not measure.is_sampled:
+        scale = 1.0  # a call whose end was missed gets no time
     p50, p95, p99 = map(measure.percentile, (50, 95, 99))
     total, self_total = measure.total * scale, max(measure.total - inner_ms, 0.0) * scale
     return Times(measure.measured, total, self_total, measure.mean, p50, p95, p99, measure.maximum)
@@ -57,16 +59,14 @@ def _amounts(measure: Measure) -> Amounts | None:
 
 
 def summarize(site: Site, stats: RegionStats) -> RegionSummary:
-    is_sampled = stats.host_ms.weight > stats.host_ms.measured
-    scale = stats.scale if is_sampled else 1.0  # a call whose end was missed gets no time
     return RegionSummary(
         path=site.path,
         parent=site.parent,
         count=stats.calls,
         raised=stats.raised,
         overlapped=stats.overlapped,
-        gpu_ms=_times(stats.gpu_ms, stats.gpu_inner_ms, scale),
-        host_ms=_times(stats.host_ms, stats.host_inner_ms, scale),
+        gpu_ms=_times(stats.gpu_ms, stats.gpu_inner_ms, stats.gpu_scale),
+        host_ms=_times(stats.host_ms, stats.host_inner_ms, stats.scale),
         lag_ms=_amounts(stats.lag_ms),
         cuda_delta_mib=_amounts(stats.cuda_delta_mib),
         cuda_peak_mib=_amounts(stats.cuda_peak_mib),

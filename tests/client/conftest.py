@@ -1,6 +1,9 @@
+import contextlib
+
 import pytest
 
 from gpumond.client import Timer
+from tests.client.support import timer_on
 from tests.standins.cuda import Cuda
 
 
@@ -13,6 +16,13 @@ def logdir(tmp_path):
 def timer(logdir):
     with Timer(logdir=logdir, run="job") as timer:
         yield timer
+
+
+@pytest.fixture
+def limited(logdir):
+    """Makes a timer like `timer`, with other limits."""
+    with contextlib.ExitStack() as timers:
+        yield lambda **limits: timers.enter_context(timer_on(**limits)(logdir=logdir, run="job"))
 
 
 @pytest.fixture

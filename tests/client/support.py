@@ -1,5 +1,6 @@
 """Running programs that use the client, and reading back what they logged."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -7,6 +8,8 @@ import textwrap
 from collections import defaultdict
 from pathlib import Path
 
+from gpumond.client import Timer
+from gpumond.client.system import SYSTEM
 from gpumond.logs import job_records
 from gpumond.logs.layout import event_files
 from gpumond.logs.reader import find_runs, read_header, read_run
@@ -14,6 +17,11 @@ from gpumond.model.points import Point
 from gpumond.model.region_stats import RegionStats
 
 ROOT = Path(__file__).parents[2]
+
+
+def timer_on(**parts):
+    """A Timer class whose system has these parts: a clock, a GPU or a limit of the test's own."""
+    return type("Timer", (Timer,), {"_system": dataclasses.replace(SYSTEM, **parts)})
 
 
 def torchrun(ranks):

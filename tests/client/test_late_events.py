@@ -5,12 +5,12 @@ import time
 
 import pytest
 
-from gpumond.client import Timer, memory, resolver, session
+from gpumond.client.record import memory
 from gpumond.logs.entries import Entry, Header, Run
 from gpumond.logs.layout import gpu_run
 from gpumond.logs.writer import RunWriter
 from gpumond.model.points import OutOfMemory
-from tests.client.support import calls, counts, header_of, logged, only_run, repeat, runs
+from tests.client.support import calls, counts, header_of, logged, only_run, repeat, runs, timer_on
 from tests.standins.cuda import Cuda, OutOfMemoryError, uuid_of
 from tests.support.logs import values
 from tests.support.waiting import wait_until
@@ -142,9 +142,9 @@ def test_what_a_capture_hides_is_counted_and_not_invented(cuda, timer):
     assert summary["around"].gpu_ms.measured == 1
 
 
-def test_without_relaxed_mode_events_are_read_only_at_boundaries(monkeypatch, timer):
-    monkeypatch.setattr(resolver, "POLL_S", 0.01)
-    cuda = Cuda().install(monkeypatch.setattr, with_driver=False)
+def test_without_relaxed_mode_events_are_read_only_at_boundaries(limited):
+    cuda = Cuda()
+    timer = limited(poll_s=0.01, find_cuda=cuda.finder(with_driver=False))
     repeat(timer, "x").result()
     with cuda.holding():
         repeat(timer, "x")
@@ -167,8 +167,8 @@ def test_a_failing_gpu_leaves_host_times_and_one_warning(cuda, timer, capsys):
     assert capsys.readouterr().err.count("Cannot time the GPU") == 1
 
 
-def test_pending_events_are_capped(cuda, timer, monkeypatch, capsys):
-    monkeypatch.setattr(resolver, "MAX_PENDING", 100)
+def test_pending_events_are_capped(cuda, limited, capsys):
+    timer = limited(max_pending=100)
     with cuda.holding():
         for _ in range(30):
             assert not repeat(timer, "x", 100).done()
@@ -178,8 +178,8 @@ def test_pending_events_are_capped(cuda, timer, monkeypatch, capsys):
     assert capsys.readouterr().err.count("too far behind") == 1
 
 
-def test_behind_a_hung_driver_regions_are_still_counted(cuda, timer, monkeypatch, capsys):
-    monkeypatch.setattr(resolver, "MAX_QUEUED", 3000)
+def test_behind_a_hung_driver_regions_are_still_counted(cuda, limited, monkeypatch, capsys):
+    timer = limited(max_queued=3000)
     released = threading.Event()
     monkeypatch.setattr("tests.standins.cuda.Event.query", lambda event: released.wait())
     repeat(timer, "x", 20_000)
@@ -188,8 +188,8 @@ def test_behind_a_hung_driver_regions_are_still_counted(cuda, timer, monkeypatch
     assert capsys.readouterr().err.count("only counted") == 1
 
 
-def test_closing_behind_a_hung_kernel_keeps_host_times(cuda, timer, logdir, monkeypatch):
-    monkeypatch.setattr(session, "_GPU_UNTIL_S", 0.05)
+def test_closing_behind_a_hung_kernel_keeps_host_times(cuda, limited, logdir):
+    timer = limited(gpu_deadline_s=0.05)
     cuda.hang()
     region = repeat(timer, "x", 3)
     assert not timer.flush()
@@ -240,9 +240,8 @@ def test_exact_peaks_hold_for_nested_regions(cuda, timer):
     assert (outer.cuda_delta_mib.mean, outer.cuda_peak_mib.measured) == (20, 30)
 
 
-def test_memory_of_short_regions_is_sampled_at_no_fixed_period(cuda, monkeypatch):
-    monkeypatch.setattr(memory, "_MAX_MEAN_GAP", 16)
-    with Timer(logdir=None) as timer:
+def test_memory_of_short_regions_is_sampled_at_no_fixed_period(cuda):
+    with timer_on(max_memory_gap=16)(logdir=None) as timer:
         for number in range(8000):
             with timer("x"):
                 cuda.allocate(1000 if number == 0 else number % 2)

@@ -1,3 +1,4 @@
+import dataclasses
 import errno
 import gc
 import itertools
@@ -8,14 +9,17 @@ import threading
 
 import pytest
 
-from gpumond.client import Timer, journal, series, session
-from gpumond.client.gpus import Gpus
-from gpumond.client.ledger import Ledger
-from gpumond.client.memory import Levels, Use
-from gpumond.client.notices import Notices
+from gpumond.client import Timer
+from gpumond.client.aggregate.aggregator import Aggregator
+from gpumond.client.aggregate.finished import FinishedRegion
+from gpumond.client.aggregate.points import LATE_SPACING_S, PointMaker
+from gpumond.client.aggregate.writer import JobWriter
+from gpumond.client.cuda.streams import Streams
+from gpumond.client.record.marks import MemoryLevels, MemoryUse, StepsBegin
+from gpumond.client.record.tree import Tree
 from gpumond.client.settings import Settings
-from gpumond.client.spans import Span
-from gpumond.client.tree import Tree
+from gpumond.client.system import SYSTEM
+from gpumond.client.warnings import Warnings
 from gpumond.logs import writer
 from gpumond.logs.reader import read_run
 from gpumond.model.points import Allocator, Ending, Launch
@@ -140,43 +144,47 @@ def test_the_log_directory_is_fixed_at_first_use(no_cuda, tmp_path, monkeypatch)
 
 
 class Simulation:
-    """Feeds a ledger with noisy steps on a clock of its own, far faster than they would come."""
+    """Feeds an aggregator with noisy steps, far faster than they would come."""
 
-    def __init__(self, logdir):
-        notices, gpus = Notices(), Gpus()
-        self.lane, self.tree, self.now = gpus.lane(), Tree(notices), 0.0
-        self.series = series.Series(gpus, notices)
-        self.series.journal = journal.Journal(logdir, Settings(run="job"))
-        self.series.steps_begin(0)
-        self.ledger, self.numbers = Ledger(self.series), itertools.count()
-        self.random = random.Random(0)
+    def __init__(self, logdir, **limits):
+        system, warnings = dataclasses.replace(SYSTEM, **limits), Warnings()
+        streams = Streams(system.find_cuda)
+        self.stream, self.tree, self.now = streams.find(), Tree(warnings), 0.0
+        self.aggregator = Aggregator(PointMaker(system, streams, warnings))
+        self.aggregator.points.writer = JobWriter(system, logdir, Settings(run="job"))
+        self.spool = self.aggregator.points.writer.spool
+        self.aggregator.take([StepsBegin(0)])
+        self.numbers, self.random = itertools.count(), random.Random(0)
 
     def run(self, steps, step_s):
         node = self.tree.child(self.tree.root, "step", "step")
         for number in itertools.islice(self.numbers, steps):
-            step = self.span(node, None, number, step_s)
-            inner = [self.span(self.tree.child(node, r), step, number, step_s / 6) for r in REGIONS]
-            step.counts, self.now = {"samples": 256}, self.now + step_s
+            step = self.region(node, number, step_s, counts={"samples": 256})
+            inner = [self.region(self.tree.child(node, r), number, step_s / 6) for r in REGIONS]
+            self.now += step_s
             allocator = Allocator(self.noisy(9000), self.noisy(20_000), 19_000.5, 0, 0)
-            self.series.levels = Levels({self.lane.gpu: allocator}, self.noisy(5000), 800, number)
-            self.ledger.take([*inner, step])
-            if self.series.journal.spool.held > 100:
-                assert self.series.journal.spool.flush(60)
+            levels = MemoryLevels({self.stream.device: allocator}, self.noisy(5000), 800, number)
+            self.aggregator.take([*inner, levels, step])
+            if self.spool.held > 100:
+                assert self.spool.flush(60)
 
-    def span(self, node, parent, number, seconds):
-        span = Span(node, parent, number, 1)
-        span.began, span.ended = self.now, self.now + seconds
-        span.lane, span.gpu = self.lane, self.lane.gpu
-        span.host_ms, span.gpu_ms, span.lag_ms = (self.noisy(seconds * 1e3) for _ in range(3))
-        span.memory = Use(self.noisy(500), self.noisy(900), self.noisy(0.1), 1)
-        return span
+    def region(self, node, number, seconds, counts=None):
+        host_ms, gpu_ms, lag_ms = (self.noisy(seconds * 1e3) for _ in range(3))
+        inner_ms = 0.0 if counts is None else self.noisy(seconds * 800)
+        return FinishedRegion(
+            node, self.stream, weight=1, outcome=None, step=number, occurrence=number, thread=0,
+            began=self.now, ended=self.now + seconds, counts=counts, overlapped=False,
+            memory=MemoryUse(self.noisy(500), self.noisy(900), self.noisy(0.1), 1),
+            host_ms=host_ms, host_inner_ms=inner_ms, lag_ms=lag_ms,
+            gpu_ms=gpu_ms, gpu_inner_ms=inner_ms * 1.01, gpu_away_ms=0.0,
+        )  # fmt: skip
 
     def noisy(self, value):
         return value * self.random.lognormvariate(0, 0.2)
 
     def close(self):
-        self.series.close(Ending())
-        self.series.journal.spool.close(60)
+        self.aggregator.end_log(Ending())
+        self.spool.close(60)
 
 
 @pytest.mark.parametrize(("step_s", "window"), [(0.003, 512), (0.3, 4), (1.5, 1)])
@@ -192,15 +200,13 @@ def test_fast_steps_merge_in_aligned_powers_of_two(cuda, logdir, step_s, window)
 
 
 @pytest.mark.parametrize("window", [1, 8, 128])
-def test_five_regions_take_under_50_mb_a_day(cuda, logdir, window, monkeypatch):
+def test_five_regions_take_under_50_mb_a_day(cuda, logdir, window):
     """At the worst step times, whose windows are just long enough, and with all figures noisy."""
-    for module in (journal, series):
-        monkeypatch.setattr(module, "FULL_DETAIL_POINTS", 8)
-    step_s = series.LATE_SPACING_S / window * 1.001
-    simulation, sizes = Simulation(logdir), []
+    step_s = LATE_SPACING_S / window * 1.001
+    simulation, sizes = Simulation(logdir, full_detail_points=8), []
     for windows in (24, 32):
         simulation.run(windows * window, step_s)
-        assert simulation.series.journal.spool.flush(60)
+        assert simulation.spool.flush(60)
         sizes.append(sum(path.stat().st_size for path in only_run(logdir).iterdir()))
     simulation.close()
     day_mb = (sizes[1] - sizes[0]) / (32 * window * step_s) * 86_400 / 1e6
@@ -212,12 +218,12 @@ def test_five_regions_take_under_50_mb_a_day(cuda, logdir, window, monkeypatch):
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
 def test_a_failing_disk_warns_once_counts_its_losses_and_recovers(
-    no_cuda, timer, logdir, monkeypatch, capsys, code
+    no_cuda, limited, logdir, monkeypatch, capsys, code
 ):
     def refuse(stream, data):
         raise OSError(code, "Refused")
 
-    monkeypatch.setattr(journal, "HELD_POINTS", 2)
+    timer = limited(held_points=2)
     with monkeypatch.context() as failing:
         failing.setattr(writer, "_write_all", refuse)
         for _ in range(5):
@@ -250,9 +256,9 @@ def test_a_deleted_log_directory_comes_back_readable(no_cuda, timer, logdir, cap
     assert capsys.readouterr().err.count("is gone") == 1
 
 
-def test_a_hung_disk_stalls_nothing(no_cuda, timer, logdir, monkeypatch):
+def test_a_hung_disk_stalls_nothing(no_cuda, limited, logdir, monkeypatch):
     released = threading.Event()
-    monkeypatch.setattr(session, "_DISK_UNTIL_S", 0.05)
+    timer = limited(disk_deadline_s=0.05)
     monkeypatch.setattr("gpumond.logs.jobs.gpu_numbers", lambda logdir: released.wait() and {})
     for count in (100, 200):
         repeat(timer, "x", 100)

@@ -7,7 +7,9 @@ import time
 
 import pytest
 
-from gpumond.client import identity
+from gpumond.client.aggregate import points
+from gpumond.client.process import identity
+from gpumond.client.system import SYSTEM
 from gpumond.model.points import Ending, OutOfMemory
 from tests.client.support import (
     calls,
@@ -110,10 +112,8 @@ def test_a_killed_program_has_logged_even_its_unfinished_step(logdir, name):
 
 
 def test_the_limits_add_up_to_under_five_seconds():
-    from gpumond.client import resolver, series, session
-
-    assert 2 * series.LATE_SPACING_S < series.MAX_HELD_S < 5 - 2 * resolver.POLL_S
-    assert session._GPU_UNTIL_S < session._THREAD_UNTIL_S < session._DISK_UNTIL_S < 5
+    assert 2 * points.LATE_SPACING_S < points.MAX_HELD_S < 5 - 2 * SYSTEM.poll_s
+    assert SYSTEM.gpu_deadline_s < SYSTEM.thread_deadline_s < SYSTEM.disk_deadline_s < 5
 
 
 @posix

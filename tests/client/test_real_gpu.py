@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gpumond.client import Timer, benchmark, driver, profile_modules, profile_ops
-from gpumond.client.events import Event
+from gpumond.client import Timer, benchmark, profile_modules, profile_ops
+from gpumond.client.cuda.api import find_cuda
+from gpumond.client.cuda.streams import Event
 from gpumond.model.points import OutOfMemory
 from tests.client.support import (
     calls,
@@ -123,6 +124,7 @@ def test_pooled_events_serve_a_thread_that_has_no_context_yet(torch, busy, timer
 def test_the_driver_refuses_an_event_in_another_context(torch):
     """As with another GPU current, whose default stream has the same handle as this one's."""
     event = Event(torch.cuda.Event(enable_timing=True), torch.cuda.current_stream())
+    driver = find_cuda().driver
     record, context = driver.function("cuEventRecord"), ctypes.c_void_p()
     assert driver.function("cuCtxCreate_v2")(ctypes.byref(context), 0, 0) == 0
     status = record(event, None)

@@ -9,7 +9,9 @@ import time
 
 import pytest
 
-from gpumond.client import Timer, memory, tree
+from gpumond.client import Timer
+from gpumond.client.process.facts import read_rss, rss_reader
+from gpumond.client.record import tree
 from gpumond.model.errors import GpumondError, SettingError
 from tests.client.support import counts, repeat, run_program, runs
 from tests.support.waiting import wait_until
@@ -275,11 +277,6 @@ def test_methods_of_every_kind_can_be_decorated_with_any_arguments(timer):
     assert counts(timer) == {"eval": 1, "eval/static": 1}
 
 
-def test_rss_is_read_where_there_is_no_proc(timer, monkeypatch):
-    def no_proc(path, flags):
-        raise FileNotFoundError(path)
-
-    with monkeypatch.context() as elsewhere:
-        elsewhere.setattr(os, "open", no_proc)
-        portable = memory._rss_reader.__wrapped__(os.getpid())
-    assert portable()[0] == pytest.approx(memory.rss_bytes(), rel=0.1)
+def test_rss_is_read_where_there_is_no_proc(tmp_path):
+    portable = rss_reader(os.getpid(), proc=tmp_path)
+    assert portable().total == pytest.approx(read_rss().total, rel=0.1)

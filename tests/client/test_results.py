@@ -7,8 +7,10 @@ import sys
 import pytest
 from rich.cells import cell_len
 
-from gpumond.client import benchmark, ledger, print_benchmarks
-from gpumond.client.benchmarking import spread_of
+from gpumond.client import benchmark, print_benchmarks
+from gpumond.client.aggregate.aggregator import HISTORY_LENGTH
+from gpumond.client.output.files import save_trace
+from gpumond.client.profile.benchmark import spread_of
 from gpumond.model.errors import SettingError
 from tests.client.support import calls, counts, repeat, run_program, runs
 from tests.support.waiting import wait_until
@@ -32,9 +34,9 @@ def report(timer, unit):
 
 
 def test_history_is_bounded_and_numbers_occurrences(no_cuda, timer):
-    repeat(timer, "x", ledger.HISTORY_LENGTH + 5)
+    repeat(timer, "x", HISTORY_LENGTH + 5)
     numbers = [each.occurrence for each in timer.history()]
-    assert numbers == list(range(5, ledger.HISTORY_LENGTH + 5))
+    assert numbers == list(range(5, HISTORY_LENGTH + 5))
 
 
 @pytest.mark.parametrize(
@@ -171,10 +173,11 @@ def test_the_trace_keeps_the_streams_order_and_nothing_before_zero(
     for _ in timer.steps(range(4)):
         with timer("forward"), timer("attention"):
             cuda.launch(20)
-    spans = timer._session.history()
-    for number, span in enumerate(spans):
-        span.lag_ms = errors_ms and (span.lag_ms or 0.0) + errors_ms[number % 3] - 1
-    timer.save_trace("trace.json")
+    regions = [
+        region._replace(lag_ms=errors_ms and (region.lag_ms or 0.0) + errors_ms[number % 3] - 1)
+        for number, region in enumerate(timer.session.history())
+    ]
+    save_trace(tmp_path / "trace.json", regions)
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     _, on_gpu = (e["tid"] for e in events if e["ph"] == "M")
     assert min(e["ts"] for e in events if e["ph"] == "X") == 0
@@ -183,7 +186,7 @@ def test_the_trace_keeps_the_streams_order_and_nothing_before_zero(
     assert [e["name"] for e in slices] == 4 * ["step", "data", "forward", "forward/attention"]
     assert depths == 4 * [0, 1, 1, 2]
     drawn_ms = [e["dur"] / 1e3 for e in slices if e["name"] == "forward/attention"]
-    assert drawn_ms == pytest.approx([span.gpu_ms for span in spans[1::4]], abs=1e-5)
+    assert drawn_ms == pytest.approx([region.gpu_ms for region in regions[1::4]], abs=1e-5)
 
 
 def test_a_single_timed_call(no_cuda):
@@ -235,7 +238,7 @@ def test_memory_is_flat_over_ten_million_regions():
         f"""
         import gc, sys
         from gpumond.client import timer
-        from gpumond.client.memory import rss_bytes
+        from gpumond.client.process.facts import read_rss
         from tests.standins.cuda import Cuda
 
         Cuda().install(setattr)
@@ -244,9 +247,9 @@ def test_memory_is_flat_over_ten_million_regions():
                 with timer("outer"), timer("inner"):
                     pass
             timer.summary()
-            timer._recorder.gpus.used[0].idle_events.clear()
+            timer.session.recorder.streams.first_device.free_events.clear()
             gc.collect()
-            print(sys.getallocatedblocks(), rss_bytes())
+            print(sys.getallocatedblocks(), read_rss().total)
     """,
         timeout_s=800,
     )

@@ -1,4 +1,3 @@
-import itertools
 import threading
 import time
 import types
@@ -6,7 +5,6 @@ import weakref
 
 import pytest
 
-from gpumond.client import Timer, stepping
 from tests.client.support import counts, only_run, repeat, runs
 from tests.support.logs import points, values
 
@@ -162,34 +160,6 @@ def test_counts_give_rates_over_the_steps_own_time(timer, logdir):
     assert summary.per_second["samples"] == pytest.approx(32e3 / summary["step"].host_ms.total)
     assert 0 < summary.per_second["eval/samples"] <= 101
     assert values(only_run(logdir), "per_second/tokens")
-
-
-def test_a_budget_keeps_counts_exact_and_totals_unbiased(cuda, monkeypatch):
-    """The first steps are slow and all timed, and every tenth is slow: neither may skew it."""
-    blocks = itertools.chain([1] * 50, itertools.repeat(10))
-    monkeypatch.setattr(stepping.Budget, "_next_block", lambda *_: next(blocks))
-    truth_ms = 0
-    with Timer(logdir=None, budget=0.01) as timer, cuda.holding():
-        cuda.launch(1e6)
-        for step in timer.steps(range(4050)):
-            with timer("forward"):
-                ms = 5 if step < 50 else 2 if step % 10 == 0 else 1
-                cuda.launch(ms)
-                truth_ms += ms
-        monkeypatch.setattr("tests.standins.cuda.Event.query", lambda event: True)
-        forward = timer.summary()["forward"]
-    assert (forward.count, forward.gpu_ms.measured) == (4050, 450)
-    assert forward.gpu_ms.total == pytest.approx(truth_ms, rel=0.07)
-    assert steps_of(timer, "forward") == steps_of(timer, "step")
-
-
-def test_a_budget_times_few_of_the_steps_that_are_all_overhead():
-    with Timer(logdir=None, budget=0.01) as timer:
-        for _ in timer.steps(range(20_000)):
-            repeat(timer, "forward")
-    forward = timer.summary()["forward"]
-    assert forward.count == 20_000
-    assert 16 < forward.host_ms.measured < 5000
 
 
 def test_a_step_ends_with_the_region_around_it(cuda, timer):

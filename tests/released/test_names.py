@@ -12,7 +12,9 @@ import pytest
 import gpumond
 from gpumond import client
 from gpumond.cli import main
-from gpumond.client import benchmarking, profiling, region, results, settings
+from gpumond.client import region, results, settings
+from gpumond.client.profile import base as profiling
+from gpumond.client.profile import benchmark as benchmarking
 from gpumond.daemon import settings as daemon_settings
 from gpumond.model import catalogue, client_tags, region_summary, series
 from gpumond.model.alerts import ALERTS

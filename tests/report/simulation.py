@@ -6,28 +6,17 @@ The host queues work on the CUDA stand-in and runs ahead, as far as the launch q
 import contextlib
 import math
 import random
-import types
 from collections import defaultdict
 
 import pytest
 
-from gpumond.client import (
-    Timer,
-    gpu_clock,
-    identity,
-    journal,
-    memory,
-    pauses,
-    recorder,
-    resolver,
-    stepping,
-)
-from gpumond.client import series as client_series
+from gpumond.client.process.facts import ProcessFacts, Rss
 from gpumond.logs import layout
 from gpumond.logs.spool import Spool
 from gpumond.model.catalogue import describe
 from gpumond.model.samples import Gpu, Owner, Process, Sample
 from gpumond.sinks.tensorboard import TensorBoardSink
+from tests.client.support import timer_on
 from tests.standins import cuda as standin
 
 EPOCH = 1_750_000_000.0
@@ -41,43 +30,42 @@ _QUEUE_S = 0.06
 class Rank:
     """One process. `work` and `wait` move its clock, which starts at 0."""
 
-    def __init__(self, patch, logdir, *, on_gpu, rank, gpu, host, began, job, **options):
+    def __init__(self, logdir, *, on_gpu, rank, gpu, host, began, job, **options):
         self.now = 0.0
         self.rss_mib, self.shared_mib = 2000.0, 500.0
         self.busy = defaultdict(lambda: [0.0, 0.0])  # by second: kernels, and their share of SMs
         self.random = random.Random(rank)
         self.pid = 1000 + rank
         self._polled_at = 0.0
-        self.cuda = standin.Cuda(devices=64, in_use=[gpu] if on_gpu else []).install(patch)
+
+        def clock():
+            return self.now
+
+        self.cuda = standin.Cuda(devices=64, in_use=[gpu] if on_gpu else [], clock=clock)
         self.cuda.thread.device = gpu
         self._stream = self.cuda.current_stream() if on_gpu else None
-        for module in (gpu_clock, memory, pauses, recorder, client_series, stepping, standin):
-            patch(module, "perf_counter", lambda: self.now)
-        for module in (journal, client_series):
-            patch(module, "time", types.SimpleNamespace(time=lambda: began + self.now))
-        self._gc = types.SimpleNamespace(callbacks=[])  # real collections are not on our clock
-        patch(pauses, "gc", self._gc)
-        patch(journal, "os", types.SimpleNamespace(getpid=lambda: self.pid))
-        patch(journal, "host_name", lambda: host)
-        patch(journal, "say", lambda message: None)
-        patch(identity.psutil, "virtual_memory", lambda: types.SimpleNamespace(total=64 << 30))
-        patch(identity, "_process_began", lambda: began)
-        patch(
-            memory, "_rss_reader", lambda pid: lambda: (self.rss_mib * MIB, self.shared_mib * MIB)
+        self._gc_callbacks = []  # real collections are not on our clock
+        new_timer = timer_on(
+            clock=clock,
+            unix_time=lambda: began + self.now,
+            find_cuda=self.cuda.finder(),
+            read_rss=lambda: Rss(self.rss_mib * MIB, self.shared_mib * MIB),
+            read_facts=lambda: ProcessFacts(host, self.pid, began, cpus=2, ram_mib=64 << 10),
+            gc_callbacks=self._gc_callbacks,
+            poll_s=3600,  # the consumer runs only while the clock stands still
+            wake_at=math.inf,
         )
-        patch(resolver, "POLL_S", 3600)  # it runs only while the clock stands still
-        patch(recorder.Resolver, "relieve", lambda resolver, span: resolver.queue.append(span))
-        self.timer = Timer(logdir=logdir, run=job, rank=rank, **options)
+        self.timer = new_timer(logdir=logdir, run=job, rank=rank, **options)
         self.wait(STARTUP_S * 1e3)
 
     def wait(self, ms):
         """The host does something that gives the GPU no work."""
         self.now += ms / 1e3
-        running = self.timer._recorder.resolver
-        if running and self.now - self._polled_at > 0.3:
+        session = self.timer.session
+        if session.thread and self.now - self._polled_at > 0.3:
             self._polled_at = self.now
-            running.run_pass(60)
-            if (spool := self.timer._recorder.ledger.series.journal.spool).held > 100:
+            session.thread.run_pass(60)
+            if (spool := session.points.writer.spool).held > 100:
                 spool.flush(60)
 
     def work(self, host_ms, gpu_ms=0.0, sm=0.9):
@@ -102,12 +90,10 @@ class Rank:
         """As after a kill or in a deadlock: what is on disk stays, and no ending follows."""
         self.item()
         self.timer.flush()
-        series = self.timer._recorder.ledger.series
-        series.journal.spool.close(60)
-        series.journal = None
+        self.timer.session.points.writer.spool.close(60)
 
     def collect_garbage(self, ms):
-        (callback,) = self._gc.callbacks
+        (callback,) = self._gc_callbacks
         callback("start", {})
         self.now += ms / 1e3
         callback("stop", {})
@@ -144,14 +130,13 @@ class Rank:
 def running(
     logdir, *, on_gpu=True, rank=0, gpu=None, host="node", began=EPOCH, job="job", **options
 ):
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        place = {"rank": rank, "gpu": rank if gpu is None else gpu, "host": host, "began": began}
-        process = Rank(monkeypatch.setattr, logdir, on_gpu=on_gpu, job=job, **place, **options)
-        try:
-            yield process
-        finally:
-            process.item()
-            process.timer.close()
+    place = {"rank": rank, "gpu": rank if gpu is None else gpu, "host": host, "began": began}
+    process = Rank(logdir, on_gpu=on_gpu, job=job, **place, **options)
+    try:
+        yield process
+    finally:
+        process.item()
+        process.timer.close()
 
 
 def own_process(rank, **fields):

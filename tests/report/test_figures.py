@@ -25,7 +25,7 @@ def test_wall_time_is_split_and_adds_up(logdir, report, on_gpu):
         for _ in range(2):
             with timer("epoch"):
                 for number in timer.steps(range(100)):
-                    rank.work(100 + 4000 * (timer._recorder.step == 0))
+                    rank.work(100 + 4000 * (timer.session.recorder.step == 0))
                     if number == 50:
                         with timer.phase("eval"), timer.phase("inner"):
                             rank.wait(6000)

@@ -11,9 +11,9 @@ import threading
 import time
 import types
 import weakref
-from time import perf_counter
 
-from gpumond.client import driver, gpu_clock, torch_calls
+from gpumond.client.cuda.api import CudaApi
+from gpumond.client.system import SYSTEM
 
 MIB = 2**20
 INVALID_HANDLE, NOT_READY = 400, 600
@@ -44,13 +44,13 @@ class Event:
         if stream.capturing or (self._stream and self._stream.device_index != stream.device_index):
             self._cuda.violations.append("an event was recorded in a capture or on another device")
         self._stream, self._held = stream, stream.held
-        self._reached_at = stream.busy_until = max(stream.busy_until, perf_counter())
+        self._reached_at = stream.busy_until = max(stream.busy_until, self._cuda.clock())
 
     def query(self):
         self._cuda.touch(self._cuda.current_device())
         if self._cuda.captures and not getattr(self._cuda.thread, "relaxed", False):
             self._cuda.violations.append("a query destroyed a capture")
-        return not (self._held and self._stream.held) and perf_counter() >= self._reached_at
+        return not (self._held and self._stream.held) and self._cuda.clock() >= self._reached_at
 
     def elapsed_time(self, end):
         if not (self.query() and end.query()):
@@ -61,7 +61,8 @@ class Event:
 class Cuda:
     """Plays `torch.cuda`. Device 0 is in use from the start unless `in_use` says otherwise."""
 
-    def __init__(self, devices=2, in_use=(0,)):
+    def __init__(self, devices=2, in_use=(0,), clock=time.perf_counter):
+        self.clock = clock
         self.contexts = set(in_use)
         self.violations = []
         self.events = weakref.WeakValueDictionary()
@@ -72,8 +73,8 @@ class Cuda:
         self._handles = {}
         self._bytes = [{"current": 0, "peak": 0, "allocated": 0} for _ in range(devices)]
 
-    def install(self, patch, *, private_calls=True, with_driver=True):
-        """`patch` is `monkeypatch.setattr`, or `setattr` in a process of its own."""
+    def finder(self, *, private_calls=True, with_driver=True):
+        """What a System takes as `find_cuda`."""
         private = {
             "_cuda_getDevice": self.current_device,
             "_cuda_getCurrentRawStream": lambda index: self.current_stream(index).cuda_stream,
@@ -82,9 +83,13 @@ class Cuda:
             "_CudaEventBase": self.Event,
         }
         bindings = types.SimpleNamespace(**(private if private_calls else {}))
-        patch(torch_calls, "loaded_torch", lambda: types.SimpleNamespace(cuda=self, _C=bindings))
-        patch(driver, "library", lambda: _Driver(self) if with_driver else None)
-        patch(gpu_clock, "own_streams", {})
+        torch = types.SimpleNamespace(cuda=self, _C=bindings)
+        api = CudaApi(torch, _Driver(self) if with_driver else None)
+        return lambda: api if self.contexts else None
+
+    def install(self, patch, **options):
+        """Be the GPU of all timers. `patch` is `monkeypatch.setattr`, or `setattr` in a program."""
+        patch(SYSTEM, "find_cuda", self.finder(**options))
         return self
 
     # What a program does
@@ -92,7 +97,7 @@ class Cuda:
     def launch(self, ms, stream=None):
         stream = stream or self.current_stream()
         self.touch(stream.device_index)
-        stream.busy_until = max(stream.busy_until, perf_counter()) + ms / 1e3
+        stream.busy_until = max(stream.busy_until, self.clock()) + ms / 1e3
 
     def allocate(self, mib, index=0):
         """A negative amount frees."""
@@ -139,11 +144,8 @@ class Cuda:
 
     # What the client calls
 
-    def is_initialized(self):
-        return bool(self.contexts)
-
     def synchronize(self, index):
-        time.sleep(max(self._streams[index].busy_until - perf_counter(), 0))
+        time.sleep(max(self._streams[index].busy_until - self.clock(), 0))
 
     def device_count(self):
         return len(self._streams)

@@ -6,10 +6,10 @@ import importlib.util
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from gpumond.client.cuda.torch_calls import is_tracing
 from gpumond.client.integrations.loop import Loop
 from gpumond.client.timer import Timer
 from gpumond.client.timer import timer as shared_timer
-from gpumond.client.torch_calls import is_tracing
 
 __all__ = ["TimerCallback"]
 

@@ -4,10 +4,10 @@ import contextlib
 import weakref
 from typing import TYPE_CHECKING, Any
 
+from gpumond.client.cuda.torch_calls import after_backward, is_tracing, tensors_in
 from gpumond.client.integrations.loop import Loop
 from gpumond.client.timer import Timer
 from gpumond.client.timer import timer as shared_timer
-from gpumond.client.torch_calls import after_backward, is_tracing, tensors_in
 
 if TYPE_CHECKING:
     TrainerCallback = object

@@ -1,0 +1,1 @@
+"""What runs on our own thread: marks become finished regions, totals, points and the log."""

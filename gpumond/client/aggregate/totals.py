@@ -1,0 +1,123 @@
+"""Summing finished regions. All statistics of the client come from here."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+from gpumond.client.aggregate.finished import FinishedRegion
+from gpumond.client.cuda.streams import Device
+from gpumond.model.points import Throughput
+from gpumond.model.region_stats import MEMORY, RegionStats, Site
+
+Key = tuple[Device | None, Site]
+
+_ALIKE = itemgetter(0, 1, 2, 3)  # node, stream, weight and outcome
+
+
+def _statistics(regions: Sequence[FinishedRegion]) -> RegionStats:
+    """Of regions that are alike. Whole columns cost a fraction of going one by one."""
+    first, calls = regions[0], len(regions)
+    stats = RegionStats(calls, raised=calls if first.outcome == "raised" else 0)
+    # Under a budget, every step's host time is kept.
+    weight, host_weight = first.weight, 1 if first.node.is_step else first.weight
+    if first.outcome == "abandoned" or not host_weight:
+        return stats
+    columns: Any = FinishedRegion._make(zip(*regions, strict=True))
+    stats.host_ms.add_times(columns.host_ms, host_weight)
+    stats.host_inner_ms = sum(columns.host_inner_ms) * host_weight
+    if first.stream is not None:
+        stats.overlapped = sum(columns.overlapped)
+        stats.gpu_inner_ms = sum(columns.gpu_inner_ms) * weight
+        stats.gpu_ms.add_times([ms for ms in columns.gpu_ms if ms is not None], weight)
+        stats.lag_ms.add_times([ms for ms in columns.lag_ms if ms is not None], weight)
+    for use in filter(None, columns.memory):
+        for name in MEMORY:
+            if (amount_mib := getattr(use, name)) is not None:
+                getattr(stats, name).add(amount_mib, use.weight)
+    return stats
+
+
+class Totals:
+    """The statistics of a stretch of a run, by device and site.
+
+    A total per step needs whole steps. So the calls in a step that has yet to end are kept apart,
+    in `in_open_step`, until the totals of a stretch in which it ends are merged in.
+    """
+
+    def __init__(self) -> None:
+        self.regions: dict[Key, RegionStats] = defaultdict(RegionStats)  # as they first ended
+        self.in_open_step: dict[Key, RegionStats] = defaultdict(RegionStats)
+        self.throughput: dict[str, Throughput] = defaultdict(Throughput)  # by phase
+
+    @classmethod
+    def of(cls, regions: Iterable[FinishedRegion]) -> "Totals":
+        """`regions` are in the order in which they ended."""
+        totals = cls()
+        groups: dict[Hashable, list[FinishedRegion]] = defaultdict(list)
+        for region in regions:
+            groups[_ALIKE(region)].append(region)
+        step_ends: dict[str | None, float] = defaultdict(lambda: -math.inf)
+        for group in groups.values():
+            if (node := group[0].node).is_step:
+                step_ends[node.site.path] = max(step_ends[node.site.path], group[-1].ended)
+                totals._add_throughput(node.site.phase or "", group)
+        for group in groups.values():
+            site, stream, whole = group[0].node.site, group[0].stream, len(group)
+            while site.step and whole and group[whole - 1].ended > step_ends[site.step]:
+                whole -= 1
+            key = stream.device if stream else None, site
+            totals.regions[key].merge(_statistics(group[:whole]) if whole else RegionStats())
+            if whole < len(group):
+                totals.in_open_step[key].merge(_statistics(group[whole:]))
+        return totals
+
+    def add_calls(self, calls: Mapping[Site, int], *, in_open_step: bool = False) -> None:
+        """Count occurrences of which nothing else is known."""
+        for site, count in calls.items():
+            self.regions[None, site].calls += 0 if in_open_step else count
+            if in_open_step:
+                self.in_open_step[None, site].calls += count
+
+    def merge(self, later: "Totals") -> None:
+        ended = {
+            s.path for (_, s), stats in later.regions.items() if s.kind == "step" and stats.calls
+        }
+        for key in [key for key in self.in_open_step if key[1].step in ended]:
+            self.regions[key].merge(self.in_open_step.pop(key))
+        for key, stats in later.regions.items():
+            self.regions[key].merge(stats)
+        for key, stats in later.in_open_step.items():
+            self.in_open_step[key].merge(stats)
+        for phase, counted in later.throughput.items():
+            self.throughput[phase].add(counted.seconds, counted.counts)
+
+    def all_regions(self) -> Iterator[tuple[Key, RegionStats]]:
+        """Those in open steps too, so a key may come twice."""
+        yield from self.regions.items()
+        yield from self.in_open_step.items()
+
+    def _add_throughput(self, phase: str, steps: Sequence[FinishedRegion]) -> None:
+        counted = self.throughput[phase]
+        counted.seconds += sum([step.host_ms for step in steps]) / 1e3
+        for step in steps:
+            if step.counts:
+                counted.add(0.0, step.counts)
+
+
+def merged(*stretches: Totals) -> Totals:
+    totals = Totals()
+    for stretch in stretches:
+        totals.merge(stretch)
+    return totals
+
+
+def regrouped(
+    regions: Iterable[tuple[Key, RegionStats]], new_key: Callable[[Device | None, Site], Any]
+) -> dict[Any, RegionStats]:
+    """Merges the statistics that have the same new key. Those without calls only keep the order."""
+    groups: dict[Any, RegionStats] = defaultdict(RegionStats)
+    for (device, site), stats in regions:
+        groups[new_key(device, site)].merge(stats)
+    return {key: stats for key, stats in groups.items() if stats.calls}

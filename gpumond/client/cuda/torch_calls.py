@@ -1,0 +1,83 @@
+"""The way to torch, and every private call into it, each with its fallback.
+
+Timing never imports torch: a program that has not done so has no CUDA work to time.
+"""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+
+def loaded_torch() -> Any:
+    return sys.modules.get("torch")
+
+
+def is_tracing() -> bool:
+    """Whether torch.compile is reading this code rather than running it."""
+    try:
+        torch = sys.modules["torch"]
+        if hasattr(torch.compiler, "is_dynamo_compiling"):  # torch.compile catches no exception
+            return torch.compiler.is_dynamo_compiling()  # type: ignore[no-any-return]
+        return bool(torch._utils.is_compiling())  # before torch 2.3
+    except (KeyError, AttributeError):
+        return False
+
+
+def distributed_rank() -> tuple[int, int] | None:
+    """Rank and world size, while torch.distributed is initialised."""
+    with contextlib.suppress(AttributeError, RuntimeError, ValueError):  # absent, or just ended
+        distributed = loaded_torch().distributed
+        if distributed.is_available() and distributed.is_initialized():
+            return distributed.get_rank(), distributed.get_world_size()
+    return None
+
+
+def private_call(torch: Any, name: str, fallback: Any) -> Any:
+    return getattr(torch._C, name, fallback)
+
+
+def in_backward() -> bool:
+    """Whether autograd is running this thread. Where torch cannot tell, all counts as forward."""
+    task_id = getattr(sys.modules["torch"]._C, "_current_graph_task_id", lambda: -1)
+    return bool(task_id() != -1)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call back once the running backward pass is over, DDP's wait for its gradients included.
+
+    Where torch cannot do that there is no call, and callers end at their next chance.
+    """
+    engine = getattr(sys.modules["torch"].autograd.Variable, "_execution_engine", None)
+    if queue := getattr(engine, "queue_callback", None):
+        queue(lambda: queue(callback))
+
+
+def dispatch_mode(run: Callable[[Any, Any, Any], Any]) -> Any:
+    """A context in which `run(operator, args, kwargs)` stands in for each operator.
+
+    The class lies in a private module, but torch's manual teaches it under this name.
+    """
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Mode(TorchDispatchMode):  # type: ignore[no-untyped-call,unused-ignore]
+        supports_higher_order_operators = True
+
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            return run(func, args, kwargs or {})
+
+    return Mode()  # type: ignore[no-untyped-call,unused-ignore]
+
+
+def tensors_in(value: Any) -> Iterator[Any]:
+    """The tensors in any nesting of lists, tuples, mappings and dataclasses."""
+    if isinstance(value, sys.modules["torch"].Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
+    elif dataclasses.is_dataclass(value):
+        yield from tensors_in([getattr(value, f.name, None) for f in dataclasses.fields(value)])

@@ -1,0 +1,79 @@
+"""Telling whether a program ended well. Python shows its exit handlers no exit status."""
+
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from types import FrameType
+
+from gpumond.model.points import Ending
+
+# Each keeps a child's status in `exitcode`. Only the second is there while it imports its script.
+_AROUND_A_CHILD = {
+    ("multiprocessing.process", "_bootstrap"),
+    ("multiprocessing.spawn", "spawn_main"),
+}
+
+_child_frame: FrameType | None = None
+_parents_error: BaseException | None = None  # which it was handling when it forked
+
+
+def failure_in(error: BaseException | None) -> BaseException | None:
+    """None for an exception that is no failure. Of an exit, the error that it answers."""
+    if error is _parents_error or isinstance(error, GeneratorExit):
+        return None
+    if isinstance(error, SystemExit):
+        return None if error.code in (None, 0) else failure_in(error.__context__) or error
+    return error
+
+
+def fatal_failure() -> BaseException | None:
+    """What has brought this process down, once that is certain."""
+    if _child_frame is not None:
+        return failure_in(SystemExit(_child_frame.f_locals.get("exitcode")))
+    trace = getattr(sys, "last_traceback", None)
+    # A prompt goes on after an error, and pytest leaves here those that it has caught.
+    is_uncaught = trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1")
+    return getattr(sys, "last_value", None) if is_uncaught else None
+
+
+def ending_of(failure: BaseException | None) -> Ending:
+    if isinstance(failure, SystemExit):
+        return Ending(f"status {int(failure.code) if isinstance(failure.code, int) else 1}")
+    return Ending(None if failure is None else type(failure).__name__)
+
+
+def call_when_child_ends(at_exit: Callable[[], None]) -> None:
+    """multiprocessing's forked children leave by `os._exit`, which skips `atexit`."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing is None:
+        return
+    is_importing = getattr(multiprocessing.current_process(), "_inheriting", False)
+    if is_importing or multiprocessing.parent_process() is not None:
+        from multiprocessing import util
+
+        _watch_child()
+        if is_importing:  # a child that has imported its script may yet drop all finalizers
+            util.register_after_fork(at_exit, call_when_child_ends)
+        else:
+            util.Finalize(None, at_exit, exitpriority=100)
+
+
+def _watch_child() -> None:
+    """In a child of multiprocessing, keep hold of the call that catches whatever ends it."""
+    global _child_frame
+    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+    for frame, _ in traceback.walk_stack(innermost):
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _AROUND_A_CHILD:
+            _child_frame = frame
+            return
+
+
+def _after_fork() -> None:
+    global _parents_error
+    _parents_error = sys.exc_info()[1]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,1 @@
+"""Timing modules, operators and single functions."""

@@ -1,0 +1,132 @@
+"""Marks: all that the program's threads tell our own, in the order in which it happened."""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from gpumond.client.cuda.streams import Device, Stream
+from gpumond.client.record.tree import Node
+from gpumond.model.points import Allocator
+
+Outcome = Literal["raised", "abandoned", "cancelled"] | None
+"""How a region ended, if not normally.
+
+An abandoned one is counted without a time, since its true end was missed. A cancelled one is as
+if it had never begun.
+"""
+
+
+@dataclass(frozen=True, eq=False)
+class MemoryReading:
+    """Bytes, at a region's start or end."""
+
+    device: Device | None
+    rss: int
+    allocated: int = 0
+    peak: int = 0
+    ever_allocated: int = 0
+
+
+class MemoryUse(NamedTuple):
+    """What one occurrence did to memory."""
+
+    cuda_delta_mib: float | None
+    cuda_peak_mib: float | None
+    rss_delta_mib: float
+    weight: int
+
+
+class GpuTimes(NamedTuple):
+    """A region's times on its stream. `ms` is None where they could not be read."""
+
+    ms: float | None
+    inner_ms: float  # in the regions inside it
+    away_ms: float  # in the phases that interrupted it, which `ms` leaves out
+    lag_ms: float | None
+    overlapped: bool
+
+
+class Start:
+    """The mark of a region's start. Times of marks are readings of the system's clock.
+
+    The recorder fills in the slots, since an `__init__` would double the cost.
+    """
+
+    __slots__ = (
+        "began", "gpu", "interrupts", "memory", "node", "occurrence", "parent", "step", "stream",
+        "thread", "weight",
+    )  # fmt: skip
+
+    node: Node
+    parent: "Start | None"
+    step: int | None  # the latest training step to have begun
+    occurrence: int
+    thread: int
+    weight: int  # how many occurrences it stands for; 0 if it is only counted
+    began: float
+    stream: Stream | None
+    memory: MemoryReading | None
+    interrupts: "tuple[Start, ...]"  # the open regions whose times leave this one's out
+    gpu: GpuTimes | None  # the future of `region.result()`, and all that our thread writes back
+
+
+End = tuple[Start, float, float, Outcome, MemoryUse | None]
+"""The mark of a region's end: its start, the time, the ms in which it was interrupted, how it
+ended, and what it did to memory. A plain tuple costs a quarter of a named one."""
+
+
+class StepCounts(NamedTuple):
+    """What `count()` was given within a step."""
+
+    step: Start
+    counts: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Counts:
+    """What `count()` was given outside any step."""
+
+    phase: str  # its PATH, or "" outside phases
+    counts: Mapping[str, float]
+    since: float  # when that phase began
+    now: float
+
+
+@dataclass(frozen=True)
+class MemoryLevels:
+    """How much memory the process holds."""
+
+    allocators: Mapping[Device, Allocator]
+    rss_mib: float | None = None
+    shared_mib: float | None = None
+    after_step: int | None = None  # None where they were not read between steps
+
+
+@dataclass(frozen=True)
+class StepsBegin:
+    """From here on, points are drawn at the training step."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class Restart:
+    """The step number has fallen, so the log goes on in a new directory."""
+
+
+@dataclass(frozen=True)
+class Reset:
+    """All results so far are to be forgotten."""
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Someone waits for all earlier marks to be summed."""
+
+    reached: threading.Event
+
+
+Message = Counts | StepsBegin | Restart | Reset | Barrier | MemoryLevels
+Mark = End | Node | StepCounts | Message
+"""A Node stands for one pass through a region of a step that is only counted."""

@@ -1,0 +1,36 @@
+"""What a timer takes from the machine, and its limits. Tests give it a system of their own."""
+
+import gc
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from gpumond.client.cuda.api import CudaApi, find_cuda
+from gpumond.client.process.facts import ProcessFacts, Rss, read_facts, read_rss
+
+
+@dataclass(slots=True)
+class System:
+    clock: Callable[[], float] = time.perf_counter
+    unix_time: Callable[[], float] = lambda: time.time()
+    find_cuda: Callable[[], CudaApi | None] = find_cuda
+    read_rss: Callable[[], Rss] = read_rss
+    read_facts: Callable[[], ProcessFacts] = read_facts
+    gc_callbacks: list[Callable[..., object]] = field(default_factory=lambda: gc.callbacks)
+
+    poll_s: float = 0.3
+    # A waiting region is three objects, and 700 new ones set off a garbage collection.
+    wake_at: int = 200
+    max_queued: int = 32_768  # marks that our thread has not taken
+    max_pending: int = 16_384  # marks that it has taken, and that wait for the GPU
+    max_memory_gap: int = 256  # mean occurrences of a region from one memory reading to the next
+    full_detail_points: int = 300
+    held_points: int = 600  # for each run, while the disk is full, slow or gone
+
+    # From the start of a close: until when it waits for the GPU, our thread, and the disk.
+    gpu_deadline_s: float = 3.0
+    thread_deadline_s: float = 3.7
+    disk_deadline_s: float = 4.5
+
+
+SYSTEM = System()
