@@ -10,10 +10,10 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from gpumond.model.durations import rough_duration
 from gpumond.model.samples import SOURCE_TITLES, Incident, Process
 from gpumond.model.status import GpuStatus, Status
 from gpumond.model.text import printable
+from gpumond.model.units import MISSING, clock, duration, exact_seconds, whole
 
 _REFRESH_S = 1.0
 _BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", "_.:-=+*#"
@@ -68,9 +68,8 @@ def render(status: Status, bars: str | None = None) -> Group:
 
 
 def _dated(incident: Incident, style: str = "") -> Text:
-    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(incident.wall_time))
     repeats = f" ({incident.count} times)" if incident.count > 1 else ""
-    return _plain(f"{when}  {incident.message}{repeats}", style)
+    return _plain(f"{clock(incident.wall_time)}  {incident.message}{repeats}", style)
 
 
 def _heading(status: Status) -> str:
@@ -78,10 +77,12 @@ def _heading(status: Status) -> str:
     if status.daemon is None:
         return f"{status.host}: a direct reading{through}, not a daemon's"
     daemon = status.daemon
-    heading = f"{status.host}: daemon {daemon.pid}, every {daemon.interval_s:g} s{through}"
+    heading = (
+        f"{status.host}: daemon {daemon.pid}, every {exact_seconds(daemon.interval_s)}{through}"
+    )
     if status.gpus:
         age_s = time.time() - max(gpu.wall_time for gpu in status.gpus)
-        heading += f", sampled {rough_duration(age_s)} ago"
+        heading += f", sampled {duration(age_s, rough=True)} ago"
     return heading
 
 
@@ -102,12 +103,12 @@ def _gpu_table(gpus: Sequence[GpuStatus]) -> Table:
         values = gpu.values
         table.add_row(
             str(gpu.gpu.index),
-            _plain((gpu.gpu.name or "-").removeprefix("NVIDIA ")),
-            _figure(values.get("utilization"), "%"),
-            _figure(values.get("utilization/sm"), "%"),
+            _plain((gpu.gpu.name or MISSING).removeprefix("NVIDIA ")),
+            whole(values.get("utilization"), "%"),
+            whole(values.get("utilization/sm"), "%"),
             _of(values.get("memory_used"), values.get("memory/total_mib")),
             _of(values.get("power/watts"), values.get("power/limit_watts")),
-            _figure(values.get("temperature/celsius"), " C"),
+            whole(values.get("temperature/celsius"), " C"),
             _state(gpu),
         )
     return table
@@ -151,8 +152,8 @@ def _process_table(gpus: Sequence[GpuStatus]) -> Table:
                 str(process.pid),
                 _plain(process.owner.user or "unknown"),
                 _plain(process.owner.program or "unknown"),
-                _figure(process.memory_mib),
-                _figure(process.utilization, "%"),
+                whole(process.memory_mib),
+                whole(process.utilization, "%"),
                 _idle(process),
                 _plain(", ".join(process.owner.places)),
             )
@@ -161,16 +162,12 @@ def _process_table(gpus: Sequence[GpuStatus]) -> Table:
 
 def _idle(process: Process) -> str:
     if process.idle_s is None:
-        return "-"
-    return rough_duration(process.idle_s) if process.idle_s else "busy"
-
-
-def _figure(value: float | None, unit: str = "") -> str:
-    return "-" if value is None else f"{value:.0f}{unit}"
+        return MISSING
+    return duration(process.idle_s, rough=True) if process.idle_s else "busy"
 
 
 def _of(value: float | None, limit: float | None) -> str:
-    return _figure(value) if limit is None else f"{_figure(value)}/{_figure(limit)}"
+    return whole(value) if limit is None else f"{whole(value)}/{whole(limit)}"
 
 
 def _plain(text: str, style: str = "") -> Text:

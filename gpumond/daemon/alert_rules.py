@@ -4,11 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from gpumond.daemon.settings import Settings
-from gpumond.model.durations import rough_duration
 from gpumond.model.samples import Process, Sample
+from gpumond.model.units import MIB, duration, whole
 from gpumond.model.xid import explain_xid
-
-_MIB = 1 << 20
 
 Findings = Mapping[int | None, str] | None
 """What is wrong, under its Xid code if it has one. None where the sample cannot tell."""
@@ -56,8 +54,8 @@ def _thermal(sample: Sample, settings: Settings) -> Findings:
     if not percent or percent < settings.alert_thermal_percent:
         return {}
     celsius = sample.values.get("temperature/celsius")
-    at = "" if celsius is None else f", at {celsius:.0f} C"
-    return {None: f"is slowed by heat {percent:.0f}% of the time{at}. Check its cooling."}
+    at = "" if celsius is None else f", at {whole(celsius)} C"
+    return {None: f"is slowed by heat {whole(percent)}% of the time{at}. Check its cooling."}
 
 
 def _memory_full(sample: Sample, settings: Settings) -> Findings:
@@ -68,7 +66,9 @@ def _memory_full(sample: Sample, settings: Settings) -> Findings:
         return None
     if 100 * used_mib < settings.alert_memory_percent * usable_mib:
         return {}
-    return {None: f"is nearly out of memory: {used_mib:.0f} of {usable_mib:.0f} MiB are in use."}
+    return {
+        None: f"is nearly out of memory: {whole(used_mib)} of {whole(usable_mib)} MiB are in use."
+    }
 
 
 def _memory_idle(sample: Sample, settings: Settings) -> Findings:
@@ -76,18 +76,18 @@ def _memory_idle(sample: Sample, settings: Settings) -> Findings:
         return None
     computing = [process for process in sample.processes if process.compute]
     idle = [process for process in computing if (process.idle_s or 0) >= settings.alert_idle_s]
-    if _memory_mib(idle) * _MIB >= settings.alert_idle_bytes:
+    if _memory_mib(idle) * MIB >= settings.alert_idle_bytes:
         return {None: _idle_story(idle)}
     perhaps_idle = idle + [process for process in computing if process.idle_s is None]
-    return None if _memory_mib(perhaps_idle) * _MIB >= settings.alert_idle_bytes else {}
+    return None if _memory_mib(perhaps_idle) * MIB >= settings.alert_idle_bytes else {}
 
 
 def _idle_story(idle: list[Process]) -> str:
     largest = max(idle, key=lambda process: process.memory_mib or 0)
     others = f", and {len(idle) - 1} more" if len(idle) > 1 else ""
-    duration = rough_duration(min(process.idle_s or 0 for process in idle))
+    idle_for = duration(min(process.idle_s or 0 for process in idle), rough=True)
     holders = f"{largest.owner}, PID {largest.pid}{others}"
-    return f"has {_memory_mib(idle):.0f} MiB held idle for {duration} by {holders}."
+    return f"has {whole(_memory_mib(idle))} MiB held idle for {idle_for} by {holders}."
 
 
 def _memory_mib(processes: list[Process]) -> float:

@@ -12,7 +12,8 @@ from gpumond.daemon.signals import SignalListener
 from gpumond.daemon.supervisor import Connected
 from gpumond.daemon.systemd import Notifier
 from gpumond.model.samples import SOURCE_TITLES
-from gpumond.model.text import printable
+from gpumond.model.text import counted, printable
+from gpumond.model.units import clock, exact_seconds
 from gpumond.sinks.console import ConsoleSink
 from gpumond.sinks.printer import Printer
 
@@ -49,7 +50,7 @@ class Service(Observer):
 
     def watching(self, connection: Connected) -> None:
         count, interval_s = len(connection.gpus), self._settings.interval_s
-        what = f"{count} GPU{'s' * (count != 1)} every {interval_s:g} s"
+        what = f"{counted(count, 'GPU')} every {exact_seconds(interval_s)}"
         self._out(f"Watching {what} through {SOURCE_TITLES[connection.source]}:")
         for gpu in connection.gpus:
             card = f"{gpu.name or 'unnamed'}  {gpu.uuid}" if gpu.uuid else "does not answer"
@@ -86,7 +87,7 @@ class Service(Observer):
     def _write(self, descriptor: int, line: str) -> None:
         """Not through sys.stdout, whose lock a blocked thread would hold against our exit."""
         if self._detachment and self._detachment.succeeded:
-            self._detachment.log(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}")
+            self._detachment.log(f"{clock(time.time())} {line}")
             return
         data = f"{line}\n".encode(errors="replace")
         while data:

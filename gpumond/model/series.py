@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from gpumond.model.catalogue import END, METRICS
+from gpumond.model.units import MIB
 
-MIB = 1 << 20
 _TO_BASE_UNIT = {"%": 0.01, "MiB": MIB, "MiB/s": MIB, "MHz": 1e6}
 
 # A GPU's figures that are no tag of the catalogue.

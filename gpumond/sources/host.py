@@ -11,10 +11,10 @@ from typing import Any
 import psutil
 
 from gpumond.model.faults import Faults
+from gpumond.model.units import MIB
 from gpumond.sources.schedule import Pace, now
 from gpumond.sources.tally import Values
 
-_MIB = 1 << 20
 _RESCAN_S = 60.0
 
 
@@ -72,8 +72,8 @@ class HostReader:
 
     def _ram(self, span_s: float) -> Values:
         memory = psutil.virtual_memory()
-        yield "ram/used_mib", (memory.total - memory.available) / _MIB
-        yield "ram/total_mib", memory.total / _MIB
+        yield "ram/used_mib", (memory.total - memory.available) / MIB
+        yield "ram/total_mib", memory.total / MIB
 
     def _disk(self, span_s: float) -> Values:
         disks = psutil.disk_io_counters(perdisk=True, nowrap=False)
@@ -101,7 +101,7 @@ class HostReader:
         before_s = self._swap("daemon", cpu_s)
         if before_s is not None and cpu_s >= before_s:
             yield "daemon/cpu_ms_per_s", 1000 * (cpu_s - before_s) / span_s
-        yield "daemon/rss_mib", rss / _MIB
+        yield "daemon/rss_mib", rss / MIB
 
 
 def cpu_time_s(pid: int) -> float:
@@ -129,4 +129,4 @@ def _rates(
     if before and (devices := before.keys() & after.keys()):
         for column, tag in enumerate(tags):
             moved = sum(max(after[name][column] - before[name][column], 0) for name in devices)
-            yield tag, moved / _MIB / span_s
+            yield tag, moved / MIB / span_s

@@ -19,6 +19,7 @@ from gpumond.model.errors import GpumondError, NoDriverError
 from gpumond.model.faults import Faults, Say
 from gpumond.model.samples import Owner
 from gpumond.model.text import printable
+from gpumond.model.units import exact_seconds
 from gpumond.report.build import Request, build_report
 from gpumond.report.period import Period
 from gpumond.report.views import terminal
@@ -63,9 +64,8 @@ def _monitor(logdir: Path, say: Say) -> None:
             printer("Training a small network, timed by gpumond.client:")
             _train(logdir)
         else:
-            printer(
-                f"torch is not installed, so there is no training. Watching for {_WATCH_S:g} s."
-            )
+            length = exact_seconds(_WATCH_S)
+            printer(f"torch is not installed, so there is no training. Watching for {length}.")
             time.sleep(_WATCH_S)
     finally:
         daemon.stop()
@@ -83,7 +83,8 @@ def _replay(logdir: Path, say: Say) -> float:
     check_writable(logdir)
     readings = list(replay.replay())
     length_s = len(readings) * replay.INTERVAL_S
-    say(f"REPLAY: this is a recording of an H200, {length_s:g} s long, and not this machine.")
+    length = exact_seconds(length_s)
+    say(f"REPLAY: this is a recording of an H200, {length} long, and not this machine.")
     began = time.time() - length_s
     first_step = next_step(logdir, began, replay.INTERVAL_S)
     tracker = Tracker(replay.GPU, Faults(say), lambda pid: Owner(), previous_uuid=None)

@@ -18,6 +18,7 @@ from gpumond.logs.directories import check_writable
 from gpumond.model.errors import GpumondError, NoDriverError
 from gpumond.model.samples import SOURCE_TITLES, tags_by_method
 from gpumond.model.status import GpuStatus, Status
+from gpumond.model.units import disk_space, exact_seconds
 from gpumond.sinks.prometheus.listener import listen, metrics_url
 from gpumond.sources.owners import Owners
 
@@ -143,7 +144,7 @@ def _check_logdir(logdir: Path) -> Check:
     except GpumondError as error:
         return Check(Verdict.BROKEN, subject, str(error))
     free = shutil.disk_usage(nearest).free
-    finding = f"{logdir} can be written, with {free / 1e9:.1f} GB free"
+    finding = f"{logdir} can be written, with {disk_space(free)} free"
     if free < _LOW_DISK_BYTES:
         return Check(Verdict.LIMITED, subject, finding, "Make room, or set --max-size.")
     return Check(Verdict.WORKS, subject, finding)
@@ -191,6 +192,6 @@ def _probe(code: str) -> tuple[bool, str]:
             timeout=_PROBE_TIMEOUT_S,
         )
     except subprocess.TimeoutExpired:
-        return False, f"no answer in {_PROBE_TIMEOUT_S:g} s"
+        return False, f"no answer in {exact_seconds(_PROBE_TIMEOUT_S)}"
     lines = (done.stderr if done.returncode else done.stdout).strip().splitlines()
     return done.returncode == 0, lines[-1] if lines else f"exit status {done.returncode}"

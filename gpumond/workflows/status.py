@@ -1,7 +1,6 @@
 """Where `gpumond status` gets its figures."""
 
 import dataclasses
-import time
 from pathlib import Path
 
 from gpumond.daemon.monitor import BackgroundDaemon
@@ -11,6 +10,7 @@ from gpumond.daemon.state import read_live_status, read_status
 from gpumond.logs.layout import DEFAULT_LOGDIR, host_name, resolve_logdir
 from gpumond.model.errors import GpumondError
 from gpumond.model.status import Status
+from gpumond.model.units import clock
 
 SERVICE_LOGDIR = Path("/var/lib/gpumond")
 
@@ -69,5 +69,5 @@ def _mute_daemon(logdir: Path) -> str | None:
     status, _ = read_status(logdir) or (None, None)
     if not (status and status.daemon and is_running(status)):
         return None
-    since = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(status.wall_time))
+    since = clock(status.wall_time)
     return f"Daemon {status.daemon.pid} runs, but has written no status to {logdir} since {since}."

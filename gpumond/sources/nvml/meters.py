@@ -7,13 +7,12 @@ from functools import partial
 
 import pynvml as nvml
 
+from gpumond.model.units import MIB
 from gpumond.sources.nvml.calls import NOT_SUPPORTED, Handle, field, newest
 from gpumond.sources.nvml.cumulative import Gpm, Rate, SampleBuffer
 from gpumond.sources.schedule import SLOW_S
 from gpumond.sources.source import Options
 from gpumond.sources.tally import Values, memory_in_use, throttling
-
-MIB = 1 << 20
 
 # NVML's own numbers, which old bindings have no names for.
 _GPM_TAGS = {

@@ -6,8 +6,8 @@ from typing import Any
 import pynvml
 
 from gpumond.model.samples import Process
+from gpumond.model.units import MIB
 from gpumond.sources.nvml.calls import Handle, Isolation, newest, or_nothing
-from gpumond.sources.nvml.meters import MIB
 from gpumond.sources.schedule import now
 from gpumond.sources.source import Listing, memory_by_pid
 
