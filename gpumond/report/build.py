@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpumond.model import units
 from gpumond.model.errors import GpumondError
 from gpumond.model.text import counted
-from gpumond.report import findings, units
+from gpumond.report import findings
 from gpumond.report.figures import (
     Account,
     GpuFigures,

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gpumond.model import units
 from gpumond.model.errors import GpumondError
-from gpumond.report import units
 from gpumond.report.build import Request, build_report
 from gpumond.report.figures import REPORT_VERSION
 from gpumond.report.job_figures import CUT_OFF, FAILED

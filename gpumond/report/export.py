@@ -11,11 +11,11 @@ from gpumond.logs.sample_decoder import SampleDecoder
 from gpumond.model.catalogue import SLOT_METRICS, slot_tag
 from gpumond.model.errors import GpumondError
 from gpumond.model.text import csv_literal, printable
+from gpumond.model.units import listed
 from gpumond.report.build import Request
 from gpumond.report.load.jobs import choose_job, find_jobs
 from gpumond.report.load.reading import Decode, Progress, Reader
 from gpumond.report.load.shelf import LogFile, Shelf
-from gpumond.report.units import listed
 
 COLUMNS = (
     "time", "step", "directory", "host", "job", "rank", "gpu", "gpu_uuid", "tag", "value",

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from gpumond.model import units
 from gpumond.model.text import counted
-from gpumond.report import units
 from gpumond.report.findings.finding import own_code_of
 from gpumond.report.findings.pace import unjudged_region
 from gpumond.report.load.case import Case

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from gpumond.report import units
+from gpumond.model import units
 from gpumond.report.findings import hardware, memory, pace, stalls, stragglers
 from gpumond.report.findings.finding import Finding
 from gpumond.report.load.case import Case

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from gpumond.report import units
+from gpumond.model import units
 from gpumond.report.load.step_profile import Part
 
 

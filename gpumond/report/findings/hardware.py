@@ -1,7 +1,7 @@
 """What the daemon saw of one GPU: hollow work, heat, neighbours, faults and idle memory."""
 
+from gpumond.model import units
 from gpumond.model.samples import Owner
-from gpumond.report import units
 from gpumond.report.findings.finding import Cost, Finding, own_code_of, quoted
 from gpumond.report.load.case import Case
 from gpumond.report.load.hardware import THROTTLED, Hardware, Tenant

@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from gpumond.model import units
 from gpumond.model.points import Ending
 from gpumond.model.text import counted
-from gpumond.report import units
 from gpumond.report.findings.finding import Cost, Finding, own_code_of, quoted
 from gpumond.report.load.case import Case
 from gpumond.report.load.ranks import CudaMemory, Rank

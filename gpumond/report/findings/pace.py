@@ -7,7 +7,7 @@ GPU still has that much to do, and shows as time on the stream once it has not.
 import itertools
 from collections.abc import Iterator
 
-from gpumond.report import units
+from gpumond.model import units
 from gpumond.report.findings.finding import Cost, Finding, own_code_of, quoted
 from gpumond.report.findings.stalls import Pauses, exposed_gc_ms
 from gpumond.report.load.case import Case

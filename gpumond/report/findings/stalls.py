@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gpumond.model import units
 from gpumond.model.region_stats import Measure
 from gpumond.model.text import counted
-from gpumond.report import units
 from gpumond.report.findings.finding import Cost, Finding, own_code_of
 from gpumond.report.load.case import Case
 from gpumond.report.load.ranks import Rank

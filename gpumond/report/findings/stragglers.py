@@ -8,8 +8,8 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from gpumond.model import units
 from gpumond.model.region_stats import mean_of_longest
-from gpumond.report import units
 from gpumond.report.findings import hardware, pace
 from gpumond.report.findings.finding import Cost, Finding, quoted
 from gpumond.report.load.case import Case

@@ -10,9 +10,9 @@ from gpumond.logs import job_records
 from gpumond.logs.reader import read_file
 from gpumond.model.errors import GpumondError
 from gpumond.model.points import Launch
+from gpumond.model.units import listed
 from gpumond.report.load.shelf import LogFile, Shelf
 from gpumond.report.period import Period
-from gpumond.report.units import listed
 
 
 @dataclass

@@ -12,8 +12,8 @@ from gpumond.logs.entries import Header
 from gpumond.logs.reader import NewerFormatError, first_time, last_time, read_header
 from gpumond.model.errors import GpumondError
 from gpumond.model.text import counted
+from gpumond.model.units import listed
 from gpumond.report.period import Period
-from gpumond.report.units import listed
 
 _NOTES_KEPT = 20
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpumond.report.units import MISSING
+from gpumond.model.units import MISSING
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+from gpumond.model import units
 from gpumond.model.text import counted
-from gpumond.report import units
+from gpumond.model.units import MISSING, number
 from gpumond.report.compare import Comparison
 from gpumond.report.figures import GpuFigures, JobFigures, JobListing, Report, Usage
 from gpumond.report.findings.finding import Finding
 from gpumond.report.job_figures import CUT_OFF, FAILED
-from gpumond.report.units import MISSING, number
 from gpumond.report.views.document import Block, Card, Document, Points, Section, Table
 from gpumond.report.views.region_tables import other_regions_table, step_table
 
