@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gpumond.daemon import addresses, quantities
+from gpumond.daemon import parsers
 from gpumond.daemon.selection import Selection, parse_selection
 from gpumond.logs.layout import DEFAULT_LOGDIR, resolve_logdir
 from gpumond.model.alerts import ALERTS
@@ -64,8 +64,8 @@ def _parse_logdir(value: object) -> Path:
 
 def _parse_alerts(value: object) -> tuple[str, ...]:
     with contextlib.suppress(ValueError):
-        return ALERTS if quantities.parse_switch(value) else ()
-    names = {word.replace("-", "_") for word in quantities.parse_words(value)}
+        return ALERTS if parsers.parse_switch(value) else ()
+    names = {word.replace("-", "_") for word in parsers.parse_words(value)}
     if not names <= {*ALERTS, "all"}:
         raise ValueError(f"is not a list of alerts. Choose from all, none, {', '.join(ALERTS)}")
     return tuple(name for name in ALERTS if names & {name, "all"})
@@ -75,26 +75,26 @@ def _parse_alerts(value: object) -> tuple[str, ...]:
 _KEYS: Mapping[str, tuple[str, Callable[[object], Any]]] = {
     "logdir": ("logdir", _parse_logdir),
     "gpus": ("gpus", parse_selection),
-    "interval": ("interval_s", quantities.parse_interval),
+    "interval": ("interval_s", parsers.parse_interval),
     "source": ("source", _parse_source),
-    "gpm": ("gpm", quantities.parse_switch),
-    "duration": ("duration_s", quantities.parse_duration),
-    "console": ("console", quantities.parse_switch),
-    "detach": ("detach", quantities.parse_switch),
-    "wait": ("wait", quantities.parse_switch),
-    "keep": ("keep_s", quantities.parse_age),
-    "max_size": ("max_bytes", quantities.parse_size),
-    "share_jobs": ("share_jobs", quantities.parse_switch),
-    "prometheus": ("prometheus", addresses.parse_address),
-    "dcgm_names": ("dcgm_names", quantities.parse_switch),
-    "webhook": ("webhook", addresses.parse_url),
+    "gpm": ("gpm", parsers.parse_switch),
+    "duration": ("duration_s", parsers.parse_duration),
+    "console": ("console", parsers.parse_switch),
+    "detach": ("detach", parsers.parse_switch),
+    "wait": ("wait", parsers.parse_switch),
+    "keep": ("keep_s", parsers.parse_age),
+    "max_size": ("max_bytes", parsers.parse_size),
+    "share_jobs": ("share_jobs", parsers.parse_switch),
+    "prometheus": ("prometheus", parsers.parse_address),
+    "dcgm_names": ("dcgm_names", parsers.parse_switch),
+    "webhook": ("webhook", parsers.parse_url),
     "alerts": ("alerts", _parse_alerts),
-    "alert_hold": ("alert_hold_s", quantities.parse_delay),
-    "alert_thermal_percent": ("alert_thermal_percent", quantities.parse_percent),
-    "alert_memory_percent": ("alert_memory_percent", quantities.parse_percent),
-    "alert_idle_time": ("alert_idle_s", quantities.parse_duration),
-    "alert_idle_memory": ("alert_idle_bytes", quantities.parse_size),
-    "alert_ignored_xids": ("alert_ignored_xids", quantities.parse_codes),
+    "alert_hold": ("alert_hold_s", parsers.parse_delay),
+    "alert_thermal_percent": ("alert_thermal_percent", parsers.parse_percent),
+    "alert_memory_percent": ("alert_memory_percent", parsers.parse_percent),
+    "alert_idle_time": ("alert_idle_s", parsers.parse_duration),
+    "alert_idle_memory": ("alert_idle_bytes", parsers.parse_size),
+    "alert_ignored_xids": ("alert_ignored_xids", parsers.parse_codes),
 }
 
 

@@ -1,4 +1,4 @@
-"""A stretch of time, and times as people type them."""
+"""A range of time, and parsing one from --since and --until."""
 
 import contextlib
 import math
@@ -8,15 +8,15 @@ from datetime import date, datetime, timedelta
 from typing import NamedTuple
 
 from gpumond.model.errors import SettingError
+from gpumond.model.parsing import parse_seconds
 
-_AGO = re.compile(r"-?([0-9]+\.?[0-9]*) *(s|m|min|h|d|w)(?: ago)?")
-_SECONDS_IN = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
+_AGO_UNITS = ("s", "m", "min", "h", "d", "w")  # a bare number could be a year or a Unix time
 _DAYS_AGO = {"today": 0, "yesterday": 1}
 _UNIX_TIME = re.compile(r"@?([0-9]{10}(?:\.[0-9]*)?)")
 
 
 class Period(NamedTuple):
-    """Unix times."""
+    """A range of Unix times."""
 
     since: float = -math.inf
     until: float = math.inf
@@ -46,8 +46,9 @@ def _parse_time(flag: str, typed: str) -> float:
     text = typed.strip().lower()
     if text == "now":
         return time.time()
-    if match := _AGO.fullmatch(text):
-        return time.time() - float(match[1]) * _SECONDS_IN[match[2]]
+    ago_s = parse_seconds(text.removesuffix(" ago"), _AGO_UNITS)
+    if ago_s is not None and not text.startswith("+"):
+        return time.time() - abs(ago_s)  # -2h is 2h ago too
     if match := _UNIX_TIME.fullmatch(text):
         return float(match[1])
     if text in _DAYS_AGO:

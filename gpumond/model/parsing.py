@@ -1,0 +1,22 @@
+"""Parsing a number with a unit, such as 500ms or 10GB. Each function gives None if it cannot."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+
+_QUANTITY = re.compile(r"([+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?)\s*([a-z]*)")
+_SECONDS_IN = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60}
+_SECONDS_IN |= {"h": 3600, "d": 86_400, "w": 7 * 86_400}
+
+
+def parse_seconds(value: object, units: Collection[str] = _SECONDS_IN) -> float | None:
+    """A duration in one of `units`. The unit "" lets a bare number mean seconds."""
+    return parse_quantity(value, {unit: _SECONDS_IN[unit] for unit in units})
+
+
+def parse_quantity(value: object, factors: Mapping[str, float]) -> float | None:
+    match = _QUANTITY.fullmatch(str(value).strip().lower())
+    if not match or match[2] not in factors:
+        return None
+    amount = float(match[1]) * factors[match[2]]
+    return amount if math.isfinite(amount) else None
