@@ -1,17 +1,17 @@
-"""A Status on the terminal. All that others wrote goes in as Text, which takes no markup."""
+"""Printing a Status. Other people's text, such as process names, is never taken as markup."""
 
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import click
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
-from rich.table import Table
 from rich.text import Text
 
 from gpumond.model.samples import SOURCE_TITLES, Incident, Process
 from gpumond.model.status import GpuStatus, Status
+from gpumond.model.tables import Cell, table_lines
 from gpumond.model.text import printable
 from gpumond.model.units import MISSING, clock, duration, exact_seconds, whole
 
@@ -20,9 +20,11 @@ _BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", "_.:-=+*#"
 _INCIDENTS_SHOWN = 8
 _UNLIMITED_WIDTH = 1000
 
+Row = Sequence[str | Cell]
+
 
 def make_console() -> Console:
-    """In a pipe nothing is folded, so that grep finds whole lines."""
+    """In a pipe nothing is wrapped, so that grep finds whole lines."""
     console = Console()
     return console if console.is_terminal else Console(width=_UNLIMITED_WIDTH)
 
@@ -31,7 +33,8 @@ def show(status: Status, as_json: bool) -> None:
     if as_json:
         click.echo(status.to_public_json(indent=2))
     else:
-        make_console().print(render(status))
+        console = make_console()
+        console.print(render(status, width=console.width))
 
 
 def watch(read: Callable[[], Status], as_json: bool) -> None:
@@ -45,19 +48,19 @@ def watch(read: Callable[[], Status], as_json: bool) -> None:
             if as_json:
                 click.echo(read().to_public_json())
             else:
-                display(render(read(), bars))
+                display(render(read(), bars, console.width))
             time.sleep(_REFRESH_S)
 
 
-def render(status: Status, bars: str | None = None) -> Group:
-    """With `bars`, the characters to draw histories in, from low to high."""
+def render(status: Status, bars: str | None = None, width: int | None = None) -> Group:
+    """With `bars`, the characters of a sparkline from low to high, it shows histories too."""
     parts: list[RenderableType] = [_plain(_heading(status), "bold")]
     if status.gpus:
-        parts += ["", _gpu_table(status.gpus)]
+        parts.append(_table(_gpu_rows(status.gpus), left=(1, 7), width=width))
     if bars and status.gpus:
-        parts += ["", _history_table(status.gpus, bars)]
+        parts.append(_table(_history_rows(status.gpus, bars), left=(1, 2), width=width))
     if any(gpu.processes for gpu in status.gpus):
-        parts += ["", _process_table(status.gpus)]
+        parts.append(_table(_process_rows(status.gpus), left=(2, 3, 7), width=width))
     if status.faults:
         parts += ["", Text("Now", "bold"), *(_plain(fault, "red") for fault in status.faults)]
     if status.alerts:
@@ -86,78 +89,66 @@ def _heading(status: Status) -> str:
     return heading
 
 
-def _table(*headings: str, right: Sequence[str] = ()) -> Table:
-    table = Table(box=None, pad_edge=False, padding=(0, 1))
-    for heading in headings:
-        if heading in right:
-            table.add_column(heading, justify="right", no_wrap=True)
-        else:
-            table.add_column(heading, overflow="fold")
-    return table
+def _table(rows: Iterator[Row], left: Sequence[int], width: int | None) -> Text:
+    heading = [Cell(str(title), "bold") for title in next(rows)]
+    lines = ["", *table_lines([heading, *rows], left, width)]
+    return Text.from_ansi("\n".join(lines), no_wrap=True, overflow="ellipsis")
 
 
-def _gpu_table(gpus: Sequence[GpuStatus]) -> Table:
-    figures = ("Util", "SM", "Memory MiB", "Power W", "Temp")
-    table = _table("GPU", "Name", *figures, "State", right=("GPU", *figures))
+def _gpu_rows(gpus: Sequence[GpuStatus]) -> Iterator[Row]:
+    yield "GPU", "Name", "Util", "SM", "Memory MiB", "Power W", "Temp", "State"
     for gpu in gpus:
         values = gpu.values
-        table.add_row(
+        yield (
             str(gpu.gpu.index),
-            _plain((gpu.gpu.name or MISSING).removeprefix("NVIDIA ")),
+            (gpu.gpu.name or MISSING).removeprefix("NVIDIA "),
             whole(values.get("utilization"), "%"),
             whole(values.get("utilization/sm"), "%"),
-            _of(values.get("memory_used"), values.get("memory/total_mib")),
-            _of(values.get("power/watts"), values.get("power/limit_watts")),
+            _out_of(values.get("memory_used"), values.get("memory/total_mib")),
+            _out_of(values.get("power/watts"), values.get("power/limit_watts")),
             whole(values.get("temperature/celsius"), " C"),
             _state(gpu),
         )
-    return table
 
 
-def _state(gpu: GpuStatus) -> Text:
+def _state(gpu: GpuStatus) -> Cell:
     if not gpu.up:
-        return Text("down", "bold red")
+        return Cell("down", "bold red")
     for cause, word in (("thermal", "too hot"), ("hardware", "braked")):
         if gpu.values.get(f"throttled/{cause}_percent"):
-            return Text(word, "yellow")
+            return Cell(word, "yellow")
     if gpu.gpu.mig:
-        return Text("MIG")
-    return Text("free", "green") if gpu.free else Text("in use")
+        return Cell("MIG")
+    return Cell("free", "green") if gpu.free else Cell("in use")
 
 
-def _history_table(gpus: Sequence[GpuStatus], bars: str) -> Table:
-    table = _table("GPU", "Utilization".ljust(30), "Memory", right=("GPU",))
+def _history_rows(gpus: Sequence[GpuStatus], bars: str) -> Iterator[Row]:
+    yield "GPU", "Utilization".ljust(30), "Memory"
     for gpu in gpus:
-        table.add_row(
-            str(gpu.gpu.index),
-            _sparkline(gpu.history["utilization"], 100, bars),
-            _sparkline(gpu.history["memory_used"], gpu.values.get("memory/total_mib"), bars),
-        )
-    return table
+        memory = _sparkline(gpu.history["memory_used"], gpu.values.get("memory/total_mib"), bars)
+        yield str(gpu.gpu.index), _sparkline(gpu.history["utilization"], 100, bars), memory
 
 
-def _sparkline(history: Sequence[float | None], full: float | None, bars: str) -> Text:
+def _sparkline(history: Sequence[float | None], full: float | None, bars: str) -> Cell:
     top = full or max(filter(None, history), default=1)
     levels = (None if v is None else round(min(v / top, 1) * (len(bars) - 1)) for v in history)
-    return Text("".join(" " if level is None else bars[level] for level in levels), "cyan")
+    return Cell("".join(" " if level is None else bars[level] for level in levels), "cyan")
 
 
-def _process_table(gpus: Sequence[GpuStatus]) -> Table:
-    figures = ("Memory MiB", "Util", "Idle for")
-    table = _table("GPU", "PID", "User", "Program", *figures, "In", right=("GPU", "PID", *figures))
+def _process_rows(gpus: Sequence[GpuStatus]) -> Iterator[Row]:
+    yield "GPU", "PID", "User", "Program", "Memory MiB", "Util", "Idle for", "In"
     for gpu in gpus:
         for process in gpu.processes or ():
-            table.add_row(
+            yield (
                 str(gpu.gpu.index),
                 str(process.pid),
-                _plain(process.owner.user or "unknown"),
-                _plain(process.owner.program or "unknown"),
+                process.owner.user or "unknown",
+                process.owner.program or "unknown",
                 whole(process.memory_mib),
                 whole(process.utilization, "%"),
                 _idle(process),
-                _plain(", ".join(process.owner.places)),
+                ", ".join(process.owner.places),
             )
-    return table
 
 
 def _idle(process: Process) -> str:
@@ -166,7 +157,7 @@ def _idle(process: Process) -> str:
     return duration(process.idle_s, rough=True) if process.idle_s else "busy"
 
 
-def _of(value: float | None, limit: float | None) -> str:
+def _out_of(value: float | None, limit: float | None) -> str:
     return whole(value) if limit is None else f"{whole(value)}/{whole(limit)}"
 
 

@@ -7,6 +7,7 @@ from typing import IO, Literal
 from gpumond.client.results import Summary
 from gpumond.model.errors import SettingError
 from gpumond.model.region_summary import Amounts, RegionSummary, Times
+from gpumond.model.tables import table_lines
 from gpumond.model.text import counted
 
 Unit = Literal["s", "ms", "us", "ns", "auto", "row"]
@@ -34,14 +35,8 @@ def in_unit(time_ms: float | None, unit: str) -> str:
 
 def print_table(rows: Sequence[Sequence[str]], notes: Sequence[str], file: IO[str] | None) -> None:
     """The first row is the heading. A column in which nothing was measured is left out."""
-    from rich.cells import cell_len
-
     columns = [c for c in zip(*rows, strict=True) if len(c) == 1 or set(c[1:]) - {_MISSING, ""}]
-    widths = [max(map(cell_len, column)) for column in columns]
-    lines = []
-    for first, *others in zip(*columns, strict=True):
-        cells = (" " * (w - cell_len(c)) + c for c, w in zip(others, widths[1:], strict=True))
-        lines.append("  ".join([first + " " * (widths[0] - cell_len(first)), *cells]).rstrip())
+    lines = table_lines(list(zip(*columns, strict=True)))
     file = file or sys.stdout
     encoding = getattr(file, "encoding", None) or "utf-8"
     text = "\n".join([*lines, *notes])

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import TextIO
 
 import click
-from rich.cells import cell_len
 
+from gpumond.model.tables import table_lines
 from gpumond.model.text import printable
 from gpumond.report.views.document import Block, Card, Document, Points, Table
 
@@ -46,7 +46,10 @@ def _block(block: Block, width: int | None) -> Iterator[str]:
         case Points():
             yield from (_paragraph(item, width, f"{_INDENT}- ") for item in block.items)
         case Table():
-            yield from _table(block.without_empty_columns())
+            table = block.without_empty_columns()
+            heading, *rows = table_lines([table.heading, *table.rows], range(table.text_columns))
+            yield click.style((_INDENT + heading).rstrip(), dim=True)
+            yield from ((_INDENT + row).rstrip() for row in rows)
         case _:
             yield _paragraph(block, width, _INDENT)
 
@@ -62,15 +65,3 @@ def _paragraph(text: str, width: int | None, lead: str = "") -> str:
         break_long_words=False,
         break_on_hyphens=False,
     )
-
-
-def _table(table: Table) -> Iterator[str]:
-    rows = [[printable(cell) for cell in row] for row in [table.heading, *table.rows]]
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = []
-        for index, (cell, width) in enumerate(zip(row, widths, strict=True)):
-            padding = " " * (width - cell_len(cell))
-            cells.append(cell + padding if index < table.text_columns else padding + cell)
-        line = (_INDENT + "  ".join(cells)).rstrip()
-        yield click.style(line, dim=True) if row is rows[0] else line

@@ -1,0 +1,55 @@
+"""Laying out a table as aligned text. rich is imported on first use, to keep the client light."""
+
+import itertools
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from gpumond.model.text import printable
+
+_GAP = "  "
+
+
+class Cell(NamedTuple):
+    """A table cell with a rich style, such as "bold red"."""
+
+    text: str
+    style: str = ""
+
+
+def table_lines(
+    rows: Sequence[Sequence[str | Cell]], left: Collection[int] = (0,), width: int | None = None
+) -> list[str]:
+    """Text is never taken as markup. A Cell's style becomes ANSI codes.
+
+    The `left` columns are aligned left. To fit `width` they wrap and, at worst, are left out.
+    """
+    from rich.cells import cell_len
+    from rich.style import Style
+
+    table = [[Cell(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
+    widths = [max(cell_len(printable(c.text)) for c in cells) for cells in zip(*table, strict=True)]
+    while width and len(_GAP.join(" " * w for w in widths if w)) > width:
+        if not any(widths[column] for column in left):
+            break
+        widths[max(left, key=lambda column: widths[column])] -= 1
+    shown = [column for column in range(len(widths)) if widths[column]]
+    lines = []
+    for row in table:
+        wrapped = (_wrap(printable(row[column].text), widths[column]) for column in shown)
+        for texts in itertools.zip_longest(*wrapped, fillvalue=""):
+            padded = []
+            for column, text in zip(shown, texts, strict=True):
+                padding = " " * (widths[column] - cell_len(text))
+                styled = Style.parse(row[column].style).render(text)
+                padded.append(styled + padding if column in left else padding + styled)
+            lines.append(_GAP.join(padded).rstrip())
+    return lines
+
+
+def _wrap(text: str, width: int) -> list[str]:
+    from rich.console import Console
+    from rich.text import Text
+
+    if Text(text).cell_len <= width:
+        return [text]
+    return [line.plain for line in Text(text).wrap(Console(), width, overflow="fold")]
