@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from gpumond.model import catalogue, series
+from gpumond.model import catalogue, prometheus
 
 PAGE = Path(__file__).parents[1] / "docs/metrics.md"
 _TABLE = re.compile(r"(<!-- (\w+) -->\n)(?:\|.*\n)*")
@@ -16,14 +16,14 @@ def tag_table(metrics: Iterable[catalogue.Metric]) -> str:
     return "".join(["| Tag | Unit | Kind | Meaning |\n", "| --- | --- | --- | --- |\n", *rows])
 
 
-def series_table(names: Iterable[series.Series]) -> str:
+def series_table(names: Iterable[prometheus.PromMetric]) -> str:
     rows = [f"| `{s.name}` | {s.type} | {s.meaning} |\n" for s in names]
     return "".join(["| Name | Type | Meaning |\n", "| --- | --- | --- |\n", *rows])
 
 
 def table(name: str) -> str:
     if name.endswith("_SERIES"):
-        return series_table(getattr(series, name))
+        return series_table(getattr(prometheus, name))
     return tag_table(getattr(catalogue, name))
 
 

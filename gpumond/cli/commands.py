@@ -89,17 +89,17 @@ def status(logdir: str | None, as_json: bool, watch: bool, free: bool, config: s
     """
     from gpumond.cli import status_view
     from gpumond.daemon.settings import load_logdir
-    from gpumond.workflows.status import StatusFeed
+    from gpumond.workflows.status import StatusReader
 
     if free and (as_json or watch):
         raise SettingError("--free goes with neither --json nor --watch.")
-    with StatusFeed(load_logdir(logdir, config)) as feed:
+    with StatusReader(load_logdir(logdir, config)) as reader:
         if free:
-            click.echo(",".join(feed.free_gpus()))
+            click.echo(",".join(reader.free_gpus()))
         elif watch:
-            status_view.watch(feed.read, as_json)
+            status_view.watch(reader.read, as_json)
         else:
-            status_view.show(feed.read(), as_json)
+            status_view.show(reader.read(), as_json)
 
 
 @main.command()
@@ -110,11 +110,11 @@ def doctor(config: str | None, **flags: object) -> None:
     """Say what works on this machine, what does not, and the fix."""
     from gpumond.cli.doctor_view import show
     from gpumond.daemon.settings import load_settings
-    from gpumond.workflows.doctor import Verdict, examine
+    from gpumond.workflows.doctor import Outcome, run_checks
 
-    checks = examine(load_settings(flags, config))
+    checks = run_checks(load_settings(flags, config))
     show(checks)
-    if any(check.verdict is Verdict.BROKEN for check in checks):
+    if any(check.outcome is Outcome.BROKEN for check in checks):
         raise SystemExit(1)
 
 

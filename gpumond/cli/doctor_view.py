@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import click
 
 from gpumond.model.text import printable
-from gpumond.workflows.doctor import Check, Verdict
+from gpumond.workflows.doctor import Check, Outcome
 
-_COLOURS = {Verdict.WORKS: "green", Verdict.LIMITED: "yellow", Verdict.BROKEN: "red"}
+_COLOURS = {Outcome.WORKS: "green", Outcome.LIMITED: "yellow", Outcome.BROKEN: "red"}
 _INDENT = " " * 9
 
 
@@ -25,5 +25,5 @@ def show(checks: Sequence[Check]) -> None:
             )
             for line in lines
         )
-        verdict = click.style(check.verdict.value.ljust(len(_INDENT)), _COLOURS[check.verdict])
-        click.echo(verdict + text.lstrip())
+        outcome = click.style(check.outcome.value.ljust(len(_INDENT)), _COLOURS[check.outcome])
+        click.echo(outcome + text.lstrip())

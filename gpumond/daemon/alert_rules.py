@@ -3,24 +3,24 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from gpumond.daemon.settings import Settings
+from gpumond.daemon.settings import DaemonSettings
 from gpumond.model.samples import Process, Sample
 from gpumond.model.units import MIB, duration, whole
 from gpumond.model.xid import explain_xid
 
-Findings = Mapping[int | None, str] | None
+Problems = Mapping[int | None, str] | None
 """What is wrong, under its Xid code if it has one. None where the sample cannot tell."""
 
 
 @dataclass(frozen=True)
-class Rule:
-    find: Callable[[Sample, Settings], Findings]
-    all_clear: str
+class AlertRule:
+    find: Callable[[Sample, DaemonSettings], Problems]
+    resolved_text: str
     fires_at_once: bool = False
     """What it finds cannot be a blip, so the hold time delays only its end."""
 
 
-def _gpu_lost(sample: Sample, settings: Settings) -> Findings:
+def _gpu_lost(sample: Sample, settings: DaemonSettings) -> Problems:
     if "health/up" not in sample.values:
         return None
     if sample.up:
@@ -29,16 +29,16 @@ def _gpu_lost(sample: Sample, settings: Settings) -> Findings:
     return {None: f"is out of service: {cause}."}
 
 
-def _xid(sample: Sample, settings: Settings) -> Findings:
-    findings: dict[int | None, str] = {
+def _xid(sample: Sample, settings: DaemonSettings) -> Problems:
+    problems: dict[int | None, str] = {
         incident.code: f"reports {explain_xid(incident.code)}"
         for incident in sample.incidents
         if incident.code is not None and incident.code not in settings.alert_ignored_xids
     }
-    return findings if findings or "health/xid" in sample.values else None
+    return problems if problems or "health/xid" in sample.values else None
 
 
-def _ecc(sample: Sample, settings: Settings) -> Findings:
+def _ecc(sample: Sample, settings: DaemonSettings) -> Problems:
     errors = sample.values.get("ecc/uncorrected_errors")
     if errors:
         return {None: f"has uncorrectable memory errors ({errors:.0f}). Reset it."}
@@ -47,7 +47,7 @@ def _ecc(sample: Sample, settings: Settings) -> Findings:
     return None if errors is None else {}
 
 
-def _thermal(sample: Sample, settings: Settings) -> Findings:
+def _thermal(sample: Sample, settings: DaemonSettings) -> Problems:
     percent = sample.values.get("throttled/thermal_percent")
     if percent is None:
         return None
@@ -58,7 +58,7 @@ def _thermal(sample: Sample, settings: Settings) -> Findings:
     return {None: f"is slowed by heat {whole(percent)}% of the time{at}. Check its cooling."}
 
 
-def _memory_full(sample: Sample, settings: Settings) -> Findings:
+def _memory_full(sample: Sample, settings: DaemonSettings) -> Problems:
     values = sample.values
     usable_mib = values.get("memory/total_mib", 0) - values.get("memory/reserved_mib", 0)
     used_mib = values.get("memory_used")
@@ -71,18 +71,18 @@ def _memory_full(sample: Sample, settings: Settings) -> Findings:
     }
 
 
-def _memory_idle(sample: Sample, settings: Settings) -> Findings:
+def _memory_idle(sample: Sample, settings: DaemonSettings) -> Problems:
     if sample.processes is None:
         return None
     computing = [process for process in sample.processes if process.compute]
     idle = [process for process in computing if (process.idle_s or 0) >= settings.alert_idle_s]
     if _memory_mib(idle) * MIB >= settings.alert_idle_bytes:
-        return {None: _idle_story(idle)}
+        return {None: _describe_idle(idle)}
     perhaps_idle = idle + [process for process in computing if process.idle_s is None]
     return None if _memory_mib(perhaps_idle) * MIB >= settings.alert_idle_bytes else {}
 
 
-def _idle_story(idle: list[Process]) -> str:
+def _describe_idle(idle: list[Process]) -> str:
     largest = max(idle, key=lambda process: process.memory_mib or 0)
     others = f", and {len(idle) - 1} more" if len(idle) > 1 else ""
     idle_for = duration(min(process.idle_s or 0 for process in idle), rough=True)
@@ -95,10 +95,10 @@ def _memory_mib(processes: list[Process]) -> float:
 
 
 RULES = {
-    "gpu_lost": Rule(_gpu_lost, "is back."),
-    "xid": Rule(_xid, "has not repeated Xid {code}.", fires_at_once=True),
-    "ecc": Rule(_ecc, "counts no uncorrectable memory errors now.", fires_at_once=True),
-    "thermal": Rule(_thermal, "has cooled down."),
-    "memory_full": Rule(_memory_full, "has memory to spare again."),
-    "memory_idle": Rule(_memory_idle, "no longer has memory held idle.", fires_at_once=True),
+    "gpu_lost": AlertRule(_gpu_lost, "is back."),
+    "xid": AlertRule(_xid, "has not repeated Xid {code}.", fires_at_once=True),
+    "ecc": AlertRule(_ecc, "counts no uncorrectable memory errors now.", fires_at_once=True),
+    "thermal": AlertRule(_thermal, "has cooled down."),
+    "memory_full": AlertRule(_memory_full, "has memory to spare again."),
+    "memory_idle": AlertRule(_memory_idle, "no longer has memory held idle.", fires_at_once=True),
 }

@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from gpumond.daemon.alert_rules import RULES
-from gpumond.daemon.settings import Settings
+from gpumond.daemon.settings import DaemonSettings
 from gpumond.model.alerts import FIRING, RESOLVED
 from gpumond.model.faults import Say
 from gpumond.model.samples import Incident, Sample
 
 
 @dataclasses.dataclass
-class _Latch:
+class _Debouncer:
     """Follows a condition, once it has stayed the other way for long enough."""
 
     firing: bool = False
@@ -34,11 +34,11 @@ class _Latch:
 class Alerts:
     """Time is counted in steps, which no jump of the wall clock can move."""
 
-    def __init__(self, settings: Settings, say: Say) -> None:
+    def __init__(self, settings: DaemonSettings, say: Say) -> None:
         self._settings = settings
         self._say = say
         self._hold_steps = math.ceil(round(settings.alert_hold_s / settings.interval_s, 6))
-        self._latches: dict[tuple[int, str], dict[int | None, _Latch]] = defaultdict(dict)
+        self._debouncers: dict[tuple[int, str], dict[int | None, _Debouncer]] = defaultdict(dict)
 
     def review(self, sample: Sample) -> Sample:
         """The sample, with an incident added for each alert that it fires or resolves."""
@@ -53,20 +53,20 @@ class Alerts:
         return dataclasses.replace(sample, incidents=(*sample.incidents, *changes))
 
     def _changes(self, name: str, index: int, sample: Sample) -> Iterator[Incident]:
-        rule, latches = RULES[name], self._latches[index, name]
-        findings = rule.find(sample, self._settings)
-        if findings is None:
+        rule, debouncers = RULES[name], self._debouncers[index, name]
+        problems = rule.find(sample, self._settings)
+        if problems is None:
             if not sample.up:  # time in which the GPU was silent counts for neither side
-                for latch in latches.values():
-                    latch.differs_since = None
+                for debouncer in debouncers.values():
+                    debouncer.differs_since = None
             return
-        for code in findings:
-            latches.setdefault(code, _Latch())
-        for code, latch in latches.items():
-            wrong = code in findings
+        for code in problems:
+            debouncers.setdefault(code, _Debouncer())
+        for code, debouncer in debouncers.items():
+            wrong = code in problems
             hold_steps = 0 if wrong and rule.fires_at_once else self._hold_steps
-            if (wrong or sample.up) and latch.flips(wrong, sample.step, hold_steps):
+            if (wrong or sample.up) and debouncer.flips(wrong, sample.step, hold_steps):
                 kind, word = (FIRING, "Alert") if wrong else (RESOLVED, "Resolved")
-                story = findings[code] if wrong else rule.all_clear.format(code=code)
-                message = f"{word}: GPU {index} {story}"
+                description = problems[code] if wrong else rule.resolved_text.format(code=code)
+                message = f"{word}: GPU {index} {description}"
                 yield Incident(kind, index, sample.wall_time, message, code, alert=name)

@@ -13,8 +13,8 @@ from gpumond.daemon.state import read_live_status, read_status
 from gpumond.model.errors import GpumondError
 from gpumond.model.text import printable
 
-_POLITE_S = 10.0
-_FORCED_S = 3.0
+_SIGTERM_WAIT_S = 10.0
+_SIGKILL_WAIT_S = 3.0
 
 
 def stop_daemon(logdir: Path) -> int:
@@ -34,10 +34,10 @@ def stop_daemon(logdir: Path) -> int:
         process.send_signal(signal.SIGCONT)
     except psutil.NoSuchProcess:
         return daemon.pid
-    if _await_end(family, _POLITE_S):
+    if _await_end(family, _SIGTERM_WAIT_S):
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
-        if stuck := _await_end(family, _FORCED_S):
+        if stuck := _await_end(family, _SIGKILL_WAIT_S):
             pids = ", ".join(map(str, stuck))
             raise GpumondError(f"PID {pids} is stuck in the kernel and may still hold the driver.")
     return daemon.pid

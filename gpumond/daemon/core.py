@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gpumond.daemon.alerts import Alerts
-from gpumond.daemon.caretaker import Caretaker
+from gpumond.daemon.assembler import SampleAssembler
+from gpumond.daemon.maintenance import Maintenance
 from gpumond.daemon.pids import own_identity
-from gpumond.daemon.settings import Settings
+from gpumond.daemon.settings import DaemonSettings
 from gpumond.daemon.state import refuse_if_taken
 from gpumond.daemon.supervisor import Connected, Message, Supervisor
-from gpumond.daemon.timeline import Timeline
 from gpumond.logs.directories import check_writable
 from gpumond.logs.layout import host_name
 from gpumond.logs.reader import last_gpu_uuids
@@ -27,13 +27,13 @@ from gpumond.model.errors import NoDriverError
 from gpumond.model.faults import Faults, Say
 from gpumond.model.samples import Sample
 from gpumond.model.status import DaemonStatus, Status
-from gpumond.sinks.board import Board
 from gpumond.sinks.sink import Sink
+from gpumond.sinks.status import StatusSink
 from gpumond.sinks.tensorboard import TensorBoardSink
 from gpumond.sources.children import Children
 from gpumond.sources.host import HostReader
 from gpumond.sources.schedule import now
-from gpumond.sources.source import Listing, News, Reading, Xid
+from gpumond.sources.source import GpuReading, ProcessListing, SourceData, Xid
 
 _INBOX_SIZE = 512
 _LONGEST_WAIT_S = 6.0
@@ -70,7 +70,7 @@ class Daemon:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: DaemonSettings,
         say: Say,
         *,
         sinks: Sequence[Sink] = (),
@@ -84,8 +84,8 @@ class Daemon:
         self._observer = observer or Observer()
         self._wall_clock = wall_clock
         self._alerts = Alerts(settings, say)
-        self._board = Board()
-        self._sinks: list[Sink] = [self._board, *sinks]
+        self._latest = StatusSink()
+        self._sinks: list[Sink] = [self._latest, *sinks]
         self._inbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._children = Children()
         self._child_pids = None if embedded else self._children.pids
@@ -94,8 +94,8 @@ class Daemon:
             pid, logdir = os.getpid(), str(settings.logdir)
             interval_s = settings.interval_s
             self._identity = DaemonStatus(pid, own_identity(), embedded, logdir, interval_s)
-        self._caretaker: Caretaker | None = None
-        self._timeline: Timeline | None = None
+        self._maintenance: Maintenance | None = None
+        self._assembler: SampleAssembler | None = None
         self._ready = self._stopping = False
         self._no_driver: NoDriverError | None = None
         self._metrics_url: str | None = None
@@ -109,8 +109,8 @@ class Daemon:
         self._inbox.put(None)
 
     def status(self) -> Status:
-        gpus, incidents, alerts = self._board.read()
-        source = self._timeline.source if self._timeline else None
+        gpus, incidents, alerts = self._latest.read()
+        source = self._assembler.source if self._assembler else None
         disk_fault = self.spool.fault if self.spool else None
         faults = [*self._faults.standing(), *filter(None, [disk_fault])]
         identity = self._identity and dataclasses.replace(
@@ -129,8 +129,8 @@ class Daemon:
         self._supervisor = Supervisor(self._settings, self._children, self._faults, self._post)
         try:
             while not self._stopping and now() < self._end_s:
-                self._turn()
-            if self._no_driver and not self._timeline and not self._stopping:
+                self._run_once()
+            if self._no_driver and not self._assembler and not self._stopping:
                 raise self._no_driver
         finally:
             self._shut_down()
@@ -163,28 +163,28 @@ class Daemon:
             time.sleep(0.01)
         self._inbox.put(message)
 
-    def _turn(self) -> None:
-        timeline = self._timeline
+    def _run_once(self) -> None:
+        assembler = self._assembler
         began_s = now()
         wake_s = min(began_s + _LONGEST_WAIT_S, self._end_s)
-        if timeline:
-            wake_s = max(min(wake_s, timeline.next_check_s), began_s)
+        if assembler:
+            wake_s = max(min(wake_s, assembler.next_check_s), began_s)
         with contextlib.suppress(queue.Empty):
             self._handle(self._inbox.get(timeout=max(wake_s - began_s, 0)))
-        if timeline and now() - wake_s > _OVERSLEPT_S:
-            timeline.excuse_the_past()
+        if assembler and now() - wake_s > _OVERSLEPT_S:
+            assembler.skip_missed_intervals()
         if self._inbox.empty():
-            if timeline and now() >= timeline.next_check_s:
-                timeline.mark_silent_gpus(self._supervisor.slowness_s)
+            if assembler and now() >= assembler.next_check_s:
+                assembler.mark_silent_gpus(self._supervisor.slowness_s)
             self._progress_s = time.monotonic()
             self._observer.progress()
 
     def _handle(self, message: Message | None) -> None:
         match message:
-            case Reading() | Listing() | Xid() if self._timeline:
-                self._timeline.add(message)
-            case Connected() if self._timeline:
-                self._timeline.reconnect(message)
+            case GpuReading() | ProcessListing() | Xid() if self._assembler:
+                self._assembler.add(message)
+            case Connected() if self._assembler:
+                self._assembler.reconnect(message)
             case Connected():
                 self._begin(message)
             case NoDriverError() if self._settings.wait:
@@ -209,7 +209,7 @@ class Daemon:
             first_step = next_step(logdir, self._wall_clock(), settings.interval_s)
             previous_uuids = last_gpu_uuids(logdir)
             self._open_logs(logdir, runs=len(connection.gpus) + 1)
-        self._timeline = Timeline(
+        self._assembler = SampleAssembler(
             connection,
             first_step=first_step,
             previous_uuids=previous_uuids,
@@ -224,8 +224,8 @@ class Daemon:
         self._observer.watching(connection)
 
     def _claim_logdir(self) -> None:
-        if self._settings.logdir and not self._caretaker:
-            self._caretaker = Caretaker(
+        if self._settings.logdir and not self._maintenance:
+            self._maintenance = Maintenance(
                 self._settings.logdir, self._settings, self._faults, self.status, self._inbox.put
             )
 
@@ -254,14 +254,14 @@ class Daemon:
 
     def _interval_complete(self) -> None:
         self._become_ready()
-        if self._caretaker:
-            self._caretaker.status_changed()
+        if self._maintenance:
+            self._maintenance.status_changed()
 
     def _become_ready(self) -> None:
         if not self._ready:
             self._ready = True
-            if self._caretaker:
-                self._caretaker.publish_now()
+            if self._maintenance:
+                self._maintenance.publish_now()
             if self._metrics_url:
                 self._observer.serving(self._metrics_url)
             self._observer.ready()
@@ -275,12 +275,12 @@ class Daemon:
 
         self._supervisor.close(until(0.5))
         self._children.close(until(0.6))
-        if self._timeline:
+        if self._assembler:
             while not self._inbox.empty():
-                if isinstance(message := self._inbox.get(), News):
-                    self._timeline.add(message)
-            self._timeline.close()
+                if isinstance(message := self._inbox.get(), SourceData):
+                    self._assembler.add(message)
+            self._assembler.close()
         for sink in reversed(self._sinks):  # the logs first
             sink.close(until(0.95))
-        if self._caretaker:
-            self._caretaker.close(until(1.0))
+        if self._maintenance:
+            self._maintenance.close(until(1.0))

@@ -15,7 +15,7 @@ def message_log(logdir: Path) -> Path:
     return logdir / STATE / "daemon.log"
 
 
-class Detachment:
+class Detacher:
     """Making one forks, so it must come before any thread.
 
     The parent never returns: it exits 0 when the child calls `succeed`, or else as the child

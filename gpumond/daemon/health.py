@@ -10,7 +10,7 @@ from gpumond.model.status import Status
 _SLACK_S = 30.0
 
 
-def ailment(status: Status | None) -> str | None:
+def health_problem(status: Status | None) -> str | None:
     if status is None or status.daemon is None:
         return "No daemon is writing its status."
     newest = max((gpu.wall_time for gpu in status.gpus if gpu.up), default=0.0)
@@ -20,4 +20,4 @@ def ailment(status: Status | None) -> str | None:
 
 
 if __name__ == "__main__":
-    sys.exit(ailment(read_live_status(load_logdir(None))))
+    sys.exit(health_problem(read_live_status(load_logdir(None))))

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import EllipsisType
 
 from gpumond.daemon.core import Daemon, Observer
-from gpumond.daemon.settings import Given, Settings, from_environment, settle
+from gpumond.daemon.settings import DaemonSettings, RawSetting, from_environment, resolve_settings
 from gpumond.model.faults import Say
 from gpumond.model.status import Status
 from gpumond.sinks.console import ConsoleSink
@@ -23,15 +23,15 @@ _STOP_TIMEOUT_S = 5.0
 class BackgroundDaemon(Observer):
     """A Daemon on a thread. Making one waits for its first samples, and raises what stops it."""
 
-    def __init__(self, settings: Settings, say: Say, sinks: Iterable[Sink] = ()) -> None:
+    def __init__(self, settings: DaemonSettings, say: Say, sinks: Iterable[Sink] = ()) -> None:
         self._say = say
-        self._settled = threading.Event()
+        self._started = threading.Event()
         self._error: Exception | None = None
         self._daemon = Daemon(settings, say, sinks=list(sinks), observer=self, embedded=True)
         self._thread = threading.Thread(target=self._run, name="gpumond", daemon=True)
         self._thread.start()
         try:
-            self._settled.wait()
+            self._started.wait()
         except BaseException:
             self.stop()
             raise
@@ -39,7 +39,7 @@ class BackgroundDaemon(Observer):
             raise self._error
 
     def ready(self) -> None:
-        self._settled.set()
+        self._started.set()
 
     def status(self) -> Status:
         return self._daemon.status()
@@ -52,12 +52,12 @@ class BackgroundDaemon(Observer):
         try:
             self._daemon.run()
         except Exception as error:  # noqa: BLE001 - no fault of ours may reach the program
-            if self._settled.is_set():
+            if self._started.is_set():
                 self._say(f"Monitoring has stopped: {error}")
             else:
                 self._error = error
         finally:
-            self._settled.set()
+            self._started.set()
 
 
 class GPUMonitor:
@@ -78,8 +78,10 @@ class GPUMonitor:
         source: str | None = None,
     ) -> None:
         arguments = {"logdir": logdir, "gpus": gpus, "interval": interval, "source": source}
-        given = (Given(k, v, k) for k, v in arguments.items() if v is not None and v is not ...)
-        settings = dataclasses.replace(settle(from_environment(*arguments), given), alerts=())
+        raw = (RawSetting(k, v, k) for k, v in arguments.items() if v is not None and v is not ...)
+        settings = dataclasses.replace(
+            resolve_settings(from_environment(*arguments), raw), alerts=()
+        )
         self._settings = (
             settings if logdir is not None else dataclasses.replace(settings, logdir=None)
         )

@@ -61,7 +61,9 @@ def parse_selection(value: object) -> Selection:
     return None if "all" in words else chosen
 
 
-def select(selection: Selection, gpus: Sequence[Gpu], *, patient: bool = False) -> tuple[Gpu, ...]:
+def select(
+    selection: Selection, gpus: Sequence[Gpu], *, allow_missing: bool = False
+) -> tuple[Gpu, ...]:
     """A GPU that is missing may be watched all the same, and is down until it comes.
 
     That is so for a UUID that may be a card's which does not answer; and, if `patient`, for any
@@ -73,13 +75,13 @@ def select(selection: Selection, gpus: Sequence[Gpu], *, patient: bool = False) 
         return selection.among(gpus)
     found = {wanted: _find(wanted, gpus) for wanted in selection}
     chosen = {gpu.index: gpu for gpu in found.values() if gpu}
-    patient = patient and bool(chosen)
+    allow_missing = allow_missing and bool(chosen)
     silent = [gpu.index for gpu in gpus if gpu.uuid is None]
     spare = (index for index in itertools.count(len(gpus)) if index not in selection)
     for wanted in (wanted for wanted, gpu in found.items() if gpu is None):
-        if isinstance(wanted, int) and patient:
+        if isinstance(wanted, int) and allow_missing:
             chosen[wanted] = Gpu(wanted)
-        elif isinstance(wanted, str) and len(wanted) == _UUID_LENGTH and (silent or patient):
+        elif isinstance(wanted, str) and len(wanted) == _UUID_LENGTH and (silent or allow_missing):
             index = silent.pop(0) if silent else next(spare)
             chosen[index] = Gpu(index, wanted)
         else:

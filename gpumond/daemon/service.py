@@ -6,11 +6,11 @@ import signal
 import time
 
 from gpumond.daemon.core import Daemon, Observer
-from gpumond.daemon.detach import Detachment, message_log
-from gpumond.daemon.settings import Settings
+from gpumond.daemon.detach import Detacher, message_log
+from gpumond.daemon.settings import DaemonSettings
 from gpumond.daemon.signals import SignalListener
 from gpumond.daemon.supervisor import Connected
-from gpumond.daemon.systemd import Notifier
+from gpumond.daemon.systemd import SystemdNotifier
 from gpumond.model.samples import SOURCE_TITLES
 from gpumond.model.text import counted, printable
 from gpumond.model.units import clock, exact_seconds
@@ -21,13 +21,13 @@ _FLUSH_S = 0.05
 
 
 class Service(Observer):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: DaemonSettings) -> None:
         assert settings.logdir
         _fill_standard_descriptors()
         self._settings = settings
         self._logdir = settings.logdir
-        self._detachment = Detachment(self._logdir) if settings.detach else None
-        self._notifier = Notifier()
+        self._detacher = Detacher(self._logdir) if settings.detach else None
+        self._notifier = SystemdNotifier()
         self._out = Printer(lambda line: self._write(1, line))
         self._err = Printer(lambda line: self._write(2, f"gpumond: {line}"))
 
@@ -41,7 +41,7 @@ class Service(Observer):
         try:
             daemon.run()
         except Exception as error:
-            if self._detachment and self._detachment.succeeded:
+            if self._detacher and self._detacher.succeeded:
                 self._err(f"Stopped: {error}")
             raise
         finally:
@@ -66,12 +66,12 @@ class Service(Observer):
         if self._settings.webhook:
             self._out("Posting alerts to the webhook")
         self._notifier.send("READY=1")
-        if self._detachment:
+        if self._detacher:
             log = printable(str(message_log(self._logdir)))
             self._out(f"Running in the background as PID {os.getpid()}; messages go to {log}")
             self._out(f"Stop with: gpumond stop --logdir {self._quoted_logdir()}")
             self._flush(5.0)
-            self._detachment.succeed()
+            self._detacher.succeed()
             self._out(f"Started as PID {os.getpid()}.")
 
     def progress(self) -> None:
@@ -86,8 +86,8 @@ class Service(Observer):
 
     def _write(self, descriptor: int, line: str) -> None:
         """Not through sys.stdout, whose lock a blocked thread would hold against our exit."""
-        if self._detachment and self._detachment.succeeded:
-            self._detachment.log(f"{clock(time.time())} {line}")
+        if self._detacher and self._detacher.succeeded:
+            self._detacher.log(f"{clock(time.time())} {line}")
             return
         data = f"{line}\n".encode(errors="replace")
         while data:

@@ -24,7 +24,7 @@ _MAY_BE_SECRET = re.compile("hook|://", re.IGNORECASE)  # a webhook's URL is its
 
 
 @dataclass(frozen=True)
-class Settings:
+class DaemonSettings:
     logdir: Path | None
     gpus: Selection = None
     interval_s: float = 5.0
@@ -99,7 +99,7 @@ _KEYS: Mapping[str, tuple[str, Callable[[object], Any]]] = {
 
 
 @dataclass(frozen=True)
-class Given:
+class RawSetting:
     """A setting as the user gave it, and how to refer to it in an error."""
 
     key: str
@@ -111,24 +111,24 @@ class Given:
         return self.label.removesuffix(" =") if is_secret else f"{self.label} {self.value!r}"
 
 
-def settle(*layers: Iterable[Given]) -> Settings:
+def resolve_settings(*layers: Iterable[RawSetting]) -> DaemonSettings:
     """Later layers win."""
     fields: dict[str, Any] = {}
-    layers = ([Given("logdir", DEFAULT_LOGDIR, "logdir")], *layers)
-    for given in {given.key: given for layer in layers for given in layer}.values():
-        name, parse = _KEYS[given.key]
+    layers = ([RawSetting("logdir", DEFAULT_LOGDIR, "logdir")], *layers)
+    for raw in {raw.key: raw for layer in layers for raw in layer}.values():
+        name, parse = _KEYS[raw.key]
         try:
-            fields[name] = parse(given.value)
+            fields[name] = parse(raw.value)
         except SettingError:
             raise
         except ValueError as error:
-            raise SettingError(f"{given} {error}.") from None
-    return Settings(**fields)
+            raise SettingError(f"{raw} {error}.") from None
+    return DaemonSettings(**fields)
 
 
-def load_settings(flags: Mapping[str, object], config: str | None = None) -> Settings:
+def load_settings(flags: Mapping[str, object], config: str | None = None) -> DaemonSettings:
     """For the command line. Flags that were not given are None."""
-    settings = settle(_from_everywhere(flags, config))
+    settings = resolve_settings(_from_everywhere(flags, config))
     if settings.dcgm_names and not settings.prometheus:
         raise SettingError("--dcgm-names needs a port. Add --prometheus 9400, or --no-dcgm-names.")
     return settings
@@ -136,31 +136,31 @@ def load_settings(flags: Mapping[str, object], config: str | None = None) -> Set
 
 def load_logdir(flag: str | None, config: str | None = None) -> Path:
     """A bad value of another setting must not keep anyone from stopping a daemon."""
-    givens = _from_everywhere({"logdir": flag}, config)
-    logdir = settle(given for given in givens if given.key == "logdir").logdir
+    raw_settings = _from_everywhere({"logdir": flag}, config)
+    logdir = resolve_settings(raw for raw in raw_settings if raw.key == "logdir").logdir
     assert logdir
     return logdir
 
 
-def _from_everywhere(flags: Mapping[str, object], config: str | None) -> Iterator[Given]:
+def _from_everywhere(flags: Mapping[str, object], config: str | None) -> Iterator[RawSetting]:
     if config := config or os.environ.get("GPUMOND_CONFIG"):
         yield from from_file(config)
     yield from from_environment(*_KEYS)
     yield from from_flags(flags)
 
 
-def from_flags(flags: Mapping[str, object]) -> Iterator[Given]:
-    return (Given(k, v, "--" + k.replace("_", "-")) for k, v in flags.items() if v is not None)
+def from_flags(flags: Mapping[str, object]) -> Iterator[RawSetting]:
+    return (RawSetting(k, v, "--" + k.replace("_", "-")) for k, v in flags.items() if v is not None)
 
 
-def from_environment(*keys: str) -> Iterator[Given]:
+def from_environment(*keys: str) -> Iterator[RawSetting]:
     for key in keys:
         name = "GPUMOND_" + key.upper()
         if value := os.environ.get(name):
-            yield Given(key, value, name)
+            yield RawSetting(key, value, name)
 
 
-def from_file(config: str) -> Iterator[Given]:
+def from_file(config: str) -> Iterator[RawSetting]:
     path = Path(os.path.expanduser(config))
     seen = set()
     for written, value in _read_toml(path).items():
@@ -172,7 +172,7 @@ def from_file(config: str) -> Iterator[Given]:
         seen.add(key)
         if key == "logdir" and isinstance(value, str) and value.strip():
             value = os.path.join(path.parent, os.path.expanduser(value))
-        yield Given(key, value, f"{path}: {written} =")
+        yield RawSetting(key, value, f"{path}: {written} =")
 
 
 def _not_a_setting(key: str, value: object) -> str:

@@ -23,7 +23,7 @@ class AlreadyRunningError(GpumondError):
     """Another daemon holds the log directory."""
 
 
-class Lock:
+class LogdirLock:
     """The kernel frees it when its holder dies, so it is never stale."""
 
     def __init__(self, logdir: Path) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gpumond.daemon.selection import select
-from gpumond.daemon.settings import Settings
+from gpumond.daemon.settings import DaemonSettings
 from gpumond.model.errors import DriverError, NoDriverError
 from gpumond.model.faults import Faults
 from gpumond.model.samples import SOURCE_TITLES, Gpu
@@ -14,9 +14,12 @@ from gpumond.sources.children import MAX_CHILDREN, Children
 from gpumond.sources.nvml.source import NvmlSource
 from gpumond.sources.schedule import Backoff, Schedule, now
 from gpumond.sources.smi.source import SmiSource
-from gpumond.sources.source import Ended, Inventory, News, Options, Reading, Source
+from gpumond.sources.source import Ended, GpuReading, Inventory, Source, SourceData, SourceOptions
 
-OPENERS: dict[str, Callable[[Children, Options], Source]] = {"nvml": NvmlSource, "smi": SmiSource}
+OPENERS: dict[str, Callable[[Children, SourceOptions], Source]] = {
+    "nvml": NvmlSource,
+    "smi": SmiSource,
+}
 
 
 @dataclass(frozen=True)
@@ -28,19 +31,19 @@ class Connected:
     schedule: Schedule
 
 
-Message = Connected | News | Exception
+Message = Connected | SourceData | Exception
 
 
 class Supervisor:
     def __init__(
         self,
-        settings: Settings,
+        settings: DaemonSettings,
         children: Children,
         faults: Faults,
         post: Callable[[Message], None],
     ) -> None:
         self._settings = settings
-        self._options = Options(settings.interval_s, settings.gpm)
+        self._options = SourceOptions(settings.interval_s, settings.gpm)
         self._children = children
         self._faults = faults
         self._post = post
@@ -50,10 +53,10 @@ class Supervisor:
         self._connected_s = now()
         self._ended = False
         # A source that has worked for this long has its failures forgiven.
-        self._settled_s = max(20.0, 2.5 * settings.interval_s)
-        self._early_deaths = 0
+        self._stable_s = max(20.0, 2.5 * settings.interval_s)
+        self._early_failures = 0
         self._delivered: dict[int, int] = {}
-        self._handing_over = False
+        self._switching = False
         self._causes: dict[str, str] = {}
         self._down: set[int] = set()
         self._closing = False
@@ -80,7 +83,7 @@ class Supervisor:
             self._closing = True
             self._changed.notify()
 
-    def _in_trouble(self) -> bool:
+    def _is_degraded(self) -> bool:
         return self._source is None or self._ended or bool(self._down)
 
     def _run(self) -> None:
@@ -92,15 +95,15 @@ class Supervisor:
     def _supervise(self) -> None:
         repairs, upgrades = Backoff(0.5, 60.0), Backoff(2.0, 300.0)
         while not self._closing:
-            if self._in_trouble():
-                self._seek_successor()
+            if self._is_degraded():
+                self._find_better_source()
                 self._wait(repairs.next_wait_s(), lambda: False)
             elif self._source and self._source.name != self._kinds[0]:
-                if not self._wait(upgrades.next_wait_s(), self._in_trouble):
-                    self._seek_successor()
-                    if now() - self._connected_s > self._settled_s:
+                if not self._wait(upgrades.next_wait_s(), self._is_degraded):
+                    self._find_better_source()
+                    if now() - self._connected_s > self._stable_s:
                         repairs.reset()
-            elif not self._wait(self._settled_s, self._in_trouble):
+            elif not self._wait(self._stable_s, self._is_degraded):
                 repairs.reset()
                 upgrades.reset()
 
@@ -108,15 +111,15 @@ class Supervisor:
         with self._changed:
             return self._changed.wait_for(lambda: self._closing or until(), timeout_s)
 
-    def _seek_successor(self) -> None:
+    def _find_better_source(self) -> None:
         """The present source stays until a better one has opened: no new session may be had."""
         last = self._source.name if self._source else None
         present = None if self._ended else last
-        shunned = last if self._ended and self._early_deaths >= 2 else None
+        tried_last = last if self._ended and self._early_failures >= 2 else None
         if present and len(self._children.pids()) > MAX_CHILDREN // 2:
             return  # earlier candidates are stuck; keep room to replace the present source
-        for kind in sorted(self._kinds, key=lambda kind: kind == shunned):
-            if kind == present and not self._in_trouble():
+        for kind in sorted(self._kinds, key=lambda kind: kind == tried_last):
+            if kind == present and not self._is_degraded():
                 return
             try:
                 candidate = OPENERS[kind](self._children, self._options)
@@ -126,7 +129,7 @@ class Supervisor:
             if self._is_better(candidate):
                 self._let_interval_end()
             if self._is_better(candidate):
-                self._hand_over(candidate)
+                self._switch_to(candidate)
                 return
             candidate.close()
             if kind == present:
@@ -137,7 +140,7 @@ class Supervisor:
     def _is_better(self, candidate: Source) -> bool:
         if self._closing or self._connection is None or self._source is None:
             return not self._closing
-        gpus = _recognise(self._connection.gpus, candidate.inventory)
+        gpus = _match_by_uuid(self._connection.gpus, candidate.inventory)
         offered = sum(gpu.uuid in candidate.inventory.answering for gpu in gpus)
         working = 0 if self._ended else len(gpus) - len(self._down)
         preferred = self._kinds.index(candidate.name) < self._kinds.index(self._source.name)
@@ -154,16 +157,18 @@ class Supervisor:
             working = (gpu.index for gpu in gpus if gpu.index not in self._down)
             return self._ended or all(self._delivered.get(i, -1) >= tick for i in working)
 
-        self._handing_over = True
+        self._switching = True
         self._wait(schedule.due(tick) + schedule.grace_s - now(), is_over)
-        self._handing_over = False
+        self._switching = False
 
-    def _hand_over(self, source: Source) -> None:
+    def _switch_to(self, source: Source) -> None:
         if self._connection is None:
-            gpus = select(self._settings.gpus, source.inventory.gpus, patient=self._settings.wait)
+            gpus = select(
+                self._settings.gpus, source.inventory.gpus, allow_missing=self._settings.wait
+            )
             schedule = Schedule.starting_now(self._settings.interval_s)
         else:
-            gpus = _recognise(self._connection.gpus, source.inventory)
+            gpus = _match_by_uuid(self._connection.gpus, source.inventory)
             schedule = self._connection.schedule
         if self._source:
             self._source.close()
@@ -182,34 +187,34 @@ class Supervisor:
             )
             self._faults.begin("fallback", f"{why}; using {SOURCE_TITLES[kind]} instead.")
 
-    def _deliver(self, message: News | Ended) -> None:
+    def _deliver(self, message: SourceData | Ended) -> None:
         assert self._source
         kind = self._source.name
         if isinstance(message, Ended):
-            self._note_death(kind, message.cause)
+            self._note_failure(kind, message.cause)
             return
         self._post(message)
-        if isinstance(message, Reading):
+        if isinstance(message, GpuReading):
             if message.first and message.values:
                 title = SOURCE_TITLES[kind]
                 self._faults.clear("ended", f"Sampling again, through {title}.")
                 if kind == self._kinds[0]:
                     self._faults.clear("fallback", f"{title} works again, and is back in use.")
             self._delivered[message.index] = message.tick
-            if self._handing_over:
+            if self._switching:
                 with self._changed:
                     self._changed.notify()
 
-    def _note_death(self, kind: str, cause: str) -> None:
+    def _note_failure(self, kind: str, cause: str) -> None:
         self._faults.begin("ended", f"Lost {SOURCE_TITLES[kind]}: {cause}. Reopening.")
         with self._changed:
-            early = now() - self._connected_s < self._settled_s
-            self._early_deaths = self._early_deaths + 1 if early else 0
+            early = now() - self._connected_s < self._stable_s
+            self._early_failures = self._early_failures + 1 if early else 0
             self._causes[kind], self._ended = cause, True
             self._changed.notify()
 
 
-def _recognise(watched: Sequence[Gpu], inventory: Inventory) -> tuple[Gpu, ...]:
+def _match_by_uuid(watched: Sequence[Gpu], inventory: Inventory) -> tuple[Gpu, ...]:
     """The watched GPUs as a new source knows them, under their old indices."""
     by_uuid = {gpu.uuid: gpu for gpu in inventory.gpus if gpu.uuid}
     known = {gpu.uuid for gpu in watched}

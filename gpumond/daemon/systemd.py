@@ -5,10 +5,10 @@ import os
 import socket
 from collections.abc import MutableMapping
 
-from gpumond.sources.schedule import Pace
+from gpumond.sources.schedule import RateLimiter
 
 
-class Notifier:
+class SystemdNotifier:
     """Does nothing unless systemd has asked, through the environment."""
 
     def __init__(self, environment: MutableMapping[str, str] = os.environ) -> None:
@@ -18,7 +18,7 @@ class Notifier:
         watched_pid = environment.pop("WATCHDOG_PID", str(os.getpid()))
         self._address = "\0" + address[1:] if address.startswith("@") else address
         watched = watchdog_us.isdecimal() and watched_pid == str(os.getpid())
-        self._feeding = Pace(int(watchdog_us) / 4e6) if watched else None
+        self._watchdog_limiter = RateLimiter(int(watchdog_us) / 4e6) if watched else None
 
     def send(self, *assignments: str) -> None:
         if self._address:
@@ -30,5 +30,5 @@ class Notifier:
                 s.sendto("\n".join(assignments).encode(errors="replace"), self._address)
 
     def feed_watchdog(self) -> None:
-        if self._feeding and self._feeding.is_due():
+        if self._watchdog_limiter and self._watchdog_limiter.is_due():
             self.send("WATCHDOG=1")

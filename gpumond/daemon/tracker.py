@@ -4,14 +4,14 @@ import dataclasses
 import sys
 from collections.abc import Callable, Mapping
 
-from gpumond.daemon.occupants import Occupants, process_values
+from gpumond.daemon.processes import ProcessTracker, process_values
 from gpumond.model.faults import Faults
 from gpumond.model.samples import Gpu, Incident, Owner, Sample
 from gpumond.model.xid import explain_xid
-from gpumond.sources.source import Reading
+from gpumond.sources.source import GpuReading
 
 # A tag, the incident that its rise is, and what to say of the new value.
-_ALARMING = {
+_ERROR_COUNTS = {
     "ecc/uncorrected_errors": (
         "ecc",
         "has had {:.0f} uncorrectable memory errors since the driver loaded. Reset it.",
@@ -21,17 +21,17 @@ _ALARMING = {
 }
 
 
-class Tracker:
+class GpuTracker:
     def __init__(
         self, gpu: Gpu, faults: Faults, owner_of: Callable[[int], Owner], previous_uuid: str | None
     ) -> None:
         self.gpu = gpu
         self._faults = faults
-        self.occupants = Occupants(owner_of)
+        self.process_tracker = ProcessTracker(owner_of)
         self._previous_uuid = previous_uuid
         self._up = True
         self._failing: Mapping[str, str] = {}
-        self._levels = dict.fromkeys(_ALARMING, 0.0)
+        self._levels = dict.fromkeys(_ERROR_COUNTS, 0.0)
         self._xids: dict[int, Incident] = {}
         self._recent_xids: set[int] = set()  # those of the last interval, which have been said
 
@@ -48,17 +48,17 @@ class Tracker:
             incident = note("xid", wall_time, f"reports {explain_xid(code)}")
             self._xids[code] = dataclasses.replace(incident, code=code)
 
-    def sample(self, reading: Reading, step: int, wall_time: float, source: str) -> Sample:
+    def sample(self, reading: GpuReading, step: int, wall_time: float, source: str) -> Sample:
         up = bool(reading.values)
         # Each reading brings its own copies of the tags, which would add up while a disk is full.
         values = {sys.intern(tag): value for tag, value in reading.values.items()}
         values["health/up"] = float(up)
-        incidents = [*self._card_change(wall_time), *self._health_change(reading, wall_time)]
+        incidents = [*self._uuid_change(wall_time), *self._health_change(reading, wall_time)]
         if up:
             self._say_failures(reading.failing)
-            incidents += self._alarms(reading.values, wall_time)
+            incidents += self._new_errors(reading.values, wall_time)
         incidents += self._take_xids(values)
-        processes, started, exited = self.occupants.take(reading)
+        processes, started, exited = self.process_tracker.take(reading)
         if processes is not None:
             values.update(process_values(processes))
         return Sample(
@@ -76,7 +76,7 @@ class Tracker:
             tuple(incidents),
         )
 
-    def last_words(self, step: int, wall_time: float, source: str) -> Sample:
+    def final_sample(self, step: int, wall_time: float, source: str) -> Sample:
         """A sample for the Xids that no reading came to carry."""
         values: dict[str, float] = {}
         incidents = tuple(self._take_xids(values))
@@ -89,15 +89,17 @@ class Tracker:
             values["health/xid"] = sum(xid.count for xid in xids)
         return xids
 
-    def _card_change(self, wall_time: float) -> list[Incident]:
+    def _uuid_change(self, wall_time: float) -> list[Incident]:
         before, uuid = self._previous_uuid, self.gpu.uuid
         if uuid is None or before in (None, uuid):
             return []
         self._previous_uuid = uuid
-        story = f"is now the card {uuid}. Earlier points of gpu_{self.gpu.index} are of {before}."
-        return [self._announce("gpu_changed", wall_time, story)]
+        description = (
+            f"is now the card {uuid}. Earlier points of gpu_{self.gpu.index} are of {before}."
+        )
+        return [self._announce("gpu_changed", wall_time, description)]
 
-    def _health_change(self, reading: Reading, wall_time: float) -> list[Incident]:
+    def _health_change(self, reading: GpuReading, wall_time: float) -> list[Incident]:
         was_up, self._up = self._up, bool(reading.values)
         if self._up == was_up:
             return []
@@ -119,18 +121,18 @@ class Tracker:
             self._faults.begin((index, name), f"GPU {index}: cannot read {name}: {cause}.")
         self._failing = failing
 
-    def _alarms(self, values: Mapping[str, float], wall_time: float) -> list[Incident]:
+    def _new_errors(self, values: Mapping[str, float], wall_time: float) -> list[Incident]:
         incidents = []
-        for tag, (kind, story) in _ALARMING.items():
+        for tag, (kind, description) in _ERROR_COUNTS.items():
             before, self._levels[tag] = self._levels[tag], values.get(tag, self._levels[tag])
             if self._levels[tag] > before:
-                incidents.append(self._announce(kind, wall_time, story.format(values[tag])))
+                incidents.append(self._announce(kind, wall_time, description.format(values[tag])))
         return incidents
 
-    def _incident(self, kind: str, wall_time: float, story: str) -> Incident:
-        return Incident(kind, self.gpu.index, wall_time, f"GPU {self.gpu.index} {story}")
+    def _incident(self, kind: str, wall_time: float, description: str) -> Incident:
+        return Incident(kind, self.gpu.index, wall_time, f"GPU {self.gpu.index} {description}")
 
-    def _announce(self, kind: str, wall_time: float, story: str) -> Incident:
-        incident = self._incident(kind, wall_time, story)
+    def _announce(self, kind: str, wall_time: float, description: str) -> Incident:
+        incident = self._incident(kind, wall_time, description)
         self._faults.say(incident.message)
         return incident

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gpumond.model.text import printable
 
 _GAP = "  "
+_NARROWEST = 3
 
 
 class Cell(NamedTuple):
@@ -31,7 +32,8 @@ def table_lines(
     while width and len(_GAP.join(" " * w for w in widths if w)) > width:
         if not any(widths[column] for column in left):
             break
-        widths[max(left, key=lambda column: widths[column])] -= 1
+        widest = max(left, key=lambda column: widths[column])
+        widths[widest] = widths[widest] - 1 if widths[widest] > _NARROWEST else 0
     shown = [column for column in range(len(widths)) if widths[column]]
     lines = []
     for row in table:

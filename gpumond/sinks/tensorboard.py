@@ -8,9 +8,9 @@ from gpumond.logs import samples
 from gpumond.logs.entries import Entry, Note, Record, Run
 from gpumond.logs.spool import Spool
 from gpumond.model.samples import Gpu, Sample
-from gpumond.sinks.cards import OVERVIEW, event_texts, gpu_card
+from gpumond.sinks.tensorboard_tabs import OVERVIEW, event_texts, gpu_text
 
-_CARD_PACE_S = 60.0
+_TEXT_PERIOD_S = 60.0
 
 
 @dataclasses.dataclass
@@ -21,17 +21,17 @@ class _RunState:
     measured_as: object = None
     record: Sequence[Note] = ()
     card: Sequence[Note] = ()
-    card_is_outdated: bool = False
-    card_time: float = -math.inf
+    text_is_outdated: bool = False
+    text_time: float = -math.inf
     pids: Sequence[int] = ()
     processes: Sequence[Record] = ()
     standing: Sequence[Note] = (OVERVIEW,)
 
     def update(self, sample: Sample) -> None:
-        if self._update_card(sample) | self._update_processes(sample):
-            self.standing = (OVERVIEW, *self.record, *self.card, *self.processes)
+        if self._update_gpu(sample) | self._update_processes(sample):
+            self.standing = (OVERVIEW, *self.record, *self.text, *self.processes)
 
-    def _update_card(self, sample: Sample) -> bool:
+    def _update_gpu(self, sample: Sample) -> bool:
         """A method may come and go with every sample. The record follows it; the card lags."""
         if self.record and not sample.up:
             return False
@@ -39,10 +39,10 @@ class _RunState:
         changed = measured_as != self.measured_as
         if changed:
             self.measured_as, self.record = measured_as, [samples.gpu_record(sample)]
-            self.card_is_outdated = True
-        if self.card_is_outdated and abs(sample.wall_time - self.card_time) >= _CARD_PACE_S:
-            self.card, self.card_time = [gpu_card(sample)], sample.wall_time
-            self.card_is_outdated, changed = False, True
+            self.text_is_outdated = True
+        if self.text_is_outdated and abs(sample.wall_time - self.text_time) >= _TEXT_PERIOD_S:
+            self.text, self.text_time = [gpu_text(sample)], sample.wall_time
+            self.text_is_outdated, changed = False, True
         return changed
 
     def _update_processes(self, sample: Sample) -> bool:

@@ -32,7 +32,11 @@ class Children:
         self._closed = False
 
     def spawn(
-        self, command: Sequence[str], *, env: Mapping[str, str] | None = None, talk: bool = False
+        self,
+        command: Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        interactive: bool = False,
     ) -> Child:
         """Start `command` with its output on a pipe and, with `talk`, its input too.
 
@@ -48,9 +52,9 @@ class Children:
             try:
                 child = subprocess.Popen(
                     command,
-                    stdin=subprocess.PIPE if talk else subprocess.DEVNULL,
+                    stdin=subprocess.PIPE if interactive else subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
-                    stderr=subprocess.DEVNULL if talk else subprocess.STDOUT,
+                    stderr=subprocess.DEVNULL if interactive else subprocess.STDOUT,
                     cwd="/",
                     env=env,
                     start_new_session=True,
@@ -89,7 +93,7 @@ def kill(child: Child, timeout_s: float = 0.05) -> None:
         child.wait(timeout_s)
 
 
-def fate(child: Child) -> str:
+def describe_exit(child: Child) -> str:
     """What became of a child whose output has ended, such as "was killed by SIGSEGV"."""
     try:
         code = child.wait(1)

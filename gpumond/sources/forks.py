@@ -17,7 +17,7 @@ def forget(descriptor: int) -> None:
     _private.discard(descriptor)
 
 
-def _disown() -> None:
+def _replace_in_child() -> None:
     # The numbers stay taken, because objects in the child still mean to close them.
     while _private:
         nothing = os.open(os.devnull, os.O_RDWR)
@@ -25,4 +25,4 @@ def _disown() -> None:
         os.close(nothing)
 
 
-os.register_at_fork(after_in_child=_disown)
+os.register_at_fork(after_in_child=_replace_in_child)

@@ -12,8 +12,8 @@ import psutil
 
 from gpumond.model.faults import Faults
 from gpumond.model.units import MIB
-from gpumond.sources.schedule import Pace, now
-from gpumond.sources.tally import Values
+from gpumond.sources.aggregation import Values
+from gpumond.sources.schedule import RateLimiter, now
 
 _RESCAN_S = 60.0
 
@@ -30,7 +30,7 @@ class HostReader:
         self._faults = faults
         self._child_pids = child_pids
         self._sys = sys
-        self._rescan = Pace(_RESCAN_S)
+        self._rescan = RateLimiter(_RESCAN_S)
         self._disks: set[str] = set()
         self._interfaces: set[str] = set()
         self._before: dict[str, Any] = {}

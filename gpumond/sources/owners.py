@@ -18,7 +18,7 @@ _CONTAINER = re.compile(r"[/:-]([0-9a-f]{64})(?:\.scope)?(?:/|$)", re.MULTILINE)
 _POD = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}|[0-9a-f]{32})\b")
 
 
-class Owners:
+class OwnerLookup:
     def __init__(self, proc: Path = Path("/proc")) -> None:
         self._proc = proc
         self._users: dict[int, str] = {}

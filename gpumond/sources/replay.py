@@ -10,8 +10,14 @@ from collections.abc import Iterator
 from importlib import resources
 
 from gpumond.model.samples import Gpu
-from gpumond.sources.source import Reading
-from gpumond.sources.tally import Plausibility, Tally, add_derived, memory_in_use, throttling
+from gpumond.sources.aggregation import (
+    Aggregator,
+    RangeCheck,
+    add_derived,
+    memory_in_use,
+    throttling,
+)
+from gpumond.sources.source import GpuReading
 
 GPU = Gpu(0, "GPU-00000000-0000-0000-0000-000000000000", "NVIDIA H200 (replay)", None, "580.178.04")
 INTERVAL_S = 1.0
@@ -19,17 +25,19 @@ INTERVAL_S = 1.0
 _ROWS_PER_INTERVAL = 2
 
 
-def replay() -> Iterator[Reading]:
+def replay() -> Iterator[GpuReading]:
     text = resources.files(__package__).joinpath("h200_recording.csv").read_text()
-    plausibility = Plausibility()
-    tally = Tally(plausibility)
+    range_check = RangeCheck()
+    aggregator = Aggregator(range_check)
     for count, row in enumerate(csv.DictReader(text.splitlines()), start=1):
         del row["time_s"]
-        tally.add(throttling(int(row.pop("clock_event_reasons"))))
-        tally.add(memory_in_use(float(row.pop("memory_used"))))
-        tally.add((tag, float(cell)) for tag, cell in row.items())
+        aggregator.add(throttling(int(row.pop("clock_event_reasons"))))
+        aggregator.add(memory_in_use(float(row.pop("memory_used"))))
+        aggregator.add((tag, float(cell)) for tag, cell in row.items())
         if count % _ROWS_PER_INTERVAL == 0:
-            values = tally.take()
+            values = aggregator.take()
             methods = dict.fromkeys(values, "replay")
-            add_derived(values, methods, INTERVAL_S, plausibility)
-            yield Reading(GPU.index, count // _ROWS_PER_INTERVAL - 1, INTERVAL_S, values, methods)
+            add_derived(values, methods, INTERVAL_S, range_check)
+            yield GpuReading(
+                GPU.index, count // _ROWS_PER_INTERVAL - 1, INTERVAL_S, values, methods
+            )

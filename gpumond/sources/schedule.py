@@ -63,7 +63,7 @@ class Schedule:
         return self.origin_s + (math.floor((moment_s - self.origin_s) / poll_s) + 1) * poll_s
 
 
-class Pace:
+class RateLimiter:
     """Says yes at most once in `period_s`, allowing for the jitter of the ticks that ask."""
 
     def __init__(self, period_s: float) -> None:

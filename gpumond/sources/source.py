@@ -9,7 +9,7 @@ from gpumond.sources.schedule import Schedule
 
 
 @dataclass(frozen=True)
-class Options:
+class SourceOptions:
     """What a source must know before it opens."""
 
     interval_s: float
@@ -17,7 +17,7 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Reading:
+class GpuReading:
     """One interval of one GPU. With no values the GPU is down, and `failing` says why."""
 
     index: int
@@ -33,7 +33,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Listing:
+class ProcessListing:
     """The processes on a GPU now, with their utilization over the last `span_s`."""
 
     index: int
@@ -54,8 +54,8 @@ class Ended:
     cause: str
 
 
-News = Reading | Listing | Xid
-Deliver = Callable[[News | Ended], None]
+SourceData = GpuReading | ProcessListing | Xid
+Deliver = Callable[[SourceData | Ended], None]
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 
 from gpumond.daemon.monitor import BackgroundDaemon
-from gpumond.daemon.settings import Settings
-from gpumond.daemon.tracker import Tracker
+from gpumond.daemon.settings import DaemonSettings
+from gpumond.daemon.tracker import GpuTracker
 from gpumond.logs.directories import check_writable
 from gpumond.logs.samples import next_step
 from gpumond.logs.spool import Spool
@@ -55,7 +55,7 @@ def run_demo(logdir: Path, *, serve: bool, port: int | None, say: Say) -> None:
 
 def _monitor(logdir: Path, say: Say) -> None:
     printer = Printer(say)
-    settings = Settings(logdir, interval_s=1.0, alerts=())
+    settings = DaemonSettings(logdir, interval_s=1.0, alerts=())
     daemon = BackgroundDaemon(settings, printer, [ConsoleSink(printer)])
     try:
         names = ", ".join(sorted({gpu.gpu.name or "a GPU" for gpu in daemon.status().gpus}))
@@ -87,7 +87,7 @@ def _replay(logdir: Path, say: Say) -> float:
     say(f"REPLAY: this is a recording of an H200, {length} long, and not this machine.")
     began = time.time() - length_s
     first_step = next_step(logdir, began, replay.INTERVAL_S)
-    tracker = Tracker(replay.GPU, Faults(say), lambda pid: Owner(), previous_uuid=None)
+    tracker = GpuTracker(replay.GPU, Faults(say), lambda pid: Owner(), previous_uuid=None)
     spool = Spool(logdir, capacity=len(readings), say=say, describe=describe)
     logs, console = TensorBoardSink(spool, replay.INTERVAL_S), ConsoleSink(Printer(say))
     for reading in readings:

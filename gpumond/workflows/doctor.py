@@ -12,7 +12,7 @@ from enum import Enum
 from pathlib import Path
 
 from gpumond.daemon.monitor import BackgroundDaemon
-from gpumond.daemon.settings import Settings
+from gpumond.daemon.settings import DaemonSettings
 from gpumond.daemon.state import read_live_status
 from gpumond.logs.directories import check_writable
 from gpumond.model.errors import GpumondError, NoDriverError
@@ -20,7 +20,7 @@ from gpumond.model.samples import SOURCE_TITLES, tags_by_method
 from gpumond.model.status import GpuStatus, Status
 from gpumond.model.units import disk_space, exact_seconds
 from gpumond.sinks.prometheus.listener import listen, metrics_url
-from gpumond.sources.owners import Owners
+from gpumond.sources.owners import OwnerLookup
 
 _PROBE_TIMEOUT_S = 90.0
 _LOW_DISK_BYTES = 10**9
@@ -38,7 +38,7 @@ _SEE_THE_KERNEL = "Look for NVRM lines in the kernel log (sudo dmesg)."
 _TORCH_PROBE = "import torch; print(torch.__version__, torch.cuda.device_count())"
 
 
-class Verdict(Enum):
+class Outcome(Enum):
     WORKS = "ok"
     LIMITED = "limited"
     BROKEN = "broken"
@@ -46,14 +46,14 @@ class Verdict(Enum):
 
 @dataclass(frozen=True)
 class Check:
-    verdict: Verdict
+    outcome: Outcome
     subject: str
     finding: str
     fix: str | None = None
     details: Sequence[str] = ()
 
 
-def examine(settings: Settings) -> list[Check]:
+def run_checks(settings: DaemonSettings) -> list[Check]:
     assert settings.logdir
     with ThreadPoolExecutor() as pool:
         trials = {kind: pool.submit(_try_source, settings, kind) for kind in ("nvml", "smi")}
@@ -69,9 +69,11 @@ def examine(settings: Settings) -> list[Check]:
     ]
 
 
-def _try_source(settings: Settings, kind: str) -> Status | str:
+def _try_source(settings: DaemonSettings, kind: str) -> Status | str:
     """A real sample, or why there is none."""
-    trial = Settings(None, interval_s=settings.interval_s, source=kind, gpm=settings.gpm, alerts=())
+    trial = DaemonSettings(
+        None, interval_s=settings.interval_s, source=kind, gpm=settings.gpm, alerts=()
+    )
     try:
         daemon = BackgroundDaemon(trial, say=lambda message: None)
     except NoDriverError as error:
@@ -87,11 +89,11 @@ def _check_sources(trials: dict[str, Status | str]) -> Iterator[Check]:
         title = SOURCE_TITLES[kind]
         if isinstance(trial, Status):
             role = "is used" if trial is working[0] else "stands by"
-            yield Check(Verdict.WORKS, title, f"works, and {role}")
+            yield Check(Outcome.WORKS, title, f"works, and {role}")
         else:
             fix = next((f for words, f in _FIXES.items() if words in trial.lower()), None)
-            verdict = Verdict.LIMITED if working else Verdict.BROKEN
-            yield Check(verdict, title, trial, fix or _SEE_THE_KERNEL)
+            outcome = Outcome.LIMITED if working else Outcome.BROKEN
+            yield Check(outcome, title, trial, fix or _SEE_THE_KERNEL)
     first_with: dict[Sequence[str], str] = {}
     for check in (_check_gpu(gpu, status) for status in working[:1] for gpu in status.gpus):
         first = first_with.setdefault(tuple(check.details), check.subject)
@@ -103,82 +105,82 @@ def _check_gpu(gpu: GpuStatus, status: Status) -> Check:
     subject = f"GPU {gpu.gpu.index}"
     if not gpu.up:
         cause = next(iter(gpu.unavailable.values()), "it gives no figures")
-        return Check(Verdict.BROKEN, subject, f"is down: {cause}", _SEE_THE_KERNEL)
+        return Check(Outcome.BROKEN, subject, f"is down: {cause}", _SEE_THE_KERNEL)
     details = [f"By {method}: {tags}" for method, tags in tags_by_method(gpu.methods).items()]
     details += [f"Missing ({why}): {what}" for why, what in tags_by_method(gpu.unavailable).items()]
     card = f"{gpu.gpu.name or 'unnamed'}, driver {gpu.gpu.driver or 'unknown'}"
-    check = Check(Verdict.WORKS, subject, card, details=details)
+    check = Check(Outcome.WORKS, subject, card, details=details)
     if incidents := [i.message for i in status.incidents if i.gpu_index == gpu.gpu.index]:
-        return dataclasses.replace(check, verdict=Verdict.BROKEN, fix=" ".join(incidents))
+        return dataclasses.replace(check, outcome=Outcome.BROKEN, fix=" ".join(incidents))
     if gpu.gpu.mig and "utilization" not in gpu.values:
         fix = "None: in MIG mode the driver has no utilization for the whole card."
     elif "utilization/sm" not in gpu.values:
         fix = "SM and tensor activity need GPM: Hopper or later, NVML, and no --no-gpm."
     else:
         return check
-    return dataclasses.replace(check, verdict=Verdict.LIMITED, fix=fix)
+    return dataclasses.replace(check, outcome=Outcome.LIMITED, fix=fix)
 
 
 def _check_binding() -> Iterator[Check]:
     suppliers = set(importlib.metadata.packages_distributions().get("pynvml", ()))
     if len(suppliers) > 1:
         finding = f"{' and '.join(sorted(suppliers))} both supply the module pynvml"
-        yield Check(Verdict.LIMITED, "NVML binding", finding, _FIXES["pynvml"])
+        yield Check(Outcome.LIMITED, "NVML binding", finding, _FIXES["pynvml"])
 
 
 def _check_owners() -> Check:
-    if Owners().sees_host_pids:
-        return Check(Verdict.WORKS, "Process owners", "can be looked up")
+    if OwnerLookup().sees_host_pids:
+        return Check(Outcome.WORKS, "Process owners", "can be looked up")
     finding = "unknown, since this container's PIDs are not the host's"
-    return Check(Verdict.LIMITED, "Process owners", finding, "Start it with --pid host.")
+    return Check(Outcome.LIMITED, "Process owners", finding, "Start it with --pid host.")
 
 
 def _check_logdir(logdir: Path) -> Check:
     subject = "Log directory"
     if (status := read_live_status(logdir)) and status.daemon:
         finding = f"daemon {status.daemon.pid} is writing to {logdir}"
-        verdict = Verdict.LIMITED if status.faults else Verdict.WORKS
-        return Check(verdict, subject, finding, details=status.faults)
+        outcome = Outcome.LIMITED if status.faults else Outcome.WORKS
+        return Check(outcome, subject, finding, details=status.faults)
     try:
         nearest = check_writable(logdir)
     except GpumondError as error:
-        return Check(Verdict.BROKEN, subject, str(error))
+        return Check(Outcome.BROKEN, subject, str(error))
     free = shutil.disk_usage(nearest).free
     finding = f"{logdir} can be written, with {disk_space(free)} free"
     if free < _LOW_DISK_BYTES:
-        return Check(Verdict.LIMITED, subject, finding, "Make room, or set --max-size.")
-    return Check(Verdict.WORKS, subject, finding)
+        return Check(Outcome.LIMITED, subject, finding, "Make room, or set --max-size.")
+    return Check(Outcome.WORKS, subject, finding)
 
 
 def _check_port(address: tuple[str, int] | None, logdir: Path) -> Iterator[Check]:
     status = read_live_status(logdir)
     if status and status.daemon and status.daemon.metrics_url:
-        yield Check(Verdict.WORKS, "Prometheus", f"the daemon serves {status.daemon.metrics_url}")
+        yield Check(Outcome.WORKS, "Prometheus", f"the daemon serves {status.daemon.metrics_url}")
     elif address:
         try:
             with listen(*address) as listener:
-                yield Check(Verdict.WORKS, "Prometheus", f"can serve {metrics_url(listener)}")
+                yield Check(Outcome.WORKS, "Prometheus", f"can serve {metrics_url(listener)}")
         except GpumondError as error:
-            yield Check(Verdict.BROKEN, "Prometheus", str(error))
+            yield Check(Outcome.BROKEN, "Prometheus", str(error))
 
 
 def _check_viewer() -> Check:
     worked, said = _probe("import tensorboard.default, tensorboard; print(tensorboard.__version__)")
     if worked:
-        return Check(Verdict.WORKS, "TensorBoard", f"version {said}")
+        return Check(Outcome.WORKS, "TensorBoard", f"version {said}")
     fix = "pip install --upgrade tensorboard. Logging works without the viewer."
-    return Check(Verdict.LIMITED, "TensorBoard", f"the viewer does not start: {said}", fix)
+    return Check(Outcome.LIMITED, "TensorBoard", f"the viewer does not start: {said}", fix)
 
 
 def _check_torch() -> Check:
     worked, said = _probe(_TORCH_PROBE)
     fix = "Install a CUDA build of torch. Without one, the timer records host time and RSS."
     if not worked:
-        return Check(Verdict.LIMITED, "PyTorch", f"cannot be imported: {said}", fix)
+        return Check(Outcome.LIMITED, "PyTorch", f"cannot be imported: {said}", fix)
     version, _, devices = said.rpartition(" ")
     if devices == "0":
-        return Check(Verdict.LIMITED, "PyTorch", f"version {version} sees no CUDA device", fix)
-    return Check(Verdict.WORKS, "PyTorch", f"version {version}, CUDA devices: {devices}")
+        return Check(Outcome.LIMITED, "PyTorch", f"version {version} sees no CUDA device", fix)
+    return Check(Outcome.WORKS, "PyTorch", f"version {version}, CUDA devices: {devices}")
 
 
 def _probe(code: str) -> tuple[bool, str]:

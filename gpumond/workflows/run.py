@@ -14,7 +14,13 @@ from typing import NoReturn
 
 from gpumond.daemon.monitor import BackgroundDaemon
 from gpumond.daemon.selection import CudaVisible
-from gpumond.daemon.settings import Given, Settings, from_environment, from_flags, settle
+from gpumond.daemon.settings import (
+    DaemonSettings,
+    RawSetting,
+    from_environment,
+    from_flags,
+    resolve_settings,
+)
 from gpumond.logs.commands import log_failure
 from gpumond.logs.directories import check_writable
 from gpumond.logs.jobs import job_directory, make_new
@@ -23,7 +29,7 @@ from gpumond.logs.reader import find_runs
 from gpumond.model.errors import GpumondError, NoDriverError
 from gpumond.model.text import printable
 from gpumond.sinks.printer import Printer
-from gpumond.workflows.relay import Relay
+from gpumond.workflows.forwarding import SignalForwarder
 
 _HEAD_START_S = 5.0  # for the monitor, which takes about one where the driver is well
 _FLUSH_S = 1.0
@@ -33,17 +39,19 @@ _TIMER_HINT = (
 )
 
 
-def settings_for(flags: Mapping[str, object]) -> Settings:
+def settings_for(flags: Mapping[str, object]) -> DaemonSettings:
     """Ports, webhooks and retention in the environment are a service's, and are left alone."""
     variables = from_environment("logdir", "interval", "source", "gpm")
-    settings = settle([Given("interval", 1, "interval")], variables, from_flags(flags))
+    settings = resolve_settings(
+        [RawSetting("interval", 1, "interval")], variables, from_flags(flags)
+    )
     return dataclasses.replace(settings, gpus=CudaVisible.under(os.environ), alerts=())
 
 
 class _Monitoring:
     """Starts on a thread, since a disk or a driver that hangs must not keep the command back."""
 
-    def __init__(self, settings: Settings, name: str, say: Printer) -> None:
+    def __init__(self, settings: DaemonSettings, name: str, say: Printer) -> None:
         self.directory: Path | None = None
         self._daemon: BackgroundDaemon | None = None
         self._say = say
@@ -57,7 +65,7 @@ class _Monitoring:
         if self._daemon:
             self._daemon.stop()
 
-    def _start(self, settings: Settings, name: str) -> None:
+    def _start(self, settings: DaemonSettings, name: str) -> None:
         assert settings.logdir
         try:
             check_writable(settings.logdir / job_directory(name))
@@ -69,7 +77,7 @@ class _Monitoring:
             self._say(printable(f"No GPU is monitored. {why}"))
 
 
-def run_monitored(command: Sequence[str], settings: Settings) -> NoReturn:
+def run_monitored(command: Sequence[str], settings: DaemonSettings) -> NoReturn:
     """Ends as the command did."""
     if sys.stderr is None:  # it is closed, and print() would take the command's output instead
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115
@@ -78,9 +86,9 @@ def run_monitored(command: Sequence[str], settings: Settings) -> NoReturn:
     directory = monitoring.directory
     environ = dict(os.environ) | ({"GPUMOND_LOGDIR": str(directory)} if directory else {})
     say.flush(_FLUSH_S)
-    with Relay() as relay:
+    with SignalForwarder() as forwarder:
         try:
-            status = relay.run(command, environ)
+            status = forwarder.run(command, environ)
         except OSError as error:
             say(printable(f"Cannot run {command[0]!r}: {error.strerror}."))
             status, directory = _CANNOT_EXECUTE, None
@@ -89,7 +97,7 @@ def run_monitored(command: Sequence[str], settings: Settings) -> NoReturn:
         monitoring.stop()
     with contextlib.suppress(KeyboardInterrupt):
         if directory:
-            _conclude(directory, _error_of(status), say)
+            _finish(directory, _error_of(status), say)
         say.flush(_FLUSH_S)
     if status == -signal.SIGINT:  # a shell's loop ends only if we die of it too
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -109,7 +117,7 @@ def _error_of(status: int) -> str | None:
     return f"status {status}" if status else None
 
 
-def _conclude(directory: Path, error: str | None, say: Printer) -> None:
+def _finish(directory: Path, error: str | None, say: Printer) -> None:
     if not find_runs(directory):
         say(f"Nothing was logged here, so there is no report. {_TIMER_HINT}")
         with contextlib.suppress(OSError):

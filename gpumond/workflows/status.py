@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gpumond.daemon.monitor import BackgroundDaemon
 from gpumond.daemon.pids import is_running
-from gpumond.daemon.settings import Settings, from_environment, settle
+from gpumond.daemon.settings import DaemonSettings, from_environment, resolve_settings
 from gpumond.daemon.state import read_live_status, read_status
 from gpumond.logs.layout import DEFAULT_LOGDIR, host_name, resolve_logdir
 from gpumond.model.errors import GpumondError
@@ -15,7 +15,7 @@ from gpumond.model.units import clock
 SERVICE_LOGDIR = Path("/var/lib/gpumond")
 
 
-class StatusFeed:
+class StatusReader:
     """Reads the daemon of `logdir`, or the system's, or else the GPUs themselves."""
 
     def __init__(self, logdir: Path) -> None:
@@ -26,11 +26,11 @@ class StatusFeed:
     def read(self) -> Status:
         status = next(filter(None, map(read_live_status, self._logdirs)), None)
         if status:
-            self._let_go()
+            self._stop_direct()
             return status
         status = self._read_directly()
-        mute = [fault for fault in map(_mute_daemon, self._logdirs) if fault]
-        return dataclasses.replace(status, faults=[*mute, *status.faults])
+        stale = [fault for fault in map(_stale_status_fault, self._logdirs) if fault]
+        return dataclasses.replace(status, faults=[*stale, *status.faults])
 
     def free_gpus(self) -> list[str]:
         """UUIDs, since CUDA may number the GPUs otherwise than nvidia-smi does.
@@ -46,26 +46,26 @@ class StatusFeed:
             raise GpumondError("No GPU is free.")
         return free
 
-    def __enter__(self) -> "StatusFeed":
+    def __enter__(self) -> "StatusReader":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._let_go()
+        self._stop_direct()
 
     def _read_directly(self) -> Status:
         if self._direct is None:
-            source = settle(from_environment("source")).source
-            settings = Settings(logdir=None, interval_s=1.0, source=source, alerts=())
+            source = resolve_settings(from_environment("source")).source
+            settings = DaemonSettings(logdir=None, interval_s=1.0, source=source, alerts=())
             self._direct = BackgroundDaemon(settings, say=lambda message: None)
         return self._direct.status()
 
-    def _let_go(self) -> None:
+    def _stop_direct(self) -> None:
         if self._direct:
             self._direct.stop()
             self._direct = None
 
 
-def _mute_daemon(logdir: Path) -> str | None:
+def _stale_status_fault(logdir: Path) -> str | None:
     status, _ = read_status(logdir) or (None, None)
     if not (status and status.daemon and is_running(status)):
         return None

@@ -13,9 +13,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gpumond.daemon.core import Daemon
-from gpumond.daemon.settings import Settings
+from gpumond.daemon.settings import DaemonSettings
 from gpumond.model.samples import Sample
-from gpumond.sources.schedule import Pace
+from gpumond.sources.schedule import RateLimiter
 
 PRETENDED_INTERVAL_S = 5.0
 _BACKLOG = 200
@@ -26,7 +26,7 @@ class TallySink:
         self.backlog: Callable[[], int] = lambda: 0
         self._path = path
         self._taken: Counter[str] = Counter()
-        self._pace = Pace(0.2)
+        self._pace = RateLimiter(0.2)
 
     def write(self, sample: Sample) -> None:
         self._taken[f"gpu_{sample.gpu.index}" if sample.gpu else "host"] += 1
@@ -48,7 +48,7 @@ def main(logdir: Path, tally_path: Path, interval_s: float) -> None:
     began, speed = time.monotonic(), PRETENDED_INTERVAL_S / interval_s
     tally = TallySink(tally_path)
     daemon = Daemon(
-        Settings(logdir, interval_s=interval_s),
+        DaemonSettings(logdir, interval_s=interval_s),
         say=lambda message: print(message, flush=True),
         sinks=[tally],
         wall_clock=lambda: 1.7e9 + speed * (time.monotonic() - began),

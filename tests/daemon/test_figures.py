@@ -8,7 +8,7 @@ import time
 import pytest
 
 from gpumond.model.catalogue import GPU_METRICS, HOST_METRICS, METRICS
-from gpumond.sources.owners import Owners
+from gpumond.sources.owners import OwnerLookup
 from tests.standins.driver import NOT_SUPPORTED, UNKNOWN, build_library
 from tests.support.logs import texts
 
@@ -262,7 +262,7 @@ def test_memory_faults_are_incidents_once(driver, start):
     assert "2 uncorrectable memory errors" in daemon.output
 
 
-@pytest.mark.skipif(not Owners().sees_host_pids, reason="in a container, owners are unknown")
+@pytest.mark.skipif(not OwnerLookup().sees_host_pids, reason="in a container, owners are unknown")
 def test_processes_are_logged_as_plain_text_without_their_secrets(driver, start):
     rename = "open('/proc/self/comm', 'w').write('<b>[a](b)\\x1b|*'); print(flush=True); input()"
     with subprocess.Popen(

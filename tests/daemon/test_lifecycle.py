@@ -146,14 +146,14 @@ def test_the_watchdog_starves_while_the_daemons_own_thread_is_stuck(driver, star
     stuck_on_demand = """
 import os, time
 from gpumond.cli import main
-from gpumond.sinks.board import Board
-write = Board.write
+from gpumond.sinks.status import StatusSink
+write = StatusSink.write
 def write_or_stick(self, sample):
     if os.path.exists("stick"):
         print("stuck", flush=True)
         time.sleep(600)
     write(self, sample)
-Board.write = write_or_stick
+StatusSink.write = write_or_stick
 main()
 """
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:

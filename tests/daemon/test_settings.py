@@ -1,7 +1,7 @@
 import pytest
 
 from gpumond.daemon.selection import select
-from gpumond.daemon.settings import Settings, load_settings
+from gpumond.daemon.settings import DaemonSettings, load_settings
 from gpumond.model.errors import SettingError
 from gpumond.model.samples import Gpu
 from tests.standins.driver import uuid_of
@@ -15,7 +15,7 @@ def chosen(text):
 
 
 def test_the_defaults(tmp_path):
-    assert load_settings({}) == Settings(tmp_path / "runs", None, 5.0, "auto")
+    assert load_settings({}) == DaemonSettings(tmp_path / "runs", None, 5.0, "auto")
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,9 @@ def test_a_flag_beats_the_environment_which_beats_the_file(tmp_path, monkeypatch
     monkeypatch.setenv("GPUMOND_MAX_SIZE", "1GiB")
     monkeypatch.setenv("GPUMOND_KEEP", "")
     settings = load_settings({"interval": "4", "wait": False, "gpus": None})
-    assert settings == Settings(tmp_path / "runs", (0, 1), 4, keep_s=90 * 86_400, max_bytes=2**30)
+    assert settings == DaemonSettings(
+        tmp_path / "runs", (0, 1), 4, keep_s=90 * 86_400, max_bytes=2**30
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -102,7 +104,7 @@ def test_a_flag_beats_the_environment_which_beats_the_file(tmp_path, monkeypatch
 def test_files_saved_on_windows_work(tmp_path, encoding, newline):
     (tmp_path / "etc").mkdir()
     (tmp_path / "etc/c.toml").write_text(CONFIG + 'logdir = "логи"\n', encoding, newline=newline)
-    assert load_settings({}, "etc/c.toml") == Settings(
+    assert load_settings({}, "etc/c.toml") == DaemonSettings(
         tmp_path / "etc/логи", (0, 1), 2, wait=True, keep_s=90 * 86_400, max_bytes=10**10
     )
 

@@ -8,7 +8,7 @@ import pytest
 
 from gpumond.daemon.alert_rules import RULES
 from gpumond.daemon.alerts import Alerts
-from gpumond.daemon.settings import Settings
+from gpumond.daemon.settings import DaemonSettings
 from gpumond.daemon.state import read_live_status
 from gpumond.model.alerts import ALERTS
 from gpumond.model.samples import Gpu, Incident, Owner, Process
@@ -49,7 +49,7 @@ def holding(*processes):
 
 def changes(samples, **settings):
     """The step and the incident of each change, for samples that follow one another."""
-    alerts = Alerts(Settings(None, **settings), say=lambda message: None)
+    alerts = Alerts(DaemonSettings(None, **settings), say=lambda message: None)
     reviewed = [alerts.review(dataclasses.replace(s, step=n)) for n, s in enumerate(samples)]
     return [(s.step, incident) for s in reviewed for incident in s.incidents if incident.alert]
 

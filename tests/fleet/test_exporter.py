@@ -8,18 +8,18 @@ import socket
 
 import pytest
 
-from gpumond.daemon.tracker import Tracker
+from gpumond.daemon.tracker import GpuTracker
 from gpumond.model.catalogue import GPU_METRICS
 from gpumond.model.faults import Faults
+from gpumond.model.prometheus import DCGM_SERIES, GPU_SERIES, sum_of
 from gpumond.model.samples import Incident, Owner, Process
-from gpumond.model.series import DCGM_SERIES, GPU_SERIES, sum_of
 from gpumond.model.status import Status
-from gpumond.sinks.board import Board
 from gpumond.sinks.prometheus.listener import listen
 from gpumond.sinks.prometheus.listener import metrics_url as url_of
 from gpumond.sinks.prometheus.owners import MOST_OWNERS
 from gpumond.sinks.prometheus.sink import PrometheusSink
-from gpumond.sources.source import Reading
+from gpumond.sinks.status import StatusSink
+from gpumond.sources.source import GpuReading
 from tests.standins.driver import GPU_IS_LOST, uuid_of
 from tests.standins.driver_state import STALL
 from tests.support.daemons import run, run_python
@@ -33,12 +33,12 @@ class Exporter:
     """The sink, fed by hand."""
 
     def __init__(self):
-        self.board, self.said, self.stuck = Board(), [], False
+        self.latest, self.said, self.stuck = StatusSink(), [], False
         listener = listen("127.0.0.1", 0)
         self.url = url_of(listener)
         self.sink = PrometheusSink(
             listener,
-            status=lambda: Status("node", 1e9, "nvml", None, self.board.read()[0], [], []),
+            status=lambda: Status("node", 1e9, "nvml", None, self.latest.read()[0], [], []),
             is_stuck=lambda: self.stuck,
             faults=Faults(self.said.append),
             dcgm_names=True,
@@ -47,7 +47,7 @@ class Exporter:
     def page_after(self, *samples):
         for one in samples:
             self.sink.write(one)
-            self.board.write(one)
+            self.latest.write(one)
         return Page(get(self.url)[2])
 
 
@@ -103,12 +103,14 @@ def test_a_silent_gpu_keeps_only_the_xid_that_may_have_caused_it(exporter):
 
 
 def test_an_xid_hides_none_before_it_and_the_last_code_is_the_last_to_come(exporter):
-    tracker = Tracker(GPU, Faults(lambda message: None), lambda pid: Owner(), None)
+    tracker = GpuTracker(GPU, Faults(lambda message: None), lambda pid: Owner(), None)
     samples = []
     for step, codes in enumerate([(48,), (31, 43, 31)]):
         for code in codes:
             tracker.note_xid(code, 7.0 + step)
-        samples.append(tracker.sample(Reading(0, step, 5.0, {"utilization": 1}), step, 9, "nvml"))
+        samples.append(
+            tracker.sample(GpuReading(0, step, 5.0, {"utilization": 1}), step, 9, "nvml")
+        )
     page = exporter.page_after(*samples)
     times = {s.labels["code"]: s.value for s in page.samples if "code" in s.labels}
     assert times == {"48": 7, "31": 8, "43": 8}
@@ -161,7 +163,7 @@ def test_a_stuck_daemon_fails_its_probe_and_serves_nothing_old(exporter):
 
 
 def test_a_page_that_cannot_be_built_is_said_once(exporter):
-    exporter.board.write(sample({"fan/percent": "no number"}))
+    exporter.latest.write(sample({"fan/percent": "no number"}))
     assert [get(exporter.url)[0] for _ in range(3)] == [500] * 3
     assert len(exporter.said) == 1
     assert exporter.page_after(sample()).values()["gpumond_gpus"] == 1

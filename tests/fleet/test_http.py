@@ -24,10 +24,10 @@ def serve():
     def respond(path, takes_gzip):
         return Response(HTTPStatus.OK, LARGE if path == "/large" else path.encode())
 
-    def serve(patience_s=200):
+    def serve(timeout_s=200):
         listener = listen("127.0.0.1", 0)
         address = listener.getsockname()
-        stack.callback(Server(listener, respond, patience_s).close, 60)
+        stack.callback(Server(listener, respond, timeout_s).close, 60)
 
         def connect(request=b""):
             client = stack.enter_context(socket.create_connection(address, timeout=60))
@@ -74,7 +74,7 @@ def test_an_endless_request_is_cut_off(serve):
 
 
 def test_a_client_that_neither_asks_nor_reads_is_dropped_in_time(serve):
-    connect = serve(patience_s=0.2)
+    connect = serve(timeout_s=0.2)
     deaf = connect(b"GET /large HTTP/1.1\r\n\r\n")
     assert read_all(connect(b"GET /")) == b""
     assert len(read_all(deaf)) < len(LARGE)

@@ -152,7 +152,7 @@ def test_a_closed_port_is_named_as_such():
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         failure = Endpoint(f"http://127.0.0.1:{deaf.getsockname()[1]}/{SECRET}").post(b"{}")
-    assert (failure.cause, failure.may_pass) == ("Connection refused", True)
+    assert (failure.cause, failure.retryable) == ("Connection refused", True)
 
 
 def test_a_login_in_the_url_becomes_basic_authentication(webhook):

@@ -16,7 +16,8 @@ from gpumond.client import region, results, settings
 from gpumond.client.profile import base as profiling
 from gpumond.client.profile import benchmark as benchmarking
 from gpumond.daemon import settings as daemon_settings
-from gpumond.model import catalogue, client_tags, region_summary, series
+from gpumond.model import catalogue, client_tags, region_summary
+from gpumond.model import prometheus as series
 from gpumond.model.alerts import ALERTS
 from gpumond.model.samples import Incident, Process
 from gpumond.model.status import DaemonStatus, GpuStatus, ProcessIdentity, Status

@@ -1,7 +1,7 @@
 import pytest
 
 from gpumond.model.samples import Owner
-from gpumond.sources.owners import Owners
+from gpumond.sources.owners import OwnerLookup
 
 ID = "0123456789ab" + "c" * 52
 POD = "1b2c3d4e-0000-1111-2222-333344445555"
@@ -14,7 +14,7 @@ def proc(root, cgroup="0::/user.slice", namespace=4026531836, uid=0, comm=b"pyth
     (root / "42/status").write_text(f"Name:\tx\nUid:\t{uid}\t{uid}\t{uid}\t{uid}\n")
     (root / "42/comm").write_bytes(comm)
     (root / "42/cgroup").write_text(cgroup + "\n")
-    return Owners(root)
+    return OwnerLookup(root)
 
 
 @pytest.mark.parametrize(

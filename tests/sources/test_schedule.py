@@ -1,7 +1,7 @@
 import pytest
 
 from gpumond.sources import schedule
-from gpumond.sources.schedule import Backoff, Pace, Schedule
+from gpumond.sources.schedule import Backoff, RateLimiter, Schedule
 
 
 def test_a_year_of_ticks_does_not_drift():
@@ -34,7 +34,7 @@ def test_the_first_interval_is_short(monkeypatch):
 def test_a_pace_bears_jitter(monkeypatch):
     moments = iter([0, 1, 4, 4.99, 6, 10.01])
     monkeypatch.setattr(schedule, "now", lambda: next(moments))
-    pace = Pace(5)
+    pace = RateLimiter(5)
     assert [pace.is_due() for _ in range(6)] == [True, False, False, True, False, True]
 
 

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from gpumond.model.catalogue import GPU_METRICS, MEAN
-from gpumond.model.samples import Sample
-from gpumond.model.series import (
+from gpumond.model.prometheus import (
     FREE_MIB,
     GPU_SERIES,
     LAST_XID,
@@ -13,6 +12,7 @@ from gpumond.model.series import (
     SAMPLE_TIME,
     sum_of,
 )
+from gpumond.model.samples import Sample
 from gpumond.model.status import GpuStatus
 
 Figures = Mapping[str, float]
@@ -23,14 +23,14 @@ _XID_FIGURES = (sum_of("health/xid"), LAST_XID)
 
 
 @dataclass(frozen=True)
-class Totals:
+class GpuTotals:
     """What one GPU has added up to since the daemon started."""
 
     figures: Figures = field(default_factory=dict)
     xid_times: Mapping[int, float] = field(default_factory=dict)  # of each code's latest
 
 
-def accumulated(totals: Totals, sample: Sample) -> Totals:
+def accumulated(totals: GpuTotals, sample: Sample) -> GpuTotals:
     """A new value, so that a scrape on another thread never sees half a sample."""
     values, figures, xid_times = sample.values, dict(totals.figures), dict(totals.xid_times)
     for figure, metric in _SUMMED.items():
@@ -42,7 +42,7 @@ def accumulated(totals: Totals, sample: Sample) -> Totals:
     for incident in sample.incidents:
         if incident.kind == "xid" and incident.code is not None:
             figures[LAST_XID], xid_times[incident.code] = incident.code, incident.wall_time
-    return Totals(figures, xid_times)
+    return GpuTotals(figures, xid_times)
 
 
 def gpu_figures(gpu: GpuStatus, totals: Figures) -> Figures:
@@ -51,7 +51,7 @@ def gpu_figures(gpu: GpuStatus, totals: Figures) -> Figures:
     if not gpu.up:
         return {"health/up": 0.0, **xids}
     values = gpu.values
-    figures = {**values, **_still_counting(totals, values), SAMPLE_TIME: gpu.wall_time}
+    figures = {**values, **_measured_totals(totals, values), SAMPLE_TIME: gpu.wall_time}
     if "memory/total_mib" in values and "memory_used" in values:
         taken_mib = values["memory_used"] + values.get("memory/reserved_mib", 0.0)
         figures[FREE_MIB] = max(values["memory/total_mib"] - taken_mib, 0.0)
@@ -62,7 +62,7 @@ def gpu_figures(gpu: GpuStatus, totals: Figures) -> Figures:
     return figures | xids
 
 
-def _still_counting(totals: Figures, values: Figures) -> Figures:
+def _measured_totals(totals: Figures, values: Figures) -> Figures:
     """A counter that stood still while nothing was measured would read as a rate of 0."""
     tags = {figure: metric.tag for figure, metric in _SUMMED.items()} | {OBSERVED_S: "utilization"}
     return {figure: total for figure, total in totals.items() if tags.get(figure) in values}

@@ -17,7 +17,7 @@ class OwnerLabels(NamedTuple):
     pod_uid: str = ""
 
 
-_THE_REST = OwnerLabels("(others)")
+_OTHERS = OwnerLabels("(others)")
 
 
 def usage_by_owner(processes: Iterable[Process]) -> dict[OwnerLabels, dict[str, float]]:
@@ -29,7 +29,7 @@ def usage_by_owner(processes: Iterable[Process]) -> dict[OwnerLabels, dict[str, 
         groups[labels].append(process)
     ranked = sorted(groups, key=lambda key: (-sum(p.memory_mib or 0 for p in groups[key]), key))
     for labels in ranked[MOST_OWNERS:]:
-        groups[_THE_REST] += groups.pop(labels)
+        groups[_OTHERS] += groups.pop(labels)
     return {labels: _usage(group) for labels, group in groups.items()}
 
 

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 
-from gpumond.model import series as names
+from gpumond.model import prometheus as names
+from gpumond.model.prometheus import PromMetric
 from gpumond.model.samples import Gpu
-from gpumond.model.series import Series
 from gpumond.model.status import GpuStatus, Status
 from gpumond.model.text import printable
 from gpumond.model.version import __version__
-from gpumond.sinks.prometheus.figures import Figures, Totals, gpu_figures
+from gpumond.sinks.prometheus.figures import Figures, GpuTotals, gpu_figures
 from gpumond.sinks.prometheus.owners import usage_by_owner
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -19,19 +19,19 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 Labels = dict[str, str]
 
 
-class _Page(Collector):
+class _PageCollector(Collector):
     """A name that has no value on any GPU is left out altogether."""
 
     def __init__(self) -> None:
         self._families: dict[str, Metric] = {}
 
-    def add(self, series: Series, labels: Labels, value: float) -> None:
+    def add(self, series: PromMetric, labels: Labels, value: float) -> None:
         if series.name not in self._families:
             family = series.name.removesuffix("_total")
             self._families[series.name] = Metric(family, f"{series.meaning}.", series.type)
         self._families[series.name].add_sample(series.name, labels, value * series.scale)
 
-    def add_all(self, table: Iterable[Series], labels: Labels, figures: Figures) -> None:
+    def add_all(self, table: Iterable[PromMetric], labels: Labels, figures: Figures) -> None:
         for series in table:
             if series.figure in figures:
                 self.add(series, labels, figures[series.figure])
@@ -40,11 +40,11 @@ class _Page(Collector):
         return self._families.values()
 
 
-def render(status: Status, totals: Mapping[int, Totals], dcgm_names: bool) -> bytes:
-    page = _Page()
+def render(status: Status, totals: Mapping[int, GpuTotals], dcgm_names: bool) -> bytes:
+    page = _PageCollector()
     _add_daemon(page, status)
     for gpu in status.gpus:
-        own = totals.get(gpu.gpu.index, Totals())
+        own = totals.get(gpu.gpu.index, GpuTotals())
         figures = gpu_figures(gpu, own.figures)
         _add_gpu(page, gpu, figures, own.xid_times)
         if dcgm_names:
@@ -52,7 +52,7 @@ def render(status: Status, totals: Mapping[int, Totals], dcgm_names: bool) -> by
     return generate_latest(page)
 
 
-def _add_daemon(page: _Page, status: Status) -> None:
+def _add_daemon(page: _PageCollector, status: Status) -> None:
     about = _labels(version=__version__, host=status.host, source=status.source)
     page.add(names.DAEMON_INFO, about, 1)
     page.add(names.GPUS, {}, len(status.gpus))
@@ -62,7 +62,7 @@ def _add_daemon(page: _Page, status: Status) -> None:
 
 
 def _add_gpu(
-    page: _Page, status: GpuStatus, figures: Figures, xid_times: Mapping[int, float]
+    page: _PageCollector, status: GpuStatus, figures: Figures, xid_times: Mapping[int, float]
 ) -> None:
     gpu = status.gpu
     labels = _labels(gpu=str(gpu.index), uuid=gpu.uuid)

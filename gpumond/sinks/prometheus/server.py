@@ -43,10 +43,10 @@ Respond = Callable[[str, bool], Response]
 
 
 class Server:
-    def __init__(self, listener: socket.socket, respond: Respond, patience_s: float = 10.0) -> None:
+    def __init__(self, listener: socket.socket, respond: Respond, timeout_s: float = 10.0) -> None:
         self._listener = listener
         self._respond = respond
-        self._patience_s = patience_s
+        self._timeout_s = timeout_s
         self._clients: dict[asyncio.StreamWriter, None] = {}  # the oldest first
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
@@ -77,7 +77,7 @@ class Server:
         if len(self._clients) >= MOST_CLIENTS:  # slow clients must not shut out the scraper
             self._drop(next(iter(self._clients)))
         self._clients[client] = None
-        deadline = self._loop.call_later(self._patience_s, self._drop, client)
+        deadline = self._loop.call_later(self._timeout_s, self._drop, client)
         try:
             with contextlib.suppress(OSError, EOFError, asyncio.LimitOverrunError):
                 client.write(self._answer(await reader.readuntil(b"\r\n\r\n")))

@@ -10,7 +10,7 @@ from http import HTTPStatus
 from gpumond.model.faults import Faults
 from gpumond.model.samples import Sample
 from gpumond.model.status import Status
-from gpumond.sinks.prometheus.figures import Totals, accumulated
+from gpumond.sinks.prometheus.figures import GpuTotals, accumulated
 from gpumond.sinks.prometheus.page import CONTENT_TYPE, render
 from gpumond.sinks.prometheus.server import Response, Server
 
@@ -31,7 +31,7 @@ class PrometheusSink:
         self._is_stuck = is_stuck
         self._faults = faults
         self._dcgm_names = dcgm_names
-        self._totals: dict[int, Totals] = {}
+        self._totals: dict[int, GpuTotals] = {}
         self._page = self._gzipped = b""
         self._expires_s = -math.inf
         self._server = Server(listener, self._respond)
@@ -39,7 +39,7 @@ class PrometheusSink:
     def write(self, sample: Sample) -> None:
         if sample.gpu:
             index = sample.gpu.index
-            self._totals[index] = accumulated(self._totals.get(index, Totals()), sample)
+            self._totals[index] = accumulated(self._totals.get(index, GpuTotals()), sample)
 
     def close(self, timeout_s: float) -> None:
         self._server.close(timeout_s)

@@ -12,13 +12,13 @@ from dataclasses import dataclass
 
 from gpumond.model.version import __version__
 
-_WORTH_RETRYING = (408, 429, *range(500, 600))
+_RETRYABLE_STATUSES = (408, 429, *range(500, 600))
 
 
 @dataclass(frozen=True)
-class Failure:
+class PostFailure:
     cause: str
-    may_pass: bool = True
+    retryable: bool = True
     retry_after_s: float = 0.0
 
 
@@ -41,18 +41,20 @@ class Endpoint:
             token = base64.b64encode(urllib.parse.unquote_to_bytes(login)).decode()
             self._headers["Authorization"] = f"Basic {token}"
 
-    def post(self, body: bytes) -> Failure | None:
+    def post(self, body: bytes) -> PostFailure | None:
         try:
             request = urllib.request.Request(self._url, body, self._headers)
             self._opener.open(request, timeout=self._timeout_s).close()
         except urllib.error.HTTPError as error:
             error.close()
             wait_s = _seconds_until(error.headers.get("Retry-After", ""))
-            return Failure(f"it answers HTTP {error.code}", error.code in _WORTH_RETRYING, wait_s)
+            return PostFailure(
+                f"it answers HTTP {error.code}", error.code in _RETRYABLE_STATUSES, wait_s
+            )
         except urllib.error.URLError as error:
-            return Failure(_cause(error.reason))
+            return PostFailure(_cause(error.reason))
         except (OSError, ValueError, http.client.HTTPException) as error:
-            return Failure(_cause(error))
+            return PostFailure(_cause(error))
         return None
 
 

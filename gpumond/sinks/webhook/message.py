@@ -8,14 +8,14 @@ from collections.abc import Iterable
 from gpumond.model.text import printable
 
 # Chat programs find @names, #channels, :emoji:, [links](...) and bare domains in plain text too.
-_JOINTS = re.compile(r"(?<=[@#:.\]\\])(?=\S)")
+_LINK_BREAKS = re.compile(r"(?<=[@#:.\]\\])(?=\S)")
 _ZERO_WIDTH_SPACE = "\u200b"
 
 
 def slack_json(lines: Iterable[str]) -> bytes:
-    return json.dumps({"text": "\n".join(map(_inert, lines)), "mrkdwn": False}).encode()
+    return json.dumps({"text": "\n".join(map(_escaped, lines)), "mrkdwn": False}).encode()
 
 
-def _inert(line: str) -> str:
+def _escaped(line: str) -> str:
     """It reads the same, but can mention nobody and link to nothing."""
-    return html.escape(_JOINTS.sub(_ZERO_WIDTH_SPACE, printable(line)), quote=False)
+    return html.escape(_LINK_BREAKS.sub(_ZERO_WIDTH_SPACE, printable(line)), quote=False)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from gpumond.logs.layout import host_name
 from gpumond.model.faults import Faults
 from gpumond.model.samples import Sample
-from gpumond.sinks.webhook.endpoint import Endpoint, Failure
+from gpumond.sinks.webhook.endpoint import Endpoint, PostFailure
 from gpumond.sinks.webhook.message import slack_json
 
 CAPACITY = 200
@@ -72,12 +72,12 @@ class WebhookSink:
             lines = [self._lines.popleft() for _ in range(min(len(self._lines), _LINES_IN_A_POST))]
             return (lines, self._queued - len(self._lines)) if lines else None
 
-    def _deliver(self, body: bytes) -> Failure | None:
+    def _deliver(self, body: bytes) -> PostFailure | None:
         """The last failure, if it had to give up."""
         waits_s = list(self._retry_waits_s)
         while failure := self._endpoint.post(body):
             self._faults.begin("webhook", f"Cannot post to the webhook: {failure.cause}.")
-            if not (failure.may_pass and waits_s):
+            if not (failure.retryable and waits_s):
                 return failure
             if self._closing.wait(_wait_s(failure, waits_s.pop(0))):
                 return failure
@@ -85,5 +85,5 @@ class WebhookSink:
         return None
 
 
-def _wait_s(failure: Failure, least_s: float) -> float:
+def _wait_s(failure: PostFailure, least_s: float) -> float:
     return max(min(failure.retry_after_s, _LONGEST_RETRY_AFTER_S), least_s)

@@ -45,7 +45,7 @@ def newest(*calls: Callable[[], T]) -> T:
     return calls[-1]()
 
 
-def or_nothing(call: Callable[[], list[T]]) -> list[T]:
+def empty_if_not_found(call: Callable[[], list[T]]) -> list[T]:
     """The driver raises NotFound where it has an empty list."""
     try:
         return call()
@@ -55,7 +55,7 @@ def or_nothing(call: Callable[[], list[T]]) -> list[T]:
         return []
 
 
-class Isolation:
+class ReadGuard:
     """Lets each kind of read fail alone. One that keeps failing is tried less and less often."""
 
     def __init__(self) -> None:
@@ -90,7 +90,7 @@ class Isolation:
 
 def identify(index: int, handle: Handle) -> Gpu:
     """Only the UUID is essential: on WSL, even the name can fail to decode."""
-    optional = Isolation().attempt
+    optional = ReadGuard().attempt
     return Gpu(
         index,
         uuid=_text(pynvml.nvmlDeviceGetUUID(handle)),

@@ -10,12 +10,12 @@ from typing import Any
 
 import pynvml
 
-from gpumond.sources.nvml.calls import NOT_SUPPORTED, Handle, or_nothing
+from gpumond.sources.aggregation import Values
+from gpumond.sources.nvml.calls import NOT_SUPPORTED, Handle, empty_if_not_found
 from gpumond.sources.schedule import SHORTEST_SPAN_S, now
-from gpumond.sources.tally import Values
 
 _BUFFER_SLACK_US = 250_000
-_BUFFER_ROOM = 1024  # drivers keep about 120 samples
+_BUFFER_SAMPLES = 1024  # drivers keep about 120 samples
 _SAMPLE = struct.Struct("=QI4x")  # nvmlSample_t, where its value is an unsigned int
 _UNSIGNED_INT = 1
 
@@ -72,11 +72,11 @@ class SampleBuffer:
         self._scale = scale
         self._cursor_us = 0  # from the epoch or from boot, depending on the driver
         self._called_s = now()
-        self._room = ctypes.create_string_buffer(_BUFFER_ROOM * _SAMPLE.size)
+        self._buffer = ctypes.create_string_buffer(_BUFFER_SAMPLES * _SAMPLE.size)
 
     def __call__(self) -> Values:
         before_s, self._called_s = self._called_s, now()
-        samples = or_nothing(self._fetch)
+        samples = empty_if_not_found(self._fetch)
         newest_us = max(samples)[0] if samples else 0
         cursor_us = self._cursor_us or newest_us - (self._called_s - before_s) * 1e6
         # With nothing new the driver's clock may have been set back, so the cursor is dropped.
@@ -91,14 +91,14 @@ class SampleBuffer:
 
     def _fetch(self) -> list[tuple[int, int]]:
         """Not through the binding, which asks for the size each time and is slow to unpack."""
-        value_type, count = ctypes.c_uint(), ctypes.c_uint(_BUFFER_ROOM)
+        value_type, count = ctypes.c_uint(), ctypes.c_uint(_BUFFER_SAMPLES)
         cursor_us = ctypes.c_ulonglong(self._cursor_us)
-        outputs = ctypes.byref(value_type), ctypes.byref(count), self._room
+        outputs = ctypes.byref(value_type), ctypes.byref(count), self._buffer
         if code := _library().nvmlDeviceGetSamples(self._handle, self._kind, cursor_us, *outputs):
             raise pynvml.NVMLError(code)
         if value_type.value != _UNSIGNED_INT:
             raise pynvml.NVMLError(NOT_SUPPORTED)
-        return list(_SAMPLE.iter_unpack(self._room.raw[: count.value * _SAMPLE.size]))
+        return list(_SAMPLE.iter_unpack(self._buffer.raw[: count.value * _SAMPLE.size]))
 
 
 class Rate:

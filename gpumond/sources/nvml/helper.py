@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 
 from gpumond.model.errors import DriverError
-from gpumond.sources.source import Ended, Options
+from gpumond.sources.source import Ended, SourceOptions
 
 
 class Helper:
@@ -26,10 +26,10 @@ class Helper:
         options = pickle.load(sys.stdin.buffer)
         self._start(lambda: self._open(options))
         gpus, schedule = pickle.load(sys.stdin.buffer)
-        from gpumond.sources.nvml.sampler import Sampler
+        from gpumond.sources.nvml.sampler import GpuSampler
 
         stop = threading.Event()
-        samplers = [Sampler(gpu, options, schedule, self._send, stop) for gpu in gpus]
+        samplers = [GpuSampler(gpu, options, schedule, self._send, stop) for gpu in gpus]
         threads = [self._start(sampler.run) for sampler in samplers]
         for sampler in samplers:
             self._start(sampler.xids.run)
@@ -39,14 +39,14 @@ class Helper:
         for thread in threads:
             thread.join(deadline - time.monotonic())
 
-    def _open(self, options: Options) -> None:
+    def _open(self, options: SourceOptions) -> None:
         # Imported here so that a missing or broken binding is reported like any other cause.
         from gpumond.sources.nvml.inventory import take_inventory
 
         self._send(take_inventory(options))
 
     def _start(self, work: Callable[[], None]) -> threading.Thread:
-        def work_or_die() -> None:
+        def work_or_exit() -> None:
             try:
                 work()
             except Exception as error:  # noqa: BLE001 - the daemon says it, and replaces us
@@ -54,7 +54,7 @@ class Helper:
                 self._send(Ended(str(error) if plain else f"{type(error).__name__}: {error}"))
                 os._exit(1)
 
-        thread = threading.Thread(target=work_or_die, daemon=True)
+        thread = threading.Thread(target=work_or_exit, daemon=True)
         thread.start()
         return thread
 

@@ -12,13 +12,13 @@ from gpumond.model.samples import Gpu
 from gpumond.sources.nvml.calls import explain, identify
 from gpumond.sources.nvml.reader import GpuReader
 from gpumond.sources.schedule import SHORTEST_SPAN_S
-from gpumond.sources.source import Inventory, Options
+from gpumond.sources.source import Inventory, SourceOptions
 
 _FIRST_ANSWER_S = 20.0
 _NEXT_ANSWER_S = 5.0  # without persistence mode, each GPU takes seconds to wake
 
 
-def take_inventory(options: Options) -> Inventory:
+def take_inventory(options: SourceOptions) -> Inventory:
     """Each GPU gets a full trial read, so that one that would hang or crash us does so now."""
     pynvml.nvmlInit()
     gpus = [Gpu(index) for index in range(pynvml.nvmlDeviceGetCount())]
@@ -26,7 +26,7 @@ def take_inventory(options: Options) -> Inventory:
         raise DriverError("the driver lists no GPU")
     outcomes: queue.SimpleQueue[tuple[int, str | None]] = queue.SimpleQueue()
 
-    def try_out(index: int) -> None:
+    def probe(index: int) -> None:
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
             gpus[index] = identify(index, handle)
@@ -34,19 +34,19 @@ def take_inventory(options: Options) -> Inventory:
             time.sleep(SHORTEST_SPAN_S)
             reader.list_processes()
             reading = reader.finish(0)
-            trouble = None if reading.values else next(iter(reading.failing.values()), "no data")
+            problem = None if reading.values else next(iter(reading.failing.values()), "no data")
         except Exception as error:  # noqa: BLE001 - one GPU's failure must not hide the others
-            trouble = explain(error)
-        outcomes.put((index, trouble))
+            problem = explain(error)
+        outcomes.put((index, problem))
 
     for gpu in gpus:
-        threading.Thread(target=try_out, args=(gpu.index,), daemon=True).start()
-    troubles: dict[int, str | None] = {}
+        threading.Thread(target=probe, args=(gpu.index,), daemon=True).start()
+    problems: dict[int, str | None] = {}
     with contextlib.suppress(queue.Empty):
-        while len(troubles) < len(gpus):
-            index, trouble = outcomes.get(timeout=_NEXT_ANSWER_S if troubles else _FIRST_ANSWER_S)
-            troubles[index] = trouble
-    answering = [gpus[index].uuid for index, trouble in troubles.items() if trouble is None]
+        while len(problems) < len(gpus):
+            index, problem = outcomes.get(timeout=_NEXT_ANSWER_S if problems else _FIRST_ANSWER_S)
+            problems[index] = problem
+    answering = [gpus[index].uuid for index, problem in problems.items() if problem is None]
     if not answering:
-        raise DriverError(f"no GPU answers ({next(iter(troubles.values()), 'the driver hangs')})")
+        raise DriverError(f"no GPU answers ({next(iter(problems.values()), 'the driver hangs')})")
     return Inventory(tuple(gpus), frozenset(filter(None, answering)))

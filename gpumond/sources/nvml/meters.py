@@ -8,11 +8,11 @@ from functools import partial
 import pynvml as nvml
 
 from gpumond.model.units import MIB
+from gpumond.sources.aggregation import Values, memory_in_use, throttling
 from gpumond.sources.nvml.calls import NOT_SUPPORTED, Handle, field, newest
 from gpumond.sources.nvml.cumulative import Gpm, Rate, SampleBuffer
 from gpumond.sources.schedule import SLOW_S
-from gpumond.sources.source import Options
-from gpumond.sources.tally import Values, memory_in_use, throttling
+from gpumond.sources.source import SourceOptions
 
 # NVML's own numbers, which old bindings have no names for.
 _GPM_TAGS = {
@@ -45,18 +45,18 @@ class Meter:
     """Too costly for every short interval."""
     cumulative: bool = False
     """It covers the time since its last read, so its first read only sets the start."""
-    stand_in_for: str | None = None
+    fallback_for: str | None = None
     """Read it only while no meter before it gives this tag."""
 
 
-def meters(gpu: Handle, options: Options) -> list[Meter]:
+def meters(gpu: Handle, options: SourceOptions) -> list[Meter]:
     """Where two meters give one tag, the earlier wins. Limits precede what they bound."""
     return [
         _slow("power/limit_watts", lambda: nvml.nvmlDeviceGetEnforcedPowerLimit(gpu) / 1000),
         *_whole_interval(gpu, options),
         _polled("memory", lambda: _memory(gpu), method="reading every 0.5 s"),
         _polled("utilization", lambda: _utilization(gpu)),
-        _polled("power", lambda: _power(gpu), stand_in_for="power/watts"),
+        _polled("power", lambda: _power(gpu), fallback_for="power/watts"),
         _polled("throttling", lambda: throttling(_clock_event_reasons(gpu))),
         _polled("video engines", lambda: _video_engines(gpu)),
         _one("temperature/celsius", lambda: _temperature(gpu)),
@@ -74,21 +74,21 @@ def meters(gpu: Handle, options: Options) -> list[Meter]:
             lambda: _pcie_traffic(gpu),
             "one 20 ms reading",
             slow=True,
-            stand_in_for="pcie/tx_mib_per_s",
+            fallback_for="pcie/tx_mib_per_s",
         ),
     ]
 
 
-def _whole_interval(gpu: Handle, options: Options) -> list[Meter]:
+def _whole_interval(gpu: Handle, options: SourceOptions) -> list[Meter]:
     meter = partial(Meter, cumulative=True)
 
     def buffer(name: str, kind: int, tag: str, scale: float, poll_s: float) -> Meter:
         read = SampleBuffer(gpu, kind, tag, scale)
-        return meter(name, read, "sample buffer", poll_s, stand_in_for=tag)
+        return meter(name, read, "sample buffer", poll_s, fallback_for=tag)
 
     def nvlink(field_id: int, tag: str) -> Meter:
         read = Rate(lambda: field(gpu, field_id, _ALL_LINKS), tag, 1 / 1024)
-        return meter("NVLink counters", read, "counter", slow=True, stand_in_for=tag)
+        return meter("NVLink counters", read, "counter", slow=True, fallback_for=tag)
 
     def millijoules() -> float:
         return float(nvml.nvmlDeviceGetTotalEnergyConsumption(gpu))
@@ -101,7 +101,7 @@ def _whole_interval(gpu: Handle, options: Options) -> list[Meter]:
         (0.2 if options.gpm else math.inf, meter("GPM", Gpm(gpu, _GPM_TAGS), "GPM")),
         (0.4, buffer("utilization buffer", _UTILIZATION_SAMPLES, "utilization", 1.0, 10.0)),
         (0.1, buffer("power buffer", _POWER_SAMPLES, "power/watts", 1e-3, 2.0)),
-        (SLOW_S, meter("energy counter", energy, "energy counter", stand_in_for="power/watts")),
+        (SLOW_S, meter("energy counter", energy, "energy counter", fallback_for="power/watts")),
         (1.0, meter("power cap counter", lambda: _at_most_100(capped()), "counter")),
         (0.0, nvlink(_NVLINK_TX_KIB, "nvlink/tx_mib_per_s")),
         (0.0, nvlink(_NVLINK_RX_KIB, "nvlink/rx_mib_per_s")),

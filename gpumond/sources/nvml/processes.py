@@ -7,27 +7,27 @@ import pynvml
 
 from gpumond.model.samples import Process
 from gpumond.model.units import MIB
-from gpumond.sources.nvml.calls import Handle, Isolation, newest, or_nothing
+from gpumond.sources.nvml.calls import Handle, ReadGuard, empty_if_not_found, newest
 from gpumond.sources.schedule import now
-from gpumond.sources.source import Listing, memory_by_pid
+from gpumond.sources.source import ProcessListing, memory_by_pid
 
 
 class ProcessReader:
-    def __init__(self, index: int, handle: Handle, isolation: Isolation) -> None:
+    def __init__(self, index: int, handle: Handle, guard: ReadGuard) -> None:
         self._index = index
         self._handle = handle
-        self._isolation = isolation
+        self._guard = guard
         self._cursor_us = 0
         self._read_s = now()
 
-    def read(self) -> Listing | None:
-        attempt = self._isolation.attempt
+    def read(self) -> ProcessListing | None:
+        attempt = self._guard.attempt
         before_s, self._read_s = self._read_s, now()
         span_s = self._read_s - before_s
         cursor_us, self._cursor_us = self._cursor_us, 0
         compute = attempt("processes", lambda: self._memory("Compute"))
         graphics = attempt("graphics processes", lambda: self._memory("Graphics"))
-        if compute is None or "graphics processes" in self._isolation.failing:
+        if compute is None or "graphics processes" in self._guard.failing:
             return None  # half a list would make the other half seem to exit
         memory, shares = (graphics or {}) | compute, None
         if memory:
@@ -36,7 +36,7 @@ class ProcessReader:
             Process(pid, mib, None if shares is None else shares.get(pid, 0.0), pid in compute)
             for pid, mib in sorted(memory.items())
         )
-        return Listing(self._index, span_s, processes)
+        return ProcessListing(self._index, span_s, processes)
 
     def _memory(self, kind: str) -> dict[int, float | None]:
         name = f"nvmlDeviceGet{kind}RunningProcesses"
@@ -59,7 +59,9 @@ class ProcessReader:
         return {pid: sum(found) / len(found) for pid, found in percents.items()}
 
     def _since(self, cursor_us: int) -> list[Any]:
-        return or_nothing(lambda: pynvml.nvmlDeviceGetProcessUtilization(self._handle, cursor_us))
+        return empty_if_not_found(
+            lambda: pynvml.nvmlDeviceGetProcessUtilization(self._handle, cursor_us)
+        )
 
 
 def _newest_us(samples: list[Any]) -> int:

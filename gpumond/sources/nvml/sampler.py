@@ -8,14 +8,14 @@ from gpumond.sources.nvml.calls import GpuLostError, handle_of
 from gpumond.sources.nvml.reader import GpuReader
 from gpumond.sources.nvml.xids import XidListener
 from gpumond.sources.schedule import POLL_S, SHORTEST_SPAN_S, SLOW_S, Schedule, now
-from gpumond.sources.source import Deliver, Options, Reading
+from gpumond.sources.source import Deliver, GpuReading, SourceOptions
 
 
-class Sampler:
+class GpuSampler:
     def __init__(
         self,
         gpu: Gpu,
-        options: Options,
+        options: SourceOptions,
         schedule: Schedule,
         deliver: Deliver,
         stop: threading.Event,
@@ -30,11 +30,11 @@ class Sampler:
     def run(self) -> None:
         while not self._stop.is_set():
             try:
-                self._sample_while_well()
+                self._sample_while_healthy()
             except GpuLostError as error:
                 self._report_loss(str(error))
 
-    def _sample_while_well(self) -> None:
+    def _sample_while_healthy(self) -> None:
         """Returns after a hang, a sleep or a blank reading, to start afresh."""
         schedule = self._schedule
         reader = GpuReader(self._gpu.index, handle_of(self._gpu), self._options)
@@ -66,10 +66,10 @@ class Sampler:
             if now() - wake_s > schedule.grace_s:
                 return False
 
-    def _with_xids(self, reading: Reading) -> Reading:
+    def _with_xids(self, reading: GpuReading) -> GpuReading:
         """A count of 0, to which the daemon adds, if we have been listening all the while."""
-        if self.xids.trouble:
-            unsupported = {**reading.unsupported, "Xid events": self.xids.trouble}
+        if self.xids.problem:
+            unsupported = {**reading.unsupported, "Xid events": self.xids.problem}
             return dataclasses.replace(reading, unsupported=unsupported)
         if not reading.values:
             return reading
@@ -83,4 +83,4 @@ class Sampler:
         tick, due_s = self._schedule.first_tick()
         if not self._stop.wait(due_s - now()):
             span_s = self._schedule.interval_s
-            self._deliver(Reading(self._gpu.index, tick, span_s, failing={"GPU": cause}))
+            self._deliver(GpuReading(self._gpu.index, tick, span_s, failing={"GPU": cause}))

@@ -12,9 +12,9 @@ from pathlib import Path
 from gpumond.model.errors import DriverError
 from gpumond.model.samples import Gpu
 from gpumond.sources import forks
-from gpumond.sources.children import Children, fate, kill
+from gpumond.sources.children import Children, kill
 from gpumond.sources.schedule import Schedule
-from gpumond.sources.source import Deliver, Ended, Inventory, Options
+from gpumond.sources.source import Deliver, Ended, Inventory, SourceOptions
 
 _OPEN_TIMEOUT_S = 30.0
 
@@ -23,10 +23,10 @@ class NvmlSource:
     name = "nvml"
     slowness_s = 0.0
 
-    def __init__(self, children: Children, options: Options) -> None:
+    def __init__(self, children: Children, options: SourceOptions) -> None:
         # -S skips the start-up hooks of the user's packages, which cost memory for nothing.
         command = [sys.executable, "-S", "-m", "gpumond.sources.nvml.helper"]
-        self._helper = children.spawn(command, env=_environment(), talk=True)
+        self._helper = children.spawn(command, env=_environment(), interactive=True)
         assert self._helper.stdin
         assert self._helper.stdout
         self._input, self._output = self._helper.stdin, self._helper.stdout
@@ -35,17 +35,17 @@ class NvmlSource:
         self._deliver: Deliver = self._first.put
         self._thread = threading.Thread(target=self._receive, name="gpumond-nvml", daemon=True)
         self._thread.start()
-        self._tell(options)
+        self._send(options)
         self.inventory = self._await_inventory()
 
     def watch(self, gpus: Sequence[Gpu], schedule: Schedule, deliver: Deliver) -> None:
         self._deliver = deliver
-        self._tell((gpus, schedule))
+        self._send((gpus, schedule))
         if not self._first.empty():
             deliver(Ended("the helper ended before it could start"))
 
     def finish(self, timeout_s: float) -> None:
-        self._tell(timeout_s)
+        self._send(timeout_s)
         self._thread.join(timeout_s)
 
     def close(self) -> None:
@@ -65,7 +65,7 @@ class NvmlSource:
         self.close()
         raise DriverError(first.cause if isinstance(first, Ended) else repr(first))
 
-    def _tell(self, message: object) -> None:
+    def _send(self, message: object) -> None:
         with contextlib.suppress(OSError, ValueError):  # _receive reports its death
             self._input.write(pickle.dumps(message))
             self._input.flush()
@@ -77,7 +77,7 @@ class NvmlSource:
                 try:
                     message = pickle.load(self._output)
                 except Exception:  # noqa: BLE001 - a stream cut by a crash fails in many ways
-                    message = Ended(f"the helper process {fate(self._helper)}")
+                    message = Ended(f"the helper process {describe_exit(self._helper)}")
                 self._deliver(message)
 
 

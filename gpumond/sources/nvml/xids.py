@@ -14,12 +14,12 @@ from gpumond.sources.source import Deliver, Xid
 _XID_EVENTS = 0x8
 _TIMEOUT = 10
 _WAIT_MS = 30_000
-_SETTLED_S = 10.0
+_STABLE_S = 10.0
 
 
 class XidListener:
     def __init__(self, gpu: Gpu, deliver: Deliver) -> None:
-        self.trouble: str | None = "not listening yet"
+        self.problem: str | None = "not listening yet"
         self.listening_since_s = math.inf
         self._gpu = gpu
         self._deliver = deliver
@@ -30,8 +30,8 @@ class XidListener:
             try:
                 self._listen()
             except Exception as error:  # noqa: BLE001 - shown by `doctor`, and tried again
-                self.trouble = explain(error)
-            if now() - self.listening_since_s > _SETTLED_S:
+                self.problem = explain(error)
+            if now() - self.listening_since_s > _STABLE_S:
                 backoff.reset()
             self.listening_since_s = math.inf
             time.sleep(backoff.next_wait_s())
@@ -40,7 +40,7 @@ class XidListener:
         events = pynvml.nvmlEventSetCreate()
         try:
             pynvml.nvmlDeviceRegisterEvents(handle_of(self._gpu), _XID_EVENTS, events)
-            self.trouble, self.listening_since_s = None, now()
+            self.problem, self.listening_since_s = None, now()
             while True:
                 try:
                     event = pynvml.nvmlEventSetWait(events, _WAIT_MS)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from gpumond.model.errors import DriverError
 from gpumond.model.samples import Gpu
 from gpumond.model.text import printable
-from gpumond.sources.children import Child, Children, fate, kill
+from gpumond.sources.children import Child, Children, describe_exit, kill
 from gpumond.sources.smi import rows
 from gpumond.sources.source import Inventory
 
@@ -21,7 +21,7 @@ _WSL_DIRECTORY = "/usr/lib/wsl/lib"  # not on root's PATH
 _MAX_OUTPUT_BYTES = 1 << 20
 _MAX_GPUS = 128
 _UNKNOWN_FIELD = re.compile(rb'Field "([^"]+)" is not a valid field')
-_HOPELESS = {
+_FATAL_EXIT_CODES = {
     9: "the NVIDIA driver is not loaded",
     12: "the NVML library is missing",
     18: "the driver and its library differ in version; reboot, or reload the driver",
@@ -29,7 +29,7 @@ _HOPELESS = {
 
 
 @dataclass(frozen=True)
-class Answer:
+class SmiOutput:
     code: int | None
     lines: list[bytes]
     summary: str
@@ -58,28 +58,28 @@ class Smi:
     def start(self, *arguments: str) -> Child:
         return self._children.spawn([self._program, *arguments, "--format=csv,noheader,nounits"])
 
-    def call(self, *arguments: str) -> Answer:
+    def call(self, *arguments: str) -> SmiOutput:
         child = self.start(*arguments)
         try:
             lines = _read_all(child).splitlines(keepends=True)
             said = next((line.strip() for line in lines if line.strip()), b"")
-            summary = fate(child) + (f": {excerpt(said)}" if said else "")
-            return Answer(child.poll(), lines, summary)
+            summary = describe_exit(child) + (f": {excerpt(said)}" if said else "")
+            return SmiOutput(child.poll(), lines, summary)
         finally:
             kill(child)
 
     def take_inventory(self) -> Inventory:
         try:
             answer, found = self._query()
-            trouble, failed = f"it {answer.summary}", not answer.worked
+            problem, failed = f"it {answer.summary}", not answer.worked
         except _HangError as error:
-            found, trouble, failed = [], str(error), True
+            found, problem, failed = [], str(error), True
         if failed and not found:  # one GPU can fail or hang a call that the others would answer
             found = self._query_one_by_one()
         gpus = {gpu.index: gpu for gpu in filter(None, map(rows.gpu_of, found))}
         answering = frozenset(row["uuid"] for row in found if any(rows.values_of(row)))
         if not answering:
-            raise DriverError(f"no GPU answers ({trouble})")
+            raise DriverError(f"no GPU answers ({problem})")
         count = min(max(map(rows.gpu_count, found)), _MAX_GPUS)
         return Inventory(tuple(gpus.get(index, Gpu(index)) for index in range(count)), answering)
 
@@ -96,7 +96,7 @@ class Smi:
             index += 1
         return found
 
-    def _query(self, *arguments: str) -> tuple[Answer, list[rows.Row]]:
+    def _query(self, *arguments: str) -> tuple[SmiOutput, list[rows.Row]]:
         """Valid rows count whatever the exit status."""
         while True:
             fields = [*self.fields, *self._identity_fields]
@@ -105,11 +105,11 @@ class Smi:
                 break
         parsed = filter(None, (rows.parse_row(line, fields) for line in answer.lines))
         found = [row for row in parsed if rows.gpu_of(row)]
-        if not found and answer.code in _HOPELESS:
-            raise DriverError(_HOPELESS[answer.code])
+        if not found and answer.code in _FATAL_EXIT_CODES:
+            raise DriverError(_FATAL_EXIT_CODES[answer.code])
         return answer, found
 
-    def _drop_unknown_field(self, answer: Answer) -> bool:
+    def _drop_unknown_field(self, answer: SmiOutput) -> bool:
         """One field that an old driver lacks fails the whole query, but is named."""
         match = _UNKNOWN_FIELD.search(b"".join(answer.lines))
         name = match[1].decode(errors="replace") if match else None

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from gpumond.model.samples import Gpu, Process
+from gpumond.sources.aggregation import Values, memory_in_use, throttling
 from gpumond.sources.source import memory_by_pid
-from gpumond.sources.tally import Values, memory_in_use, throttling
 
 # Limits come before what they bound.
 _TAGS = {

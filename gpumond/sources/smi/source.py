@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from gpumond.model.catalogue import MEAN, METRICS, PEAK
 from gpumond.model.errors import DriverError
 from gpumond.model.samples import Gpu
-from gpumond.sources.children import Child, Children, fate, kill
+from gpumond.sources.aggregation import Aggregator, RangeCheck, add_derived
+from gpumond.sources.children import Child, Children, describe_exit, kill
 from gpumond.sources.schedule import POLL_S, SHORTEST_SPAN_S, SLOW_S, Schedule, now
 from gpumond.sources.smi import rows
 from gpumond.sources.smi.program import CALL_TIMEOUT_S, Smi, excerpt, gpu_query
-from gpumond.sources.source import Deliver, Ended, Listing, Options, Reading
-from gpumond.sources.tally import Plausibility, Tally, add_derived
+from gpumond.sources.source import Deliver, Ended, GpuReading, ProcessListing, SourceOptions
 
 _ROW_PERIOD_S = 0.2  # as often as the driver renews its utilization figure
 _FRESH_S = 1.0
@@ -21,37 +21,37 @@ _MAX_LINE_BYTES = 4096
 _MAX_STRAY_LINES = 1000
 
 
-class _Watched:
+class _WatchedGpu:
     def __init__(self, index: int) -> None:
         self.index = index
-        self.plausibility = Plausibility()
-        self.tally = Tally(self.plausibility)
-        self.heard_s = -math.inf
+        self.range_check = RangeCheck()
+        self.aggregator = Aggregator(self.range_check)
+        self.last_row_s = -math.inf
         self._first = True
 
     def take_reading(
         self, tick: int, span_s: float, unsupported: dict[str, str], failing: dict[str, str]
-    ) -> Reading:
-        values = self.tally.take()
+    ) -> GpuReading:
+        values = self.aggregator.take()
         methods = {
             tag: "sub-sampling" if METRICS[tag].kind in (MEAN, PEAK) else "one reading"
             for tag in values
         }
-        add_derived(values, methods, span_s, self.plausibility)
+        add_derived(values, methods, span_s, self.range_check)
         first, self._first = self._first, False
-        return Reading(self.index, tick, span_s, values, methods, unsupported, failing, first)
+        return GpuReading(self.index, tick, span_s, values, methods, unsupported, failing, first)
 
 
 class SmiSource:
     name = "smi"
 
-    def __init__(self, children: Children, options: Options) -> None:
+    def __init__(self, children: Children, options: SourceOptions) -> None:
         self._smi = Smi(children)
         began_s = now()
         self.inventory = self._smi.take_inventory()
         self._silences_s = deque([now() - began_s], maxlen=20)
         self._period_ms = max(round(1000 * min(_ROW_PERIOD_S, options.interval_s / 2)), 1)
-        self._watched: dict[str, _Watched] = {}
+        self._watched: dict[str, _WatchedGpu] = {}
         self._failing: dict[str, str] = {}
         self._changed = threading.Condition()
         self._stop = threading.Event()
@@ -66,7 +66,7 @@ class SmiSource:
 
     def watch(self, gpus: Sequence[Gpu], schedule: Schedule, deliver: Deliver) -> None:
         answering = self.inventory.answering
-        self._watched = {g.uuid: _Watched(g.index) for g in gpus if g.uuid in answering}
+        self._watched = {g.uuid: _WatchedGpu(g.index) for g in gpus if g.uuid in answering}
         self._deliver = deliver
         if not self._watched:
             return
@@ -93,29 +93,30 @@ class SmiSource:
 
     def _read_rows(self, loop: Child) -> None:
         assert loop.stdout
-        strays, last_stray, heard_s = 0, b"", now()
+        strays, last_stray, last_row_s = 0, b"", now()
         with loop.stdout as pipe:
             while strays < _MAX_STRAY_LINES and (line := pipe.readline(_MAX_LINE_BYTES)):
                 row = rows.parse_row(line, self._smi.fields)
                 if row is None or row["uuid"] not in self._watched:
                     strays, last_stray = strays + 1, line if line.strip() else last_stray
                     continue
-                strays, last_stray, silence_s, heard_s = 0, b"", now() - heard_s, now()
+                strays, last_stray, silence_s, last_row_s = 0, b"", now() - last_row_s, now()
                 with self._changed:
                     if values := list(rows.values_of(row)):
-                        self._watched[row["uuid"]].tally.add(values)
-                        self._watched[row["uuid"]].heard_s = heard_s
+                        self._watched[row["uuid"]].aggregator.add(values)
+                        self._watched[row["uuid"]].last_row_s = last_row_s
                     if silence_s > self._period_ms / 2000:  # a new round, not the next GPU's row
                         self._silences_s.append(silence_s)
                     self._changed.notify()
-            cause = fate(loop) if strays < _MAX_STRAY_LINES else "prints no rows"
+            cause = describe_exit(loop) if strays < _MAX_STRAY_LINES else "prints no rows"
         self._deliver(Ended(f"it {cause}" + (f": {excerpt(last_stray)}" if last_stray else "")))
 
     def _tick(self, schedule: Schedule) -> None:
         (tick, due_s), began_s = schedule.first_tick(), now()
         with self._changed:  # it may be slow to start, and the next interval may be an hour away
             self._changed.wait_for(
-                lambda: all(watched.tally for watched in self._watched.values()), schedule.grace_s
+                lambda: all(watched.aggregator for watched in self._watched.values()),
+                schedule.grace_s,
             )
         stopping = False
         while not stopping:
@@ -132,16 +133,18 @@ class SmiSource:
             tick += 1
             due_s = schedule.due(tick)
 
-    def _take_readings(self, tick: int, span_s: float) -> list[Reading]:
+    def _take_readings(self, tick: int, span_s: float) -> list[GpuReading]:
         """A GPU with no fresh row gets none: whether it is slow or down, the daemon judges."""
         lacks = dict.fromkeys(self._smi.unknown_fields, "this driver has no such field")
         with self._changed:
             fresh_s = now() - max(self.slowness_s, _FRESH_S)
             readings = [
-                (watched.heard_s, watched.take_reading(tick, span_s, lacks, self._failing))
+                (watched.last_row_s, watched.take_reading(tick, span_s, lacks, self._failing))
                 for watched in self._watched.values()
             ]
-        return [reading for heard_s, reading in readings if reading.values and heard_s > fresh_s]
+        return [
+            reading for last_row_s, reading in readings if reading.values and last_row_s > fresh_s
+        ]
 
     def _list_processes(self) -> None:
         """A call of its own, since a loop would print nothing at all for "no processes"."""
@@ -157,7 +160,7 @@ class SmiSource:
             else:
                 self._failing = {}
                 for uuid, watched in self._watched.items():
-                    self._deliver(Listing(watched.index, SLOW_S, found.get(uuid, ())))
+                    self._deliver(ProcessListing(watched.index, SLOW_S, found.get(uuid, ())))
             if self._stop.wait(max(began_s + SLOW_S - now(), POLL_S)):
                 return
 

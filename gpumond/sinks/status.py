@@ -12,7 +12,7 @@ _HISTORY_LENGTH = 30
 _INCIDENTS_KEPT = 20
 
 
-class _Row:
+class _GpuState:
     def __init__(self, sample: Sample) -> None:
         self.sample = sample
         self.values: dict[str, float] = {}
@@ -44,10 +44,10 @@ class _Row:
         )
 
 
-class Board:
+class StatusSink:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._rows: dict[int, _Row] = {}
+        self._rows: dict[int, _GpuState] = {}
         self._incidents: deque[Incident] = deque(maxlen=_INCIDENTS_KEPT)
         self._alerts: dict[object, Incident] = {}
 
@@ -56,7 +56,7 @@ class Board:
             return
         with self._lock:
             if sample.gpu.index not in self._rows:
-                self._rows[sample.gpu.index] = _Row(sample)
+                self._rows[sample.gpu.index] = _GpuState(sample)
             self._rows[sample.gpu.index].update(sample)
             for incident in sample.incidents:
                 self._note(incident)

@@ -17,7 +17,7 @@ def sum_of(tag: str) -> str:
 
 
 @dataclass(frozen=True)
-class Series:
+class PromMetric:
     name: str
     meaning: str
     figure: str = ""
@@ -25,28 +25,32 @@ class Series:
     type: str = "gauge"
 
 
-def _latest(name: str, tag: str) -> Series:
+def _latest(name: str, tag: str) -> PromMetric:
     metric = METRICS[tag]
     scale = _TO_BASE_UNIT.get(metric.unit, 1.0)
     span = "" if metric.kind is END else f" (the last interval's {metric.kind.value})"
     kind = "counter" if name.endswith("_total") else "gauge"
-    return Series(f"gpumond_gpu_{name}", metric.meaning + span, tag, scale, kind)
+    return PromMetric(f"gpumond_gpu_{name}", metric.meaning + span, tag, scale, kind)
 
 
-def _summed(name: str, tag: str, meaning: str = "") -> Series:
+def _summed(name: str, tag: str, meaning: str = "") -> PromMetric:
     metric = METRICS[tag]
     scale = _TO_BASE_UNIT.get(metric.unit, 1.0)
-    return Series(f"gpumond_gpu_{name}", meaning or metric.meaning, sum_of(tag), scale, "counter")
+    return PromMetric(
+        f"gpumond_gpu_{name}", meaning or metric.meaning, sum_of(tag), scale, "counter"
+    )
 
 
-def _dcgm(name: str, figure: str, meaning: str, scale: float = 1.0, kind: str = "gauge") -> Series:
-    return Series(f"DCGM_FI_{name}", meaning, figure, scale, kind)
+def _dcgm(
+    name: str, figure: str, meaning: str, scale: float = 1.0, kind: str = "gauge"
+) -> PromMetric:
+    return PromMetric(f"DCGM_FI_{name}", meaning, figure, scale, kind)
 
 
 GPU_SERIES = (
     _latest("up", "health/up"),
     _summed("busy_seconds_total", "utilization"),
-    Series(
+    PromMetric(
         "gpumond_gpu_observed_seconds_total",
         "Time in which utilization was measured: the whole of which busy seconds are a part",
         OBSERVED_S,
@@ -73,7 +77,9 @@ GPU_SERIES = (
     _latest("memory_peak_bytes", "memory_used/peak"),
     _latest("memory_total_bytes", "memory/total_mib"),
     _latest("memory_reserved_bytes", "memory/reserved_mib"),
-    Series("gpumond_gpu_memory_free_bytes", "Memory neither in use nor reserved", FREE_MIB, MIB),
+    PromMetric(
+        "gpumond_gpu_memory_free_bytes", "Memory neither in use nor reserved", FREE_MIB, MIB
+    ),
     _latest("power_watts", "power/watts"),
     _latest("power_limit_watts", "power/limit_watts"),
     _latest("temperature_celsius", "temperature/celsius"),
@@ -91,25 +97,27 @@ GPU_SERIES = (
     _latest("remap_pending", "ecc/remap_pending"),
     _latest("remap_failed", "ecc/remap_failed"),
     _latest("processes", "processes/count"),
-    Series("gpumond_gpu_last_xid_code", "The latest Xid error's code, or 0 for none", LAST_XID),
-    Series("gpumond_gpu_sample_timestamp_seconds", "When the last interval ended", SAMPLE_TIME),
+    PromMetric("gpumond_gpu_last_xid_code", "The latest Xid error's code, or 0 for none", LAST_XID),
+    PromMetric("gpumond_gpu_sample_timestamp_seconds", "When the last interval ended", SAMPLE_TIME),
 )
 
-GPU_INFO = Series("gpumond_gpu_info", "1, with the labels name, pci_bus_id, driver and mig")
-XID_TIME = Series(
+GPU_INFO = PromMetric("gpumond_gpu_info", "1, with the labels name, pci_bus_id, driver and mig")
+XID_TIME = PromMetric(
     "gpumond_gpu_last_xid_timestamp_seconds", "When each Xid last came, with the label code"
 )
-DAEMON_INFO = Series("gpumond_info", "1, with the labels version, host and source")
-GPUS = Series("gpumond_gpus", "GPUs being watched, lost ones too; 0 while there is no driver")
-LOGGING = Series("gpumond_logging", "1, or 0 while the disk takes no samples")
-FAULTS = Series("gpumond_faults", "Faults that stand at present; gpumond status lists them")
+DAEMON_INFO = PromMetric("gpumond_info", "1, with the labels version, host and source")
+GPUS = PromMetric("gpumond_gpus", "GPUs being watched, lost ones too; 0 while there is no driver")
+LOGGING = PromMetric("gpumond_logging", "1, or 0 while the disk takes no samples")
+FAULTS = PromMetric("gpumond_faults", "Faults that stand at present; gpumond status lists them")
 OTHER_SERIES = (GPU_INFO, XID_TIME, DAEMON_INFO, GPUS, LOGGING, FAULTS)
 
 OWNER_SERIES = (
-    Series("gpumond_owner_processes", "The owner's processes on the GPU", "processes"),
-    Series("gpumond_owner_memory_bytes", "GPU memory that they hold", "memory_mib", MIB),
-    Series("gpumond_owner_utilization_ratio", "Time in which their kernels ran", "percent", 0.01),
-    Series("gpumond_owner_idle_seconds", "For how long all of them have been idle", "idle_s"),
+    PromMetric("gpumond_owner_processes", "The owner's processes on the GPU", "processes"),
+    PromMetric("gpumond_owner_memory_bytes", "GPU memory that they hold", "memory_mib", MIB),
+    PromMetric(
+        "gpumond_owner_utilization_ratio", "Time in which their kernels ran", "percent", 0.01
+    ),
+    PromMetric("gpumond_owner_idle_seconds", "For how long all of them have been idle", "idle_s"),
 )
 
 # Two are counters. They go untyped, because prometheus-client would add _total to their names.

@@ -1,18 +1,18 @@
-from gpumond.daemon.occupants import Occupants, process_values
+from gpumond.daemon.processes import ProcessTracker, process_values
 from gpumond.model.catalogue import METRICS
 from gpumond.model.samples import Owner, Process
-from gpumond.sources.source import Listing, Reading
+from gpumond.sources.source import GpuReading, ProcessListing
 
 
 def idle_times(*intervals):
     """Each interval is the GPU's utilization and each process's, or None if none were listed."""
-    occupants = Occupants(lambda pid: Owner())
+    tracker = ProcessTracker(lambda pid: Owner())
     for gpu, shares in intervals:
         if shares:
             listed = tuple(Process(pid, 1, share) for pid, share in enumerate(shares))
-            occupants.note(Listing(0, 5.0, listed), 0.0)
+            tracker.note(ProcessListing(0, 5.0, listed), 0.0)
         values = {"memory_used": 1} if gpu is None else {"utilization": gpu}
-        present, _, _ = occupants.take(Reading(0, 0, 5.0, values))
+        present, _, _ = tracker.take(GpuReading(0, 0, 5.0, values))
     return [process.idle_s for process in present]
 
 
@@ -45,11 +45,11 @@ def test_a_lone_process_is_credited_with_the_gpus_work():
 
 
 def test_tags_stay_bounded_and_a_process_keeps_its_slot():
-    occupants, tags, slots = Occupants(lambda pid: Owner()), set(), {}
+    tracker, tags, slots = ProcessTracker(lambda pid: Owner()), set(), {}
     for first in range(1000):
         listed = tuple(Process(pid, 1, 1) for pid in range(first, first + 12))
-        occupants.note(Listing(0, 1.0, listed), 0.0)
-        present, started, exited = occupants.take(Reading(0, 0, 1.0, {"utilization": 1}))
+        tracker.note(ProcessListing(0, 1.0, listed), 0.0)
+        present, started, exited = tracker.take(GpuReading(0, 0, 1.0, {"utilization": 1}))
         assert (len(started), len(exited)) == ((1, 1) if first else (12, 0))
         assert all(slots.setdefault(p.pid, p.slot) == p.slot for p in present)
         tags |= process_values(present).keys()
@@ -58,14 +58,14 @@ def test_tags_stay_bounded_and_a_process_keeps_its_slot():
 
 
 def test_within_a_long_interval_utilization_is_averaged_and_a_short_job_is_seen():
-    occupants = Occupants(lambda pid: Owner(user=str(pid)))
+    tracker = ProcessTracker(lambda pid: Owner(user=str(pid)))
     for second, shares in enumerate([{1: 100}, {1: 0, 2: 80}, {1: 0, 2: 80}, {1: 0}]):
         listed = tuple(Process(pid, 1, share) for pid, share in shares.items())
-        occupants.note(Listing(0, 5.0, listed), 5.0 * second)
-    (present,), started, (exited,) = occupants.take(Reading(0, 0, 20.0, {"utilization": 65}))
+        tracker.note(ProcessListing(0, 5.0, listed), 5.0 * second)
+    (present,), started, (exited,) = tracker.take(GpuReading(0, 0, 20.0, {"utilization": 65}))
     assert (present.utilization, [process.pid for process in started]) == (25, [1, 2])
     assert (exited.owner.user, exited.first_seen, exited.last_seen) == ("2", 5, 10)
     assert exited.utilization == 40
-    occupants.note(Listing(0, 5.0, ()), 20.0)
-    _, _, (exited,) = occupants.take(Reading(0, 1, 5.0, {"utilization": 65}))
+    tracker.note(ProcessListing(0, 5.0, ()), 20.0)
+    _, _, (exited,) = tracker.take(GpuReading(0, 1, 5.0, {"utilization": 65}))
     assert exited.utilization is None  # it was in no listing of this interval

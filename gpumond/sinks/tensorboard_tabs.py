@@ -32,7 +32,7 @@ OVERVIEW = Layout(
 )
 
 
-def gpu_card(sample: Sample) -> Text:
+def gpu_text(sample: Sample) -> Text:
     assert sample.gpu
     gpu = sample.gpu
     rows = {

@@ -17,7 +17,7 @@ BOUNDS = {
 }
 
 
-class Plausibility:
+class RangeCheck:
     """Tells one GPU's possible readings from the impossible ones, and counts the latter."""
 
     def __init__(self) -> None:
@@ -38,11 +38,11 @@ class Plausibility:
         return dropped
 
 
-class Tally:
+class Aggregator:
     """Keeps the mean, the peak or the last of each tag, as the catalogue says."""
 
-    def __init__(self, plausibility: Plausibility) -> None:
-        self._accepts = plausibility.accepts
+    def __init__(self, range_check: RangeCheck) -> None:
+        self._accepts = range_check.accepts
         self._figures: dict[str, float] = {}
         self._counts: dict[str, int] = {}
 
@@ -69,13 +69,13 @@ class Tally:
 
 
 def add_derived(
-    values: dict[str, float], methods: dict[str, str], span_s: float, plausibility: Plausibility
+    values: dict[str, float], methods: dict[str, str], span_s: float, range_check: RangeCheck
 ) -> None:
     """Add the figures that follow from an interval's others."""
     if "power/watts" in values:
         values["energy/joules"] = values["power/watts"] * span_s
         methods["energy/joules"] = methods["power/watts"]
-    if (dropped := plausibility.take_dropped()) and values:
+    if (dropped := range_check.take_dropped()) and values:
         values["health/dropped_readings"] = dropped
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from gpumond.model.catalogue import PROCESS_SLOTS, SLOT_METRICS, slot_tag
 from gpumond.model.samples import Owner, Process
 from gpumond.sources.schedule import POLL_S, SLOW_S, now
-from gpumond.sources.source import Listing, Reading
+from gpumond.sources.source import GpuReading, ProcessListing
 
 _IDLE_BELOW_PERCENT = 0.1
 _STALE_AFTER_S = 3 * SLOW_S
@@ -16,7 +16,7 @@ Processes = tuple[Process, ...]
 
 
 @dataclasses.dataclass
-class _Period:
+class _Activity:
     """What has been learnt since the processes were last put into a sample."""
 
     span_s: float = 0.0
@@ -30,7 +30,7 @@ class _Period:
         return 100 * self.busy_s[pid] / self.listed_s if self.measured.get(pid) else None
 
 
-class Occupants:
+class ProcessTracker:
     """Gives each process its owner, a chart slot while one is free, and its idle time."""
 
     def __init__(self, owner_of: Callable[[int], Owner]) -> None:
@@ -39,71 +39,73 @@ class Occupants:
         self._idle_before_s: dict[int, float] = {}  # by PID, where the last period could not tell
         self._started: list[Process] = []
         self._exited: list[Process] = []
-        self._period = _Period()
+        self._activity = _Activity()
 
-    def note(self, listing: Listing, wall_time: float) -> None:
-        period = self._period
-        period.listed_at_s, period.listed_s = now(), period.listed_s + listing.span_s
+    def note(self, listing: ProcessListing, wall_time: float) -> None:
+        activity = self._activity
+        activity.listed_at_s, activity.listed_s = now(), activity.listed_s + listing.span_s
         gone = self._known.keys() - {process.pid for process in listing.processes}
         self._exited += [self._known.pop(pid) for pid in sorted(gone)]
         for process in listing.processes:
-            known = self._known.get(process.pid) or self._admit(process, wall_time)
+            known = self._known.get(process.pid) or self._register(process, wall_time)
             self._known[process.pid] = dataclasses.replace(
                 known, memory_mib=process.memory_mib, last_seen=wall_time
             )
-            so_far = period.measured.get(process.pid, True)
-            period.measured[process.pid] = so_far and process.utilization is not None
-            period.busy_s[process.pid] += (process.utilization or 0) / 100 * listing.span_s
+            so_far = activity.measured.get(process.pid, True)
+            activity.measured[process.pid] = so_far and process.utilization is not None
+            activity.busy_s[process.pid] += (process.utilization or 0) / 100 * listing.span_s
 
-    def take(self, reading: Reading) -> tuple[Processes | None, Processes, Processes]:
+    def take(self, reading: GpuReading) -> tuple[Processes | None, Processes, Processes]:
         """Those present, if they were listed lately; those that started; and those that exited."""
-        period = self._period
-        period.span_s += reading.span_s
+        activity = self._activity
+        activity.span_s += reading.span_s
         utilization = reading.values.get("utilization")
         if utilization is None:
-            period.gpu_worked = period.gpu_worked or None
+            activity.gpu_worked = activity.gpu_worked or None
         elif utilization >= _IDLE_BELOW_PERCENT:
-            period.gpu_worked = True
-        if period.listed_at_s is None:
+            activity.gpu_worked = True
+        if activity.listed_at_s is None:
             return None, (), ()
         started = tuple(self._started)
-        exited = tuple(self._judged(process) for process in self._exited)
-        self._known = {pid: self._judged(process) for pid, process in self._known.items()}
-        self._started, self._exited, self._period = [], [], _Period()
-        fresh = reading.values and now() - period.listed_at_s < _STALE_AFTER_S
+        exited = tuple(self._with_activity(process) for process in self._exited)
+        self._known = {pid: self._with_activity(process) for pid, process in self._known.items()}
+        self._started, self._exited, self._activity = [], [], _Activity()
+        fresh = reading.values and now() - activity.listed_at_s < _STALE_AFTER_S
         return tuple(self._known.values()) if fresh else None, started, exited
 
-    def _admit(self, process: Process, wall_time: float) -> Process:
+    def _register(self, process: Process, wall_time: float) -> Process:
         free = set(range(PROCESS_SLOTS)) - {known.slot for known in self._known.values()}
         owner, slot = self._owner_of(process.pid), min(free, default=None)
-        admitted = dataclasses.replace(process, owner=owner, slot=slot, first_seen=wall_time)
-        self._started.append(admitted)
-        return admitted
+        registered = dataclasses.replace(process, owner=owner, slot=slot, first_seen=wall_time)
+        self._started.append(registered)
+        return registered
 
-    def _judged(self, process: Process) -> Process:
+    def _with_activity(self, process: Process) -> Process:
         seen_for_s = (process.last_seen or 0) - (process.first_seen or 0)
         is_new = any(process.pid == other.pid for other in self._started)
-        span_s = min(self._period.span_s, seen_for_s + POLL_S) if is_new else self._period.span_s
-        pid, period = process.pid, self._period
+        span_s = (
+            min(self._activity.span_s, seen_for_s + POLL_S) if is_new else self._activity.span_s
+        )
+        pid, activity = process.pid, self._activity
         idle, before_s = self._was_idle(pid), self._idle_before_s.pop(pid, process.idle_s or 0.0)
-        may_have_worked = period.gpu_worked and not period.measured.get(pid)
+        may_have_worked = activity.gpu_worked and not activity.measured.get(pid)
         if idle is None and not may_have_worked and self._known.get(pid) is process:
             self._idle_before_s[pid] = before_s
         idle_s = None if idle is None else (before_s + span_s if idle else 0.0)
-        return dataclasses.replace(process, utilization=period.utilization(pid), idle_s=idle_s)
+        return dataclasses.replace(process, utilization=activity.utilization(pid), idle_s=idle_s)
 
     def _was_idle(self, pid: int) -> bool | None:
         """None where the GPU may have worked and nothing says for whom."""
-        period = self._period
-        if period.busy_s[pid]:
+        activity = self._activity
+        if activity.busy_s[pid]:
             return False
-        if period.gpu_worked is False:
+        if activity.gpu_worked is False:
             return True
-        if period.measured.get(pid) and any(period.busy_s.values()):
+        if activity.measured.get(pid) and any(activity.busy_s.values()):
             return True
         # The driver rounds light work down to 0%, so a lone process on a working GPU is not idle.
         alone = len(self._known) + len(self._exited) == 1
-        return False if period.gpu_worked and alone else None
+        return False if activity.gpu_worked and alone else None
 
 
 def process_values(processes: Processes) -> dict[str, float]:

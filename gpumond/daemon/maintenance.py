@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from gpumond.daemon.settings import Settings
+from gpumond.daemon.settings import DaemonSettings
 from gpumond.daemon.state import (
     AlreadyRunningError,
-    Lock,
+    LogdirLock,
     already_running,
     read_live_status,
     status_path,
@@ -22,34 +22,34 @@ from gpumond.logs.retention import Retention
 from gpumond.model.errors import GpumondError
 from gpumond.model.faults import Faults
 from gpumond.model.status import Status
-from gpumond.sources.schedule import Pace
+from gpumond.sources.schedule import RateLimiter
 
-_ROUND_S = 6.0  # above the default interval, so that samples alone set the pace there
+_PERIOD_S = 6.0  # above the default interval, so that samples alone set the pace there
 _STATUS_S = 3.0
 _PUBLISH_TIMEOUT_S = 0.5
 _RETENTION_S = 30.0
 
 
-class Caretaker:
+class Maintenance:
     """Making one takes the lock. It then keeps the lock, the status, `jobs/` and retention."""
 
     def __init__(
         self,
         logdir: Path,
-        settings: Settings,
+        settings: DaemonSettings,
         faults: Faults,
         status: Callable[[], Status],
-        give_up: Callable[[Exception], None],
+        on_lock_lost: Callable[[Exception], None],
     ) -> None:
         self._logdir = logdir
         self._share_jobs = settings.share_jobs
         self._retention = Retention(settings.keep_s, settings.max_bytes)
-        self._retention_pace = Pace(_RETENTION_S)
-        self._status_pace = Pace(_STATUS_S)
+        self._retention_limiter = RateLimiter(_RETENTION_S)
+        self._status_limiter = RateLimiter(_STATUS_S)
         self._faults = faults
         self._status = status
-        self._give_up = give_up
-        self._lock = Lock(logdir)
+        self._on_lock_lost = on_lock_lost
+        self._lock = LogdirLock(logdir)
         try:
             self._lock.hold()
         except OSError as error:
@@ -64,7 +64,7 @@ class Caretaker:
         self._thread.start()
 
     def status_changed(self) -> None:
-        if self._status_pace.is_due():
+        if self._status_limiter.is_due():
             self._wake.set()
 
     def publish_now(self) -> None:
@@ -81,27 +81,29 @@ class Caretaker:
     def _run(self) -> None:
         try:
             while not self._closing:
-                self._do_round()
-                self._wake.wait(_ROUND_S)
+                self._run_tasks()
+                self._wake.wait(_PERIOD_S)
                 self._wake.clear()
         except AlreadyRunningError as error:  # it came while our lock's file was deleted
-            self._give_up(error)
+            self._on_lock_lost(error)
         finally:
             with contextlib.suppress(OSError):
                 if self._lock.is_held():
                     status_path(self._logdir).unlink()
             self._lock.release()
 
-    def _do_round(self) -> None:
+    def _run_tasks(self) -> None:
         published = self._published
-        self._chore("write the status", self._write_status)
+        self._attempt("write the status", self._write_status)
         if self._share_jobs:
-            self._chore("open jobs/ to all users", self._open_jobs)
+            self._attempt("open jobs/ to all users", self._open_jobs)
         published.set()
-        if self._retention and self._retention_pace.is_due():
-            self._chore("delete old logs", lambda: self._retention.apply(self._logdir, time.time()))
+        if self._retention and self._retention_limiter.is_due():
+            self._attempt(
+                "delete old logs", lambda: self._retention.apply(self._logdir, time.time())
+            )
 
-    def _chore(self, name: str, work: Callable[[], None]) -> None:
+    def _attempt(self, name: str, work: Callable[[], None]) -> None:
         try:
             work()
         except OSError as error:

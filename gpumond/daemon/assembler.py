@@ -5,17 +5,17 @@ import math
 from collections.abc import Callable, Mapping
 
 from gpumond.daemon.supervisor import Connected
-from gpumond.daemon.tracker import Tracker
+from gpumond.daemon.tracker import GpuTracker
 from gpumond.model.catalogue import END, only
 from gpumond.model.faults import Faults
 from gpumond.model.samples import Sample
 from gpumond.sources.host import HostReader
-from gpumond.sources.owners import Owners
-from gpumond.sources.schedule import POLL_S, SLOW_S, Pace, now
-from gpumond.sources.source import Listing, News, Reading, Xid
+from gpumond.sources.owners import OwnerLookup
+from gpumond.sources.schedule import POLL_S, SLOW_S, RateLimiter, now
+from gpumond.sources.source import GpuReading, ProcessListing, SourceData, Xid
 
 
-class Timeline:
+class SampleAssembler:
     def __init__(
         self,
         connection: Connected,
@@ -36,17 +36,17 @@ class Timeline:
         self._wall_clock = wall_clock
         self._emit = emit
         self._on_complete = on_complete
-        owner_of = Owners().of
+        owner_of = OwnerLookup().of
         self._trackers = {
-            gpu.index: Tracker(gpu, faults, owner_of, previous_uuids.get(gpu.index))
+            gpu.index: GpuTracker(gpu, faults, owner_of, previous_uuids.get(gpu.index))
             for gpu in connection.gpus
         }
         self._ticks = dict.fromkeys(self._trackers, -1)
         self._complete_tick = -1  # the latest interval for which every GPU has had its sample
         self._behind = set(self._trackers)  # those with nothing later than that
-        self._excused_tick = -1
+        self._skipped_tick = -1
         self._host_tick = -1
-        self._host_pace = Pace(SLOW_S)
+        self._host_limiter = RateLimiter(SLOW_S)
         self._sampling_s: float | None = None
 
     def reconnect(self, connection: Connected) -> None:
@@ -54,38 +54,38 @@ class Timeline:
         for gpu in connection.gpus:
             self._trackers[gpu.index].gpu = gpu
 
-    def add(self, news: News) -> None:
-        tracker = self._trackers[news.index]
-        match news:
+    def add(self, data: SourceData) -> None:
+        tracker = self._trackers[data.index]
+        match data:
             case Xid():
-                tracker.note_xid(news.code, self._wall_clock())
-            case Listing():
-                tracker.occupants.note(news, self._wall_clock())
-            case Reading() if news.tick > self._ticks[news.index]:  # else it was written off
-                self._add_reading(tracker, news)
+                tracker.note_xid(data.code, self._wall_clock())
+            case ProcessListing():
+                tracker.process_tracker.note(data, self._wall_clock())
+            case GpuReading() if data.tick > self._ticks[data.index]:  # else it was written off
+                self._add_reading(tracker, data)
 
     def mark_silent_gpus(self, slowness_s: float) -> None:
         """Write off the latest overdue interval of each GPU. Those before it stay empty."""
         schedule = self._schedule
-        patience_s = max(schedule.grace_s, slowness_s)
-        overdue = schedule.last_tick(now() - patience_s)
-        if overdue > self._excused_tick:
+        timeout_s = max(schedule.grace_s, slowness_s)
+        overdue = schedule.last_tick(now() - timeout_s)
+        if overdue > self._skipped_tick:
             cause = {"GPU": "the driver does not answer for it"}
             for index in self._trackers:
-                self.add(Reading(index, overdue, schedule.interval_s, failing=cause))
-        self.next_check_s = schedule.due(max(overdue, self._complete_tick) + 1) + patience_s
+                self.add(GpuReading(index, overdue, schedule.interval_s, failing=cause))
+        self.next_check_s = schedule.due(max(overdue, self._complete_tick) + 1) + timeout_s
 
-    def excuse_the_past(self) -> None:
+    def skip_missed_intervals(self) -> None:
         """We were not running, perhaps with the whole machine asleep: no GPU is to blame."""
-        self._excused_tick = self._schedule.last_tick(now() + POLL_S)  # sources need a moment
+        self._skipped_tick = self._schedule.last_tick(now() + POLL_S)  # sources need a moment
 
     def close(self) -> None:
         for index, tracker in self._trackers.items():
             if tracker.holds_xids:
                 step = self._first_step + self._ticks[index] + 1
-                self._emit(tracker.last_words(step, self._wall_clock(), self.source))
+                self._emit(tracker.final_sample(step, self._wall_clock(), self.source))
 
-    def _add_reading(self, tracker: Tracker, reading: Reading) -> None:
+    def _add_reading(self, tracker: GpuTracker, reading: GpuReading) -> None:
         schedule, tick = self._schedule, reading.tick
         if reading.first and tick and reading.span_s < schedule.interval_s / 2:
             # Sampling has only just resumed, and cannot speak for the interval.
@@ -103,7 +103,7 @@ class Timeline:
             self._on_complete()
 
     def _add_host(self, tick: int) -> None:
-        if tick > self._host_tick and self._host_pace.is_due():
+        if tick > self._host_tick and self._host_limiter.is_due():
             self._host_tick = tick
             span_s, values = self._host.read()
             if self._sampling_s is not None:

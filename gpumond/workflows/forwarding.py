@@ -14,18 +14,18 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from gpumond.daemon.signals import SignalListener
 
-_PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
-_TELLS_IN_S = 0.5
-_HEARD_LATELY_S = 2.0
+_FORWARDED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
+_REPORT_TIMEOUT_S = 0.5
+_RECENT_S = 2.0
 
 
-class Relay:
+class SignalForwarder:
     """Catches signals from when it is entered, so that none ends us before the command."""
 
     def __init__(self) -> None:
         self._events: queue.SimpleQueue[int | None] = queue.SimpleQueue()
 
-    def __enter__(self) -> "Relay":
+    def __enter__(self) -> "SignalForwarder":
         self._listener = SignalListener(_signals(), self._events.put)
         return self
 
@@ -41,22 +41,22 @@ class Relay:
             self._events.put(None)
 
         threading.Thread(target=wait, name="gpumond-wait", daemon=True).start()
-        with contextlib.closing(_Witness()) as witness:
+        with contextlib.closing(_GroupSignals()) as group:
             while (number := self._events.get()) is not None:
-                if not (witness.had(number) and _is_in_our_group(child)):
+                if not (group.received(number) and _is_in_our_group(child)):
                     child.send_signal(number)
         return child.returncode
 
 
-class _Witness:
+class _GroupSignals:
     """A shell that stands in our group, and tells which signals were sent to all of it.
 
     Ctrl-C and schedulers do that, and the command must not get theirs twice.
     """
 
     def __init__(self) -> None:
-        self._heard_at: dict[int, float] = {}
-        self._news = threading.Condition()
+        self._received_at: dict[int, float] = {}
+        self._changed = threading.Condition()
         self._shell: subprocess.Popen[bytes] | None = None
         traps = "".join(f"trap 'echo {n:d}; again=1' {n:d}; " for n in _signals())
         script = traps + 'while again=; read _ || [ "$again" ]; do :; done'  # ends when we do
@@ -65,11 +65,13 @@ class _Witness:
             self._shell = subprocess.Popen(["/bin/sh", "-c", script], stdin=pipe, stdout=pipe)
             threading.Thread(target=self._listen, args=[self._shell.stdout], daemon=True).start()
 
-    def had(self, number: int) -> bool:
-        since = time.monotonic() - _HEARD_LATELY_S
-        with self._news:
-            heard = self._news.wait_for(lambda: self._heard_at.get(number, 0) > since, _TELLS_IN_S)
-            self._heard_at.pop(number, None)
+    def received(self, number: int) -> bool:
+        since = time.monotonic() - _RECENT_S
+        with self._changed:
+            heard = self._changed.wait_for(
+                lambda: self._received_at.get(number, 0) > since, _REPORT_TIMEOUT_S
+            )
+            self._received_at.pop(number, None)
         return heard
 
     def close(self) -> None:
@@ -79,14 +81,14 @@ class _Witness:
 
     def _listen(self, lines: Iterable[bytes]) -> None:
         for line in lines:
-            with self._news:
-                self._heard_at[int(line)] = time.monotonic()
-                self._news.notify()
+            with self._changed:
+                self._received_at[int(line)] = time.monotonic()
+                self._changed.notify()
 
 
 def _signals() -> list[signal.Signals]:
     """Without those that are ignored, as under nohup: the command inherits that."""
-    numbers = (signal.Signals[name] for name in _PASSED_ON)
+    numbers = (signal.Signals[name] for name in _FORWARDED)
     return [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
 
 
