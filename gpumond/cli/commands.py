@@ -1,6 +1,7 @@
 """The commands: each parses, calls and prints."""
 
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any, TypeVar
 
 import click
@@ -93,7 +94,7 @@ def status(logdir: str | None, as_json: bool, watch: bool, free: bool, config: s
 
     if free and (as_json or watch):
         raise SettingError("--free goes with neither --json nor --watch.")
-    with StatusReader(load_logdir(logdir, config)) as reader:
+    with closing(StatusReader(load_logdir(logdir, config))) as reader:
         if free:
             click.echo(",".join(reader.free_gpus()))
         elif watch:

@@ -9,15 +9,15 @@ from gpumond.model.units import MIB, duration, whole
 from gpumond.model.xid import explain_xid
 
 Problems = Mapping[int | None, str] | None
-"""What is wrong, under its Xid code if it has one. None where the sample cannot tell."""
+"""A message for each problem, keyed by its Xid code or None. None if the sample cannot tell."""
 
 
 @dataclass(frozen=True)
 class AlertRule:
     find: Callable[[Sample, DaemonSettings], Problems]
-    resolved_text: str
+    resolved: str  # the message, in which {} is the Xid code
     fires_at_once: bool = False
-    """What it finds cannot be a blip, so the hold time delays only its end."""
+    """Its problem is never transient, so the hold time applies only to resolving it."""
 
 
 def _gpu_lost(sample: Sample, settings: DaemonSettings) -> Problems:
@@ -42,7 +42,7 @@ def _ecc(sample: Sample, settings: DaemonSettings) -> Problems:
     errors = sample.values.get("ecc/uncorrected_errors")
     if errors:
         return {None: f"has uncorrectable memory errors ({errors:.0f}). Reset it."}
-    if sample.values.get("ecc/remap_failed"):  # which outlasts a reset, unlike the count
+    if sample.values.get("ecc/remap_failed"):  # unlike the count, this survives a reset
         return {None: "has bad memory that it cannot replace. Have it checked."}
     return None if errors is None else {}
 
@@ -96,7 +96,7 @@ def _memory_mib(processes: list[Process]) -> float:
 
 RULES = {
     "gpu_lost": AlertRule(_gpu_lost, "is back."),
-    "xid": AlertRule(_xid, "has not repeated Xid {code}.", fires_at_once=True),
+    "xid": AlertRule(_xid, "has not repeated Xid {}.", fires_at_once=True),
     "ecc": AlertRule(_ecc, "counts no uncorrectable memory errors now.", fires_at_once=True),
     "thermal": AlertRule(_thermal, "has cooled down."),
     "memory_full": AlertRule(_memory_full, "has memory to spare again."),

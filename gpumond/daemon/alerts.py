@@ -14,25 +14,25 @@ from gpumond.model.samples import Incident, Sample
 
 @dataclasses.dataclass
 class _Debouncer:
-    """Follows a condition, once it has stayed the other way for long enough."""
+    """One alert's state. It flips only when the condition has differed for the hold time."""
 
     firing: bool = False
     differs_since: int | None = None
 
-    def flips(self, wrong: bool, step: int, hold_steps: int) -> bool:
-        if wrong == self.firing:
+    def flips(self, has_problem: bool, step: int, hold_steps: int) -> bool:
+        if has_problem == self.firing:
             self.differs_since = None
             return False
         if self.differs_since is None:
             self.differs_since = step
         if step - self.differs_since < hold_steps:
             return False
-        self.firing, self.differs_since = wrong, None
+        self.firing, self.differs_since = has_problem, None
         return True
 
 
 class Alerts:
-    """Time is counted in steps, which no jump of the wall clock can move."""
+    """The state of every alert. Time is counted in steps, so that clock jumps do not matter."""
 
     def __init__(self, settings: DaemonSettings, say: Say) -> None:
         self._settings = settings
@@ -56,17 +56,18 @@ class Alerts:
         rule, debouncers = RULES[name], self._debouncers[index, name]
         problems = rule.find(sample, self._settings)
         if problems is None:
-            if not sample.up:  # time in which the GPU was silent counts for neither side
+            if not sample.up:  # time spent down counts toward neither firing nor resolving
                 for debouncer in debouncers.values():
                     debouncer.differs_since = None
             return
         for code in problems:
             debouncers.setdefault(code, _Debouncer())
         for code, debouncer in debouncers.items():
-            wrong = code in problems
-            hold_steps = 0 if wrong and rule.fires_at_once else self._hold_steps
-            if (wrong or sample.up) and debouncer.flips(wrong, sample.step, hold_steps):
-                kind, word = (FIRING, "Alert") if wrong else (RESOLVED, "Resolved")
-                description = problems[code] if wrong else rule.resolved_text.format(code=code)
-                message = f"{word}: GPU {index} {description}"
+            has_problem = code in problems
+            hold_steps = 0 if has_problem and rule.fires_at_once else self._hold_steps
+            if (has_problem or sample.up) and debouncer.flips(has_problem, sample.step, hold_steps):
+                if has_problem:
+                    kind, message = FIRING, f"Alert: GPU {index} {problems[code]}"
+                else:
+                    kind, message = RESOLVED, f"Resolved: GPU {index} {rule.resolved.format(code)}"
                 yield Incident(kind, index, sample.wall_time, message, code, alert=name)

@@ -43,7 +43,7 @@ class SampleAssembler:
         }
         self._ticks = dict.fromkeys(self._trackers, -1)
         self._complete_tick = -1  # the latest interval for which every GPU has had its sample
-        self._behind = set(self._trackers)  # those with nothing later than that
+        self._behind = set(self._trackers)  # the GPUs that have no later sample
         self._skipped_tick = -1
         self._host_tick = -1
         self._host_limiter = RateLimiter(SLOW_S)
@@ -61,11 +61,11 @@ class SampleAssembler:
                 tracker.note_xid(data.code, self._wall_clock())
             case ProcessListing():
                 tracker.process_tracker.note(data, self._wall_clock())
-            case GpuReading() if data.tick > self._ticks[data.index]:  # else it was written off
+            case GpuReading() if data.tick > self._ticks[data.index]:  # else already marked down
                 self._add_reading(tracker, data)
 
     def mark_silent_gpus(self, slowness_s: float) -> None:
-        """Write off the latest overdue interval of each GPU. Those before it stay empty."""
+        """Log each GPU as down for its latest overdue interval. Earlier ones stay empty."""
         schedule = self._schedule
         timeout_s = max(schedule.grace_s, slowness_s)
         overdue = schedule.last_tick(now() - timeout_s)
@@ -76,7 +76,7 @@ class SampleAssembler:
         self.next_check_s = schedule.due(max(overdue, self._complete_tick) + 1) + timeout_s
 
     def skip_missed_intervals(self) -> None:
-        """We were not running, perhaps with the whole machine asleep: no GPU is to blame."""
+        """Mark no GPU down for a time when the daemon itself was suspended."""
         self._skipped_tick = self._schedule.last_tick(now() + POLL_S)  # sources need a moment
 
     def close(self) -> None:
@@ -88,7 +88,7 @@ class SampleAssembler:
     def _add_reading(self, tracker: GpuTracker, reading: GpuReading) -> None:
         schedule, tick = self._schedule, reading.tick
         if reading.first and tick and reading.span_s < schedule.interval_s / 2:
-            # Sampling has only just resumed, and cannot speak for the interval.
+            # Sampling has just resumed, so means and peaks would cover too little of the interval.
             reading = dataclasses.replace(reading, values=only(reading.values, END))
         self._ticks[reading.index] = tick
         wall_time = self._wall_clock() - max(now() - schedule.due(tick), 0)

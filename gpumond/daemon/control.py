@@ -29,15 +29,15 @@ def stop_daemon(logdir: Path) -> int:
     try:
         process = psutil.Process(daemon.pid)  # psutil never signals a PID that has been reused
         _check_right_to_stop(process, author_uid, daemon.embedded)
-        family = {member.pid: start_ticks(member.pid) for member in (process, *process.children())}
+        targets = {member.pid: start_ticks(member.pid) for member in (process, *process.children())}
         process.terminate()
         process.send_signal(signal.SIGCONT)
     except psutil.NoSuchProcess:
         return daemon.pid
-    if _await_end(family, _SIGTERM_WAIT_S):
+    if _await_end(targets, _SIGTERM_WAIT_S):
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
-        if stuck := _await_end(family, _SIGKILL_WAIT_S):
+        if stuck := _await_end(targets, _SIGKILL_WAIT_S):
             pids = ", ".join(map(str, stuck))
             raise GpumondError(f"PID {pids} is stuck in the kernel and may still hold the driver.")
     return daemon.pid
@@ -62,9 +62,9 @@ def _exists(pid: int, ticks: int | None) -> bool:
     return ticks is not None and start_ticks(pid) == ticks
 
 
-def _await_end(family: dict[int, int | None], timeout_s: float) -> list[int]:
+def _await_end(targets: dict[int, int | None], timeout_s: float) -> list[int]:
     """The PIDs that are still there after `timeout_s`."""
     deadline = time.monotonic() + timeout_s
-    while (left := [p for p in family if _exists(p, family[p])]) and time.monotonic() < deadline:
+    while (left := [p for p in targets if _exists(p, targets[p])]) and time.monotonic() < deadline:
         time.sleep(0.02)
     return left

@@ -45,12 +45,12 @@ _EMBEDDED_STOP_S = 3.0
 
 
 def held_entries(interval_s: float) -> int:
-    """How many samples of each GPU wait for a disk that fails: over an hour's worth."""
+    """How many samples of each GPU to buffer while the disk fails: over an hour's worth."""
     return min(max(math.ceil(3900 / interval_s), 2_000), 40_000)
 
 
 class Observer:
-    """Hears how the daemon is getting on. It is called on the daemon's thread."""
+    """Callbacks for the daemon's progress. They run on the daemon's thread."""
 
     def watching(self, connection: Connected) -> None:
         """The GPUs have been found."""
@@ -59,14 +59,14 @@ class Observer:
         """Prometheus can scrape. Called just before `ready`."""
 
     def ready(self) -> None:
-        """Every GPU has had its first sample, or the daemon has settled down to wait."""
+        """Every GPU has had its first sample, or the daemon is waiting for the driver."""
 
     def progress(self) -> None:
         """The daemon is up to date with its schedule. Called every few seconds at least."""
 
 
 class Daemon:
-    """`run` does the work, on the caller's thread, until `stop` is called from anywhere."""
+    """The sampling loop. `run` works on the caller's thread until any thread calls `stop`."""
 
     def __init__(
         self,
@@ -149,7 +149,7 @@ class Daemon:
             faults=self._faults,
             dcgm_names=self._settings.dcgm_names,
         )
-        self._sinks.insert(0, exporter)  # its counters are ready when the board shows a sample
+        self._sinks.insert(0, exporter)  # first, so its counters never lag the status
 
     def _post_alerts_to(self, url: str) -> None:
         from gpumond.sinks.webhook.endpoint import Endpoint
@@ -158,7 +158,7 @@ class Daemon:
         self._sinks.append(WebhookSink(Endpoint(url), self._faults))
 
     def _post(self, message: Message) -> None:
-        """Should this thread fall behind, the sources wait, and so skip intervals."""
+        """Blocks while the inbox is full, so that sources skip intervals if we fall behind."""
         while self._inbox.qsize() >= _INBOX_SIZE and not self._stopping:
             time.sleep(0.01)
         self._inbox.put(message)
@@ -270,7 +270,7 @@ class Daemon:
         self._stopping, began_s = True, time.monotonic()
 
         def until(share: float) -> float:
-            """The seconds left until that share of the time for stopping has been used."""
+            """Seconds left until `share` of the shutdown timeout has passed."""
             return max(began_s + share * self._stop_within_s - time.monotonic(), 0.01)
 
         self._supervisor.close(until(0.5))

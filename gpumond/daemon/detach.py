@@ -16,10 +16,10 @@ def message_log(logdir: Path) -> Path:
 
 
 class Detacher:
-    """Making one forks, so it must come before any thread.
+    """The fork into the background. Create it before any thread: the constructor forks.
 
-    The parent never returns: it exits 0 when the child calls `succeed`, or else as the child
-    did. Until then the child has the terminal, and so says for itself what is wrong.
+    The parent never returns. It exits 0 when the child calls `succeed`, or else with the child's
+    status. Until then the child keeps the terminal, so it can print its own errors.
     """
 
     def __init__(self, logdir: Path) -> None:

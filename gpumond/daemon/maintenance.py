@@ -1,4 +1,4 @@
-"""The daemon's chores on disk, on a thread of their own, since a disk can stall."""
+"""Maintaining the log directory. It has its own thread, because a disk can stall."""
 
 import contextlib
 import os
@@ -7,15 +7,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from gpumond.daemon import state
 from gpumond.daemon.settings import DaemonSettings
-from gpumond.daemon.state import (
-    AlreadyRunningError,
-    LogdirLock,
-    already_running,
-    read_live_status,
-    status_path,
-    write_status,
-)
 from gpumond.logs.directories import make_directory
 from gpumond.logs.layout import JOBS
 from gpumond.logs.retention import Retention
@@ -24,14 +17,14 @@ from gpumond.model.faults import Faults
 from gpumond.model.status import Status
 from gpumond.sources.schedule import RateLimiter
 
-_PERIOD_S = 6.0  # above the default interval, so that samples alone set the pace there
+_PERIOD_S = 6.0  # longer than the default interval, so that normally only samples wake the thread
 _STATUS_S = 3.0
 _PUBLISH_TIMEOUT_S = 0.5
 _RETENTION_S = 30.0
 
 
 class Maintenance:
-    """Making one takes the lock. It then keeps the lock, the status, `jobs/` and retention."""
+    """A thread that holds the lock, writes the status, shares `jobs/` and deletes old logs."""
 
     def __init__(
         self,
@@ -49,12 +42,12 @@ class Maintenance:
         self._faults = faults
         self._status = status
         self._on_lock_lost = on_lock_lost
-        self._lock = LogdirLock(logdir)
+        self._lock = state.LogdirLock(logdir)
         try:
             self._lock.hold()
         except OSError as error:
-            if read_live_status(logdir):  # another user's, whose lock we may not open
-                raise already_running(logdir) from None
+            if state.read_live_status(logdir):  # another user's daemon: we may not open its lock
+                raise state.already_running(logdir) from None
             cause = f"{error.strerror} ({error.filename})"
             raise GpumondError(f"Cannot write logs to {logdir}: {cause}.") from None
         self._published = threading.Event()
@@ -68,7 +61,7 @@ class Maintenance:
             self._wake.set()
 
     def publish_now(self) -> None:
-        """For the first samples, so that `status` works as soon as `start --detach` returns."""
+        """Write the status now, so that `status` works as soon as `start --detach` returns."""
         self._published = published = threading.Event()
         self._wake.set()
         published.wait(_PUBLISH_TIMEOUT_S)
@@ -84,26 +77,24 @@ class Maintenance:
                 self._run_tasks()
                 self._wake.wait(_PERIOD_S)
                 self._wake.clear()
-        except AlreadyRunningError as error:  # it came while our lock's file was deleted
+        except state.AlreadyRunningError as error:  # it started while our lock file was deleted
             self._on_lock_lost(error)
         finally:
             with contextlib.suppress(OSError):
                 if self._lock.is_held():
-                    status_path(self._logdir).unlink()
+                    state.status_path(self._logdir).unlink()
             self._lock.release()
 
     def _run_tasks(self) -> None:
         published = self._published
-        self._attempt("write the status", self._write_status)
+        self._try("write the status", self._write_status)
         if self._share_jobs:
-            self._attempt("open jobs/ to all users", self._open_jobs)
+            self._try("open jobs/ to all users", self._open_jobs)
         published.set()
         if self._retention and self._retention_limiter.is_due():
-            self._attempt(
-                "delete old logs", lambda: self._retention.apply(self._logdir, time.time())
-            )
+            self._try("delete old logs", lambda: self._retention.apply(self._logdir, time.time()))
 
-    def _attempt(self, name: str, work: Callable[[], None]) -> None:
+    def _try(self, name: str, work: Callable[[], None]) -> None:
         try:
             work()
         except OSError as error:
@@ -113,7 +104,7 @@ class Maintenance:
 
     def _write_status(self) -> None:
         self._lock.hold()
-        write_status(self._logdir, self._status())
+        state.write_status(self._logdir, self._status())
 
     def _open_jobs(self) -> None:
         """Sticky, like /tmp: anyone may add a job, and only its owner may remove it."""

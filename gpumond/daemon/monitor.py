@@ -10,7 +10,7 @@ from pathlib import Path
 from types import EllipsisType
 
 from gpumond.daemon.core import Daemon, Observer
-from gpumond.daemon.settings import DaemonSettings, RawSetting, from_environment, resolve_settings
+from gpumond.daemon.settings import DaemonSettings, RawSetting, from_environment, parse_settings
 from gpumond.model.faults import Say
 from gpumond.model.status import Status
 from gpumond.sinks.console import ConsoleSink
@@ -21,7 +21,7 @@ _STOP_TIMEOUT_S = 5.0
 
 
 class BackgroundDaemon(Observer):
-    """A Daemon on a thread. Making one waits for its first samples, and raises what stops it."""
+    """A Daemon on a thread. The constructor waits for its first samples, or raises its error."""
 
     def __init__(self, settings: DaemonSettings, say: Say, sinks: Iterable[Sink] = ()) -> None:
         self._say = say
@@ -61,7 +61,7 @@ class BackgroundDaemon(Observer):
 
 
 class GPUMonitor:
-    """Samples GPUs in the background, as `gpumond start` does.
+    """A monitor that samples GPUs in the background, as `gpumond start` does.
 
     Arguments take what the flags of the same names take, and numbers and lists too. One that is
     left out comes from its `GPUMOND_*` variable, else from the flag's default.
@@ -79,12 +79,10 @@ class GPUMonitor:
     ) -> None:
         arguments = {"logdir": logdir, "gpus": gpus, "interval": interval, "source": source}
         raw = (RawSetting(k, v, k) for k, v in arguments.items() if v is not None and v is not ...)
-        settings = dataclasses.replace(
-            resolve_settings(from_environment(*arguments), raw), alerts=()
-        )
-        self._settings = (
-            settings if logdir is not None else dataclasses.replace(settings, logdir=None)
-        )
+        settings = parse_settings(from_environment(*arguments), raw)
+        if logdir is None:
+            settings = dataclasses.replace(settings, logdir=None)
+        self._settings = dataclasses.replace(settings, alerts=())
         self._say = Printer(lambda line: print(f"gpumond: {line}", file=sys.stderr, flush=True))
         self._lock = threading.RLock()
         self._running: BackgroundDaemon | None = None

@@ -1,4 +1,4 @@
-"""Telling the process that wrote a status from any other that has its PID."""
+"""Checking that the process that wrote a status still runs, although PIDs are reused."""
 
 import os
 from pathlib import Path
@@ -14,7 +14,7 @@ def own_identity() -> ProcessIdentity:
 
 
 def start_ticks(pid: int) -> int | None:
-    """When a living process started, counted from boot, which no change of the clock moves."""
+    """A live process's start time in ticks since boot, which setting the clock does not change."""
     try:
         after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         return None if after_name[0] == b"Z" else int(after_name[19])

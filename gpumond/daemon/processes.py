@@ -1,4 +1,4 @@
-"""Following the processes of one GPU from one listing to the next."""
+"""Tracking the processes of one GPU from one listing to the next."""
 
 import dataclasses
 from collections import defaultdict
@@ -17,26 +17,26 @@ Processes = tuple[Process, ...]
 
 @dataclasses.dataclass
 class _Activity:
-    """What has been learnt since the processes were last put into a sample."""
+    """What the GPU and its processes have done since a sample last listed the processes."""
 
     span_s: float = 0.0
     gpu_worked: bool | None = False
     listed_at_s: float | None = None
     listed_s: float = 0.0
     busy_s: dict[int, float] = dataclasses.field(default_factory=lambda: defaultdict(float))
-    measured: dict[int, bool] = dataclasses.field(default_factory=dict)  # in each of its listings
+    measured: dict[int, bool] = dataclasses.field(default_factory=dict)  # in every listing, by PID
 
     def utilization(self, pid: int) -> float | None:
         return 100 * self.busy_s[pid] / self.listed_s if self.measured.get(pid) else None
 
 
 class ProcessTracker:
-    """Gives each process its owner, a chart slot while one is free, and its idle time."""
+    """One GPU's processes, each with its owner, its idle time and, if one is free, a chart slot."""
 
     def __init__(self, owner_of: Callable[[int], Owner]) -> None:
         self._owner_of = owner_of
         self._known: dict[int, Process] = {}
-        self._idle_before_s: dict[int, float] = {}  # by PID, where the last period could not tell
+        self._idle_before_s: dict[int, float] = {}  # by PID, kept while idleness is unknown
         self._started: list[Process] = []
         self._exited: list[Process] = []
         self._activity = _Activity()
@@ -56,7 +56,7 @@ class ProcessTracker:
             activity.busy_s[process.pid] += (process.utilization or 0) / 100 * listing.span_s
 
     def take(self, reading: GpuReading) -> tuple[Processes | None, Processes, Processes]:
-        """Those present, if they were listed lately; those that started; and those that exited."""
+        """The processes present (None if not listed recently), started, and exited."""
         activity = self._activity
         activity.span_s += reading.span_s
         utilization = reading.values.get("utilization")
@@ -81,21 +81,20 @@ class ProcessTracker:
         return registered
 
     def _with_activity(self, process: Process) -> Process:
-        seen_for_s = (process.last_seen or 0) - (process.first_seen or 0)
-        is_new = any(process.pid == other.pid for other in self._started)
-        span_s = (
-            min(self._activity.span_s, seen_for_s + POLL_S) if is_new else self._activity.span_s
-        )
-        pid, activity = process.pid, self._activity
+        pid, activity, span_s = process.pid, self._activity, self._activity.span_s
+        if any(pid == other.pid for other in self._started):  # it was there for only part of it
+            span_s = min(span_s, (process.last_seen or 0) - (process.first_seen or 0) + POLL_S)
         idle, before_s = self._was_idle(pid), self._idle_before_s.pop(pid, process.idle_s or 0.0)
         may_have_worked = activity.gpu_worked and not activity.measured.get(pid)
         if idle is None and not may_have_worked and self._known.get(pid) is process:
             self._idle_before_s[pid] = before_s
-        idle_s = None if idle is None else (before_s + span_s if idle else 0.0)
+        idle_s = None
+        if idle is not None:
+            idle_s = before_s + span_s if idle else 0.0
         return dataclasses.replace(process, utilization=activity.utilization(pid), idle_s=idle_s)
 
     def _was_idle(self, pid: int) -> bool | None:
-        """None where the GPU may have worked and nothing says for whom."""
+        """None if the GPU may have been busy and we cannot tell for which process."""
         activity = self._activity
         if activity.busy_s[pid]:
             return False

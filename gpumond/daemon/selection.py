@@ -1,4 +1,4 @@
-"""Which GPUs to watch, as people type it."""
+"""Choosing the GPUs to watch, from --gpus or CUDA_VISIBLE_DEVICES."""
 
 import itertools
 import re
@@ -11,21 +11,21 @@ from gpumond.model.samples import Gpu
 
 @dataclass(frozen=True)
 class CudaVisible:
-    """The GPUs that a CUDA program would see. NVML ignores its variables."""
+    """The GPUs that a CUDA program would see. NVML ignores CUDA_VISIBLE_DEVICES."""
 
     entries: Sequence[str]
     in_bus_order: bool
 
     @classmethod
-    def under(cls, environ: Mapping[str, str]) -> "CudaVisible | None":
+    def from_environ(cls, environ: Mapping[str, str]) -> "CudaVisible | None":
         if (text := environ.get("CUDA_VISIBLE_DEVICES")) is None:
             return None
         entries = [entry.strip() for entry in text.split(",")]
         return cls(entries, environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID")
 
     def among(self, gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
-        """All of them where we cannot tell: the report finds the job's own by their UUIDs."""
-        # CUDA puts the fastest first, so its numbers are the driver's only among cards of a kind.
+        """The visible GPUs, or all if unsure: the report can still find the job's by UUID."""
+        # CUDA puts the fastest first, so its indices match NVML's only if all GPUs are alike.
         numbers_agree = self.in_bus_order or len({gpu.name for gpu in gpus}) == 1
         seen: set[Gpu] = set()
         for entry in self.entries:
@@ -61,13 +61,11 @@ def parse_selection(value: object) -> Selection:
     return None if "all" in words else chosen
 
 
-def select(
-    selection: Selection, gpus: Sequence[Gpu], *, allow_missing: bool = False
-) -> tuple[Gpu, ...]:
-    """A GPU that is missing may be watched all the same, and is down until it comes.
+def select(selection: Selection, gpus: Sequence[Gpu], *, wait: bool = False) -> tuple[Gpu, ...]:
+    """The selected GPUs. A missing one is an error, or else is watched and logged as down.
 
-    That is so for a UUID that may be a card's which does not answer; and, if `patient`, for any
-    GPU so long as another that was asked for is here.
+    It is watched if its UUID may be that of a GPU that does not answer, or if `wait` is set and
+    at least one selected GPU is present.
     """
     if selection is None:
         return tuple(gpus)
@@ -75,7 +73,7 @@ def select(
         return selection.among(gpus)
     found = {wanted: _find(wanted, gpus) for wanted in selection}
     chosen = {gpu.index: gpu for gpu in found.values() if gpu}
-    allow_missing = allow_missing and bool(chosen)
+    allow_missing = wait and bool(chosen)
     silent = [gpu.index for gpu in gpus if gpu.uuid is None]
     spare = (index for index in itertools.count(len(gpus)) if index not in selection)
     for wanted in (wanted for wanted, gpu in found.items() if gpu is None):

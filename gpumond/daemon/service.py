@@ -34,10 +34,10 @@ class Service(Observer):
     def run(self) -> None:
         sinks = [ConsoleSink(self._out)] if self._settings.console else []
         daemon = Daemon(self._settings, self._err, sinks=sinks, observer=self)
-        endings = [signal.SIGINT, signal.SIGTERM]
+        signals = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-            endings.append(signal.SIGHUP)
-        SignalListener(endings, lambda _: daemon.stop())  # for good: a second must not kill us
+            signals.append(signal.SIGHUP)
+        SignalListener(signals, lambda _: daemon.stop())  # kept: a second signal must not kill us
         try:
             daemon.run()
         except Exception as error:
@@ -53,8 +53,8 @@ class Service(Observer):
         what = f"{counted(count, 'GPU')} every {exact_seconds(interval_s)}"
         self._out(f"Watching {what} through {SOURCE_TITLES[connection.source]}:")
         for gpu in connection.gpus:
-            card = f"{gpu.name or 'unnamed'}  {gpu.uuid}" if gpu.uuid else "does not answer"
-            self._out(f"  GPU {gpu.index}  {printable(card)}")
+            title = f"{gpu.name or 'unnamed'}  {gpu.uuid}" if gpu.uuid else "does not answer"
+            self._out(f"  GPU {gpu.index}  {printable(title)}")
         self._out(f"Writing to {printable(str(self._logdir))}")
         self._out(f"View with: tensorboard --logdir {self._quoted_logdir()}")
         self._notifier.send(f"STATUS=Watching {what}")
@@ -85,7 +85,7 @@ class Service(Observer):
         self._err.flush(timeout_s)
 
     def _write(self, descriptor: int, line: str) -> None:
-        """Not through sys.stdout, whose lock a blocked thread would hold against our exit."""
+        """Bypasses sys.stdout: a thread blocked there holds a lock that would delay our exit."""
         if self._detacher and self._detacher.succeeded:
             self._detacher.log(f"{clock(time.time())} {line}")
             return
@@ -95,7 +95,7 @@ class Service(Observer):
 
 
 def _fill_standard_descriptors() -> None:
-    """A pipe of ours would take a closed one's number, and be printed to or lost on detaching."""
+    """Open /dev/null on any of 0-2 that is closed, so that no pipe of ours gets that number."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)

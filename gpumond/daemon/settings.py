@@ -1,4 +1,4 @@
-"""The daemon's settings. A flag beats the environment, which beats the file."""
+"""The daemon's settings. Flags override the environment, which overrides the file."""
 
 import codecs
 import contextlib
@@ -111,8 +111,8 @@ class RawSetting:
         return self.label.removesuffix(" =") if is_secret else f"{self.label} {self.value!r}"
 
 
-def resolve_settings(*layers: Iterable[RawSetting]) -> DaemonSettings:
-    """Later layers win."""
+def parse_settings(*layers: Iterable[RawSetting]) -> DaemonSettings:
+    """Parse and merge the layers. Later ones override earlier ones."""
     fields: dict[str, Any] = {}
     layers = ([RawSetting("logdir", DEFAULT_LOGDIR, "logdir")], *layers)
     for raw in {raw.key: raw for layer in layers for raw in layer}.values():
@@ -128,16 +128,16 @@ def resolve_settings(*layers: Iterable[RawSetting]) -> DaemonSettings:
 
 def load_settings(flags: Mapping[str, object], config: str | None = None) -> DaemonSettings:
     """For the command line. Flags that were not given are None."""
-    settings = resolve_settings(_from_everywhere(flags, config))
+    settings = parse_settings(_from_everywhere(flags, config))
     if settings.dcgm_names and not settings.prometheus:
         raise SettingError("--dcgm-names needs a port. Add --prometheus 9400, or --no-dcgm-names.")
     return settings
 
 
 def load_logdir(flag: str | None, config: str | None = None) -> Path:
-    """A bad value of another setting must not keep anyone from stopping a daemon."""
+    """Parses only the log directory, so that another bad setting cannot break `stop`."""
     raw_settings = _from_everywhere({"logdir": flag}, config)
-    logdir = resolve_settings(raw for raw in raw_settings if raw.key == "logdir").logdir
+    logdir = parse_settings(raw for raw in raw_settings if raw.key == "logdir").logdir
     assert logdir
     return logdir
 

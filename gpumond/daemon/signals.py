@@ -1,4 +1,4 @@
-"""Hearing signals at once, whatever the main thread is waiting for.
+"""Handling signals at once, whatever the main thread is waiting for.
 
 Python runs a handler only when the main thread next wakes. A signal does not wake it if the kernel
 picks another thread, or if it comes just before the wait begins.
@@ -11,15 +11,15 @@ from collections.abc import Callable, Iterable
 
 
 class SignalListener:
-    """Calls `heard` with each signal's number, on a thread of its own. For the main thread."""
+    """A thread that calls `handle` with each signal's number. Create it on the main thread."""
 
-    def __init__(self, numbers: Iterable[int], heard: Callable[[int], object]) -> None:
+    def __init__(self, numbers: Iterable[int], handle: Callable[[int], object]) -> None:
         reader, self._writer = os.pipe()
         os.set_blocking(self._writer, False)
         self._writer_before = signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
         self._handlers_before = {n: signal.signal(n, lambda *_: None) for n in numbers}
         threading.Thread(
-            target=self._listen, args=(reader, heard), name="gpumond-signals", daemon=True
+            target=self._listen, args=(reader, handle), name="gpumond-signals", daemon=True
         ).start()
 
     def close(self) -> None:
@@ -28,8 +28,8 @@ class SignalListener:
         signal.set_wakeup_fd(self._writer_before)
         os.close(self._writer)
 
-    def _listen(self, reader: int, heard: Callable[[int], object]) -> None:
+    def _listen(self, reader: int, handle: Callable[[int], object]) -> None:
         while caught := os.read(reader, 1):
             if caught[0] in self._handlers_before:
-                heard(caught[0])
+                handle(caught[0])
         os.close(reader)

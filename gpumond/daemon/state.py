@@ -24,7 +24,7 @@ class AlreadyRunningError(GpumondError):
 
 
 class LogdirLock:
-    """The kernel frees it when its holder dies, so it is never stale."""
+    """A file lock. The kernel frees it when its holder dies, so it is never stale."""
 
     def __init__(self, logdir: Path) -> None:
         self._logdir = logdir
@@ -68,7 +68,7 @@ class LogdirLock:
 
 
 def refuse_if_taken(logdir: Path) -> None:
-    """Needs no lock, and so creates nothing. Where it cannot be sure, the lock will decide."""
+    """An early check that creates no file. If it cannot tell, taking the lock decides later."""
     status = read_live_status(logdir)
     if status and (is_running(status) or is_on_another_machine(status)):
         raise already_running(logdir)

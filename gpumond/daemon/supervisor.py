@@ -52,7 +52,7 @@ class Supervisor:
         self._connection: Connected | None = None
         self._connected_s = now()
         self._ended = False
-        # A source that has worked for this long has its failures forgiven.
+        # Once a source has worked for this long, its earlier failures no longer count.
         self._stable_s = max(20.0, 2.5 * settings.interval_s)
         self._early_failures = 0
         self._delivered: dict[int, int] = {}
@@ -74,8 +74,8 @@ class Supervisor:
                 self._changed.notify()
 
     def close(self, timeout_s: float) -> None:
-        """Has the source deliver the part of an interval that has passed, then ends it."""
-        self._faults = Faults(lambda message: None)  # its end is no fault
+        """Have the source deliver its partial interval, then close it."""
+        self._faults = Faults(lambda message: None)  # closing the source is not a fault
         if source := self._source:
             source.finish(timeout_s)
             source.close()
@@ -112,14 +112,14 @@ class Supervisor:
             return self._changed.wait_for(lambda: self._closing or until(), timeout_s)
 
     def _find_better_source(self) -> None:
-        """The present source stays until a better one has opened: no new session may be had."""
+        """Keeps the current source until a better one is open, since reopening it may fail."""
         last = self._source.name if self._source else None
-        present = None if self._ended else last
+        current = None if self._ended else last
         tried_last = last if self._ended and self._early_failures >= 2 else None
-        if present and len(self._children.pids()) > MAX_CHILDREN // 2:
-            return  # earlier candidates are stuck; keep room to replace the present source
+        if current and len(self._children.pids()) > MAX_CHILDREN // 2:
+            return  # earlier candidates are stuck; keep room to replace the current source
         for kind in sorted(self._kinds, key=lambda kind: kind == tried_last):
-            if kind == present and not self._is_degraded():
+            if kind == current and not self._is_degraded():
                 return
             try:
                 candidate = OPENERS[kind](self._children, self._options)
@@ -127,12 +127,12 @@ class Supervisor:
                 self._causes[kind] = str(error)
                 continue
             if self._is_better(candidate):
-                self._let_interval_end()
+                self._await_interval_end()
             if self._is_better(candidate):
                 self._switch_to(candidate)
                 return
             candidate.close()
-            if kind == present:
+            if kind == current:
                 return
         if self._connection is None:
             self._post(NoDriverError(dict(self._causes)))
@@ -146,8 +146,8 @@ class Supervisor:
         preferred = self._kinds.index(candidate.name) < self._kinds.index(self._source.name)
         return offered > working or (offered == working > 0 and preferred)
 
-    def _let_interval_end(self) -> None:
-        """Only the present source can finish the interval of the GPUs that it still reads."""
+    def _await_interval_end(self) -> None:
+        """Wait for the current source to finish its interval, which a switch would lose."""
         if self._connection is None:
             return
         gpus, schedule = self._connection.gpus, self._connection.schedule
@@ -163,9 +163,7 @@ class Supervisor:
 
     def _switch_to(self, source: Source) -> None:
         if self._connection is None:
-            gpus = select(
-                self._settings.gpus, source.inventory.gpus, allow_missing=self._settings.wait
-            )
+            gpus = select(self._settings.gpus, source.inventory.gpus, wait=self._settings.wait)
             schedule = Schedule.starting_now(self._settings.interval_s)
         else:
             gpus = _match_by_uuid(self._connection.gpus, source.inventory)

@@ -1,18 +1,18 @@
-"""Telling systemd how the service is getting on: the sd_notify protocol."""
+"""Reporting the service's state to systemd: the sd_notify protocol."""
 
 import contextlib
 import os
-import socket
 from collections.abc import MutableMapping
+from socket import AF_UNIX, SOCK_DGRAM, socket
 
 from gpumond.sources.schedule import RateLimiter
 
 
 class SystemdNotifier:
-    """Does nothing unless systemd has asked, through the environment."""
+    """An sd_notify client. It does nothing unless NOTIFY_SOCKET is set."""
 
     def __init__(self, environment: MutableMapping[str, str] = os.environ) -> None:
-        # Taken out of the environment, so that no child speaks in our name.
+        # Removed from the environment, so that child processes cannot notify systemd.
         address = environment.pop("NOTIFY_SOCKET", "")
         watchdog_us = environment.pop("WATCHDOG_USEC", "")
         watched_pid = environment.pop("WATCHDOG_PID", str(os.getpid()))
@@ -22,10 +22,7 @@ class SystemdNotifier:
 
     def send(self, *assignments: str) -> None:
         if self._address:
-            with (
-                contextlib.suppress(OSError),
-                socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as s,
-            ):
+            with contextlib.suppress(OSError), socket(AF_UNIX, SOCK_DGRAM) as s:
                 s.setblocking(False)
                 s.sendto("\n".join(assignments).encode(errors="replace"), self._address)
 

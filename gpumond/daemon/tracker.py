@@ -1,4 +1,4 @@
-"""One GPU's history: turns its Readings into Samples, and notices what has changed."""
+"""Turning one GPU's readings into Samples, with an incident for each change in its health."""
 
 import dataclasses
 import sys
@@ -10,7 +10,7 @@ from gpumond.model.samples import Gpu, Incident, Owner, Sample
 from gpumond.model.xid import explain_xid
 from gpumond.sources.source import GpuReading
 
-# A tag, the incident that its rise is, and what to say of the new value.
+# Tags whose rise is an incident, with the incident's kind and message.
 _ERROR_COUNTS = {
     "ecc/uncorrected_errors": (
         "ecc",
@@ -33,7 +33,7 @@ class GpuTracker:
         self._failing: Mapping[str, str] = {}
         self._levels = dict.fromkeys(_ERROR_COUNTS, 0.0)
         self._xids: dict[int, Incident] = {}
-        self._recent_xids: set[int] = set()  # those of the last interval, which have been said
+        self._recent_xids: set[int] = set()  # already announced in the last interval
 
     @property
     def holds_xids(self) -> bool:
@@ -50,7 +50,7 @@ class GpuTracker:
 
     def sample(self, reading: GpuReading, step: int, wall_time: float, source: str) -> Sample:
         up = bool(reading.values)
-        # Each reading brings its own copies of the tags, which would add up while a disk is full.
+        # Unpickled tags are new strings each time, which adds up when a full disk queues samples.
         values = {sys.intern(tag): value for tag, value in reading.values.items()}
         values["health/up"] = float(up)
         incidents = [*self._uuid_change(wall_time), *self._health_change(reading, wall_time)]
@@ -77,7 +77,7 @@ class GpuTracker:
         )
 
     def final_sample(self, step: int, wall_time: float, source: str) -> Sample:
-        """A sample for the Xids that no reading came to carry."""
+        """A sample for the Xids that arrived after the last reading."""
         values: dict[str, float] = {}
         incidents = tuple(self._take_xids(values))
         return Sample(self.gpu, step, wall_time, 0.0, source, values, incidents=incidents)
@@ -94,10 +94,8 @@ class GpuTracker:
         if uuid is None or before in (None, uuid):
             return []
         self._previous_uuid = uuid
-        description = (
-            f"is now the card {uuid}. Earlier points of gpu_{self.gpu.index} are of {before}."
-        )
-        return [self._announce("gpu_changed", wall_time, description)]
+        detail = f"is now the card {uuid}. Earlier points of gpu_{self.gpu.index} are of {before}."
+        return [self._announce("gpu_changed", wall_time, detail)]
 
     def _health_change(self, reading: GpuReading, wall_time: float) -> list[Incident]:
         was_up, self._up = self._up, bool(reading.values)
@@ -123,16 +121,16 @@ class GpuTracker:
 
     def _new_errors(self, values: Mapping[str, float], wall_time: float) -> list[Incident]:
         incidents = []
-        for tag, (kind, description) in _ERROR_COUNTS.items():
+        for tag, (kind, detail) in _ERROR_COUNTS.items():
             before, self._levels[tag] = self._levels[tag], values.get(tag, self._levels[tag])
             if self._levels[tag] > before:
-                incidents.append(self._announce(kind, wall_time, description.format(values[tag])))
+                incidents.append(self._announce(kind, wall_time, detail.format(values[tag])))
         return incidents
 
-    def _incident(self, kind: str, wall_time: float, description: str) -> Incident:
-        return Incident(kind, self.gpu.index, wall_time, f"GPU {self.gpu.index} {description}")
+    def _incident(self, kind: str, wall_time: float, detail: str) -> Incident:
+        return Incident(kind, self.gpu.index, wall_time, f"GPU {self.gpu.index} {detail}")
 
-    def _announce(self, kind: str, wall_time: float, description: str) -> Incident:
-        incident = self._incident(kind, wall_time, description)
+    def _announce(self, kind: str, wall_time: float, detail: str) -> Incident:
+        incident = self._incident(kind, wall_time, detail)
         self._faults.say(incident.message)
         return incident

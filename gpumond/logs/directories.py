@@ -21,9 +21,9 @@ def check_writable(logdir: Path) -> Path:
 
 
 def make_directory(logdir: Path, below: PurePath, *, exist_ok: bool = True) -> Path:
-    """Make `logdir / below`, refusing any step of the way that another user has planted.
+    """Make `logdir / below`, refusing any part of the path that another user could control.
 
-    With `exist_ok=False` the last step must be new, which claims it for one writer.
+    With `exist_ok=False` the last part must be new, which claims it for one writer.
     """
     logdir.mkdir(parents=True, exist_ok=True)
     path = logdir
@@ -34,11 +34,11 @@ def make_directory(logdir: Path, below: PurePath, *, exist_ok: bool = True) -> P
         except FileExistsError:
             if not exist_ok and path == logdir / below:
                 raise
-            _refuse_if_planted(path)
+            _refuse_if_untrusted(path)
     return path
 
 
-def _refuse_if_planted(path: Path) -> None:
+def _refuse_if_untrusted(path: Path) -> None:
     if not hasattr(os, "geteuid"):
         return
     found, parent = path.lstat(), path.parent.stat()

@@ -13,7 +13,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Header:
-    """Opens every file, so that each can be read alone. What does not apply is None."""
+    """The first record of every file, so that each can be read alone. Unused fields are None."""
 
     role: Literal["gpu", "host", "job", "command"]
     host: str
@@ -40,7 +40,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Record:
-    """A JSON object for programs to read. TensorBoard passes over it."""
+    """A JSON object for programs to read. TensorBoard ignores it."""
 
     kind: str
     data: Mapping[str, Any]
@@ -73,12 +73,12 @@ class Entry:
     scalars: Mapping[str, float] = field(default_factory=dict)
     notes: Sequence[Note] = ()
     standing: Sequence[Note] = ()
-    """Notes that hold until further notice: written when they change, and in each new file."""
+    """Notes that stay true across steps: written when they change, and in each new file."""
 
     def records(self, kind: str) -> list[Mapping[str, Any]]:
         return [n.data for n in self.notes if isinstance(n, Record) and n.kind == kind]
 
 
 def known_fields(kind: Any, record: Mapping[str, Any]) -> dict[str, Any]:
-    """What the dataclass `kind` takes of a record, without what a later version has added."""
+    """The record's values for the fields of the dataclass `kind`. Unknown keys are ignored."""
     return {f.name: record[f.name] for f in dataclasses.fields(kind) if f.name in record}

@@ -23,7 +23,7 @@ _COMPRESS_ABOVE_BYTES = 200
 
 
 class FileEncoder:
-    """Encodes the entries of one file, remembering what that file has been told already."""
+    """The encoder of one file. It writes each tag's metadata, and each standing note, once."""
 
     def __init__(self, describe: Describe) -> None:
         self._describe = describe
@@ -42,7 +42,7 @@ class FileEncoder:
         for tag, scalar in entry.scalars.items():
             value = add_value(tag=tag, simple_value=scalar)
             if tag not in self._tags:
-                self._introduce(value, "scalars", summary_pb2.DATA_CLASS_SCALAR)
+                self._add_metadata(value, "scalars", summary_pb2.DATA_CLASS_SCALAR)
                 value.metadata.summary_description = self._describe(tag)
         for note in (*self._changed(entry.standing), *entry.notes):
             self._fill(add_value(), note)
@@ -67,9 +67,9 @@ class FileEncoder:
         value.tensor.dtype = types_pb2.DT_STRING
         value.tensor.string_val.append(content)
         if value.tag not in self._tags:
-            self._introduce(value, plugin, data_class)
+            self._add_metadata(value, plugin, data_class)
 
-    def _introduce(self, value: Any, plugin: str, data_class: int) -> None:
+    def _add_metadata(self, value: Any, plugin: str, data_class: int) -> None:
         self._tags.add(value.tag)
         value.metadata.plugin_data.plugin_name = plugin
         value.metadata.data_class = data_class

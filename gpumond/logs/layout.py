@@ -38,7 +38,7 @@ def resolve_logdir(logdir: str | os.PathLike[str]) -> Path:
 
 def matching_logdirs(text: str) -> list[Path]:
     """For reading, where `{host}` stands for every host that has written."""
-    resolve_logdir(text)  # refuses what is no path
+    resolve_logdir(text)  # raises if it is not a path
     text = os.path.expanduser(text)
     pattern = "*".join(map(glob.escape, text.split("{host}")))
     return [Path(found) for found in sorted(glob.glob(pattern)) or [text]]

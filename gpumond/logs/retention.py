@@ -10,7 +10,7 @@ from pathlib import Path
 from gpumond.logs import layout
 from gpumond.logs.writer import Rotation
 
-_ALWAYS_KEPT = 2  # TensorBoard breaks if either of a run's newest two files goes
+_ALWAYS_KEPT = 2  # TensorBoard breaks if either of a run's newest two files is deleted
 _FILES_PER_LIMIT = 10
 
 

@@ -31,18 +31,18 @@ def records_of(sample: Sample) -> list[Record]:
     if sample.exited:
         facts["exited"] = [[p.pid, p.last_seen, _rounded(p.utilization)] for p in sample.exited]
     present = {process.pid for process in sample.processes or ()}
-    passing = [process_record(p) for p in sample.started if p.pid not in present]
+    short_lived = [process_record(p) for p in sample.started if p.pid not in present]
     incidents = [Record("incident", _known(dataclasses.asdict(i))) for i in sample.incidents]
-    return [Record("sample", facts), *passing, *incidents]
+    return [Record("sample", facts), *short_lived, *incidents]
 
 
 def gpu_record(sample: Sample) -> Record:
-    """The card, and how it is being measured."""
+    """The GPU, and how it is being measured."""
     assert sample.gpu
     gpu = sample.gpu
-    card = {"pci_bus_id": gpu.pci_bus_id, "driver": gpu.driver, "mig": gpu.mig}
+    info = {"pci_bus_id": gpu.pci_bus_id, "driver": gpu.driver, "mig": gpu.mig}
     how = {"methods": dict(sample.methods), "unavailable": dict(sample.unavailable)}
-    return Record("gpu", _known(card) | how)
+    return Record("gpu", _known(info) | how)
 
 
 def process_record(process: Process) -> Record:
@@ -52,7 +52,7 @@ def process_record(process: Process) -> Record:
 
 
 def next_step(logdir: Path, wall_time: float, interval_s: float) -> int:
-    """Where the daemon's step goes on. One that fell would hide all history in TensorBoard."""
+    """The step to resume at after a restart. A lower one would hide the history in TensorBoard."""
     entries: list[Entry | None] = []
     for directory in (*layout.gpu_runs(logdir).values(), logdir / layout.HOST_RUN):
         with contextlib.suppress(OSError):

@@ -25,7 +25,7 @@ class _Queue:
 
 
 class Spool:
-    """Holds up to `capacity` entries for each run while the disk is full, slow or gone.
+    """A write queue. It holds `capacity` entries for each run while the disk is full, slow or gone.
 
     Beyond that the oldest are dropped, and counted in `dropped` and in the log.
     `place` may give a run another directory. It is called on the disk's thread, so it may block.
@@ -54,7 +54,7 @@ class Spool:
         self._queues: dict[PurePath, _Queue] = {}
         self._changed = threading.Condition()
         self._writing_since: float | None = None
-        self._asked = self._served = 0  # passes over the queues that were called for, and made
+        self._asked = self._served = 0  # passes over the queues: requested, and completed
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="gpumond-disk", daemon=True)
         self._thread.start()
@@ -75,15 +75,15 @@ class Spool:
 
     @property
     def fault(self) -> str | None:
-        """Why the disk takes nothing at present."""
+        """Why writing currently fails, or None."""
         return self._faults.get("disk")
 
     @property
     def held(self) -> int:
         """How many entries have yet to reach the disk."""
         with self._changed:
-            in_hand = self._writing_since is not None
-            return in_hand + sum(len(queue.waiting) for queue in self._queues.values())
+            being_written = self._writing_since is not None
+            return being_written + sum(len(queue.waiting) for queue in self._queues.values())
 
     def flush(self, timeout_s: float) -> bool:
         """Try to write all that is held, waiting `timeout_s` at most. True if nothing is left."""
@@ -144,7 +144,7 @@ class Spool:
             queue.writer.close()
 
     def _drain(self, queue: _Queue) -> None:
-        """Write what is waiting now. What comes meanwhile has asked for a pass of its own."""
+        """Write what is waiting now. Entries that arrive meanwhile get the next pass."""
         queue.failing = False
         for _ in range(len(queue.waiting)):
             with self._changed:

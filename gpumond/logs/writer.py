@@ -18,7 +18,7 @@ _DRAFT_NAME = ".opening"
 
 @dataclass(frozen=True)
 class Rotation:
-    """When a file has grown big or old enough for the next to begin.
+    """The size and the age at which a new event file is started.
 
     TensorBoard fails beyond 1,024 files. These keep a year of 8 GPUs below that at any interval.
     """
@@ -38,7 +38,7 @@ class _OpenFile:
 
 
 class RunWriter:
-    """Appends entries to a run, unbuffered. It blocks on the disk: see Spool."""
+    """An unbuffered writer of one run's entries. It blocks on the disk: see Spool."""
 
     def __init__(
         self, logdir: Path, describe: Describe = lambda tag: "", rotation: Rotation | None = None
@@ -71,7 +71,7 @@ class RunWriter:
             (file.run is run or file.run == run)
             and file.size < self._rotation.max_bytes
             and entry.wall_time - file.first_wall_time < self._rotation.max_age_s
-            and _is_as_left(file)
+            and _is_untouched(file)
         )
 
     def _begin_file(self, run: Run, entry: Entry) -> _OpenFile:
@@ -81,22 +81,22 @@ class RunWriter:
         draft = directory / _DRAFT_NAME
         draft.unlink(missing_ok=True)
         try:
-            with io.FileIO(draft, "x", opener=_open_unlinked) as stream:
+            with io.FileIO(draft, "x", opener=_open_no_follow) as stream:
                 size = _write_all(
                     stream, encoder.opening(run.header, entry) + encoder.encode(entry)
                 )
             draft.rename(path)  # Windows renames only a closed file
         finally:
             draft.unlink(missing_ok=True)
-        stream = io.FileIO(path, "a", opener=_open_unlinked)
+        stream = io.FileIO(path, "a", opener=_open_no_follow)
         return _OpenFile(run, path, stream, encoder, entry.wall_time, size)
 
 
-def _open_unlinked(path: str, flags: int) -> int:
+def _open_no_follow(path: str, flags: int) -> int:
     return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0), 0o644)
 
 
-def _is_as_left(file: _OpenFile) -> bool:
+def _is_untouched(file: _OpenFile) -> bool:
     """Writing to a file that was deleted, moved or truncated succeeds, and loses the data."""
     try:
         return file.path.stat().st_size == file.size

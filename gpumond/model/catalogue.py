@@ -7,7 +7,7 @@ from enum import Enum
 
 
 class Kind(Enum):
-    """How a figure stands to its interval."""
+    """How a value summarizes its interval."""
 
     MEAN = "mean"
     PEAK = "peak"
@@ -24,15 +24,11 @@ class Metric:
     highest: float = math.inf
     """A reading above this, or below zero, is impossible."""
 
-    @property
-    def description(self) -> str:
-        return f"{self.meaning}. Unit: {self.unit}; the interval's {self.kind.value}."
-
 
 MEAN, PEAK, END, TOTAL = Kind
 
 PROCESS_SLOTS = 8
-"""So many processes of a GPU have charts, which bounds the tags. The records hold them all."""
+"""How many of a GPU's processes get charts, which bounds the tags. The records list them all."""
 
 # fmt: off
 GPU_METRICS = (
@@ -112,4 +108,5 @@ def only(values: Mapping[str, float], *kinds: Kind) -> dict[str, float]:
 
 
 def describe(tag: str) -> str:
-    return METRICS[tag].description
+    metric = METRICS[tag]
+    return f"{metric.meaning}. Unit: {metric.unit}; the interval's {metric.kind.value}."

@@ -1,4 +1,4 @@
-"""Saying a lasting fault once when it begins, and once when it clears."""
+"""Reporting a lasting fault once when it begins, and once when it clears."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ Say = Callable[[str], None]
 
 
 class Faults:
-    """The faults that stand at present, each under a key of the caller's choice."""
+    """The active faults, each under a key of the caller's choice."""
 
     def __init__(self, say: Say) -> None:
         self.say = say

@@ -7,7 +7,7 @@ from gpumond.model.units import MIB
 
 _TO_BASE_UNIT = {"%": 0.01, "MiB": MIB, "MiB/s": MIB, "MHz": 1e6}
 
-# A GPU's figures that are no tag of the catalogue.
+# Values of a GPU that are not tags in the catalogue.
 FREE_MIB, OBSERVED_S, SAMPLE_TIME, LAST_XID = "free_mib", "observed_s", "sample_time", "last_xid"
 
 
@@ -18,6 +18,8 @@ def sum_of(tag: str) -> str:
 
 @dataclass(frozen=True)
 class PromMetric:
+    """A Prometheus metric. Its value is a GPU's or an owner's `figure`, times `scale`."""
+
     name: str
     meaning: str
     figure: str = ""
@@ -25,26 +27,26 @@ class PromMetric:
     type: str = "gauge"
 
 
+def _gpu(name: str, meaning: str, figure: str, scale: float = 1, kind: str = "gauge") -> PromMetric:
+    return PromMetric(f"gpumond_gpu_{name}", meaning, figure, scale, kind)
+
+
 def _latest(name: str, tag: str) -> PromMetric:
     metric = METRICS[tag]
     scale = _TO_BASE_UNIT.get(metric.unit, 1.0)
     span = "" if metric.kind is END else f" (the last interval's {metric.kind.value})"
     kind = "counter" if name.endswith("_total") else "gauge"
-    return PromMetric(f"gpumond_gpu_{name}", metric.meaning + span, tag, scale, kind)
+    return _gpu(name, metric.meaning + span, tag, scale, kind)
 
 
 def _summed(name: str, tag: str, meaning: str = "") -> PromMetric:
     metric = METRICS[tag]
     scale = _TO_BASE_UNIT.get(metric.unit, 1.0)
-    return PromMetric(
-        f"gpumond_gpu_{name}", meaning or metric.meaning, sum_of(tag), scale, "counter"
-    )
+    return _gpu(name, meaning or metric.meaning, sum_of(tag), scale, "counter")
 
 
-def _dcgm(
-    name: str, figure: str, meaning: str, scale: float = 1.0, kind: str = "gauge"
-) -> PromMetric:
-    return PromMetric(f"DCGM_FI_{name}", meaning, figure, scale, kind)
+def _dcgm(name: str, tag: str, meaning: str, scale: float = 1.0, kind: str = "gauge") -> PromMetric:
+    return PromMetric(f"DCGM_FI_{name}", meaning, tag, scale, kind)
 
 
 GPU_SERIES = (
@@ -77,9 +79,7 @@ GPU_SERIES = (
     _latest("memory_peak_bytes", "memory_used/peak"),
     _latest("memory_total_bytes", "memory/total_mib"),
     _latest("memory_reserved_bytes", "memory/reserved_mib"),
-    PromMetric(
-        "gpumond_gpu_memory_free_bytes", "Memory neither in use nor reserved", FREE_MIB, MIB
-    ),
+    _gpu("memory_free_bytes", "Memory neither in use nor reserved", FREE_MIB, MIB),
     _latest("power_watts", "power/watts"),
     _latest("power_limit_watts", "power/limit_watts"),
     _latest("temperature_celsius", "temperature/celsius"),
@@ -97,14 +97,12 @@ GPU_SERIES = (
     _latest("remap_pending", "ecc/remap_pending"),
     _latest("remap_failed", "ecc/remap_failed"),
     _latest("processes", "processes/count"),
-    PromMetric("gpumond_gpu_last_xid_code", "The latest Xid error's code, or 0 for none", LAST_XID),
-    PromMetric("gpumond_gpu_sample_timestamp_seconds", "When the last interval ended", SAMPLE_TIME),
+    _gpu("last_xid_code", "The latest Xid error's code, or 0 for none", LAST_XID),
+    _gpu("sample_timestamp_seconds", "When the last interval ended", SAMPLE_TIME),
 )
 
 GPU_INFO = PromMetric("gpumond_gpu_info", "1, with the labels name, pci_bus_id, driver and mig")
-XID_TIME = PromMetric(
-    "gpumond_gpu_last_xid_timestamp_seconds", "When each Xid last came, with the label code"
-)
+XID_TIME = _gpu("last_xid_timestamp_seconds", "When each Xid last came, with the label code", "")
 DAEMON_INFO = PromMetric("gpumond_info", "1, with the labels version, host and source")
 GPUS = PromMetric("gpumond_gpus", "GPUs being watched, lost ones too; 0 while there is no driver")
 LOGGING = PromMetric("gpumond_logging", "1, or 0 while the disk takes no samples")

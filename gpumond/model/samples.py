@@ -12,7 +12,7 @@ SOURCE_TITLES = {
 
 @dataclass(frozen=True)
 class Gpu:
-    """A card. One that does not answer may be known by its index alone."""
+    """A GPU's identity. One that does not answer may be known only by its index."""
 
     index: int
     uuid: str | None = None
@@ -24,7 +24,7 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Owner:
-    """Whose a process is. What cannot be known for sure is None."""
+    """The owner of a process. A field that cannot be known for sure is None."""
 
     user: str | None = None
     program: str | None = None
@@ -59,7 +59,7 @@ class Process:
 
 @dataclass(frozen=True)
 class Incident:
-    """Something that an operator should hear of."""
+    """An event that an operator should know about, such as an Xid error."""
 
     kind: str
     gpu_index: int
@@ -81,7 +81,7 @@ class Sample:
     source: str
     values: Mapping[str, float]
     methods: Mapping[str, str] = field(default_factory=dict)
-    """How each tag is being measured, among them those that are not read in every interval."""
+    """How each tag is measured. It includes tags that are not read in every interval."""
     unavailable: Mapping[str, str] = field(default_factory=dict)
     """Why each thing that the source tried to read is missing."""
     processes: tuple[Process, ...] | None = None

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class ProcessIdentity:
-    """Tells a process from any other that gets its PID."""
+    """What distinguishes a process from a later one with the same PID."""
 
     boot_id: str
     pid_namespace: int | None
@@ -32,7 +32,7 @@ class DaemonStatus:
     embedded: bool  # a GPUMonitor inside someone's program
     logdir: str
     interval_s: float
-    logging: bool = True  # false while the disk takes no samples
+    logging: bool = True  # false while samples cannot be written
     metrics_url: str | None = None
 
 
@@ -81,13 +81,13 @@ class Status:
         return json.dumps(self, default=vars)
 
     def to_public_json(self, indent: int | None = None) -> str:
-        """Without what only `stop` has a use for."""
+        """Without the daemon's `identity`, which only `stop` needs."""
         daemon = self.daemon and {k: v for k, v in vars(self.daemon).items() if k != "identity"}
         return json.dumps(vars(self) | {"daemon": daemon}, default=vars, indent=indent)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Status":
-        """Raises ValueError. Keys that a later version has added are passed over."""
+        """Raises ValueError. Keys that a later version has added are ignored."""
         try:
             data = json.loads(text)
             return _build(

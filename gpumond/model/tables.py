@@ -29,8 +29,8 @@ def table_lines(
 
     table = [[Cell(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
     widths = [max(cell_len(printable(c.text)) for c in cells) for cells in zip(*table, strict=True)]
-    while width and len(_GAP.join(" " * w for w in widths if w)) > width:
-        if not any(widths[column] for column in left):
+    while width and any(widths[column] for column in left):
+        if sum(w + len(_GAP) for w in widths if w) - len(_GAP) <= width:
             break
         widest = max(left, key=lambda column: widths[column])
         widths[widest] = widths[widest] - 1 if widths[widest] > _NARROWEST else 0

@@ -1,4 +1,4 @@
-"""Text for people. What others wrote, such as labels and process names, stays mere text."""
+"""Text for people. Labels, process names and the like are escaped, so they stay plain text."""
 
 import re
 
@@ -10,14 +10,14 @@ def counted(count: float, noun: str, plural: str | None = None) -> str:
 
 
 def printable(text: str) -> str:
-    """Replace what a terminal would obey, or UTF-8 cannot hold, with its escape."""
+    """Escape control characters, and those that UTF-8 cannot encode."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def markdown_literal(text: str) -> str:
-    """Markdown that shows `text` as it is. Entities hold in tables too, unlike backslashes."""
+    """Markdown that shows `text` as it is. Entities work in tables too, unlike backslashes."""
     return _MARKDOWN_SYNTAX.sub(lambda match: f"&#{ord(match[0])};", printable(text))
 
 

@@ -1,4 +1,4 @@
-"""A line for each sample of a GPU."""
+"""The sink that prints a line for each sample of a GPU."""
 
 from gpumond.model.samples import Sample
 from gpumond.model.units import clock, whole

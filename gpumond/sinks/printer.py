@@ -1,4 +1,4 @@
-"""Printing that cannot hold up its caller, though the terminal is paused or the pipe is full."""
+"""Printing that never blocks its caller, even if the terminal is paused or the pipe is full."""
 
 import contextlib
 import threading
@@ -11,7 +11,7 @@ _CAPACITY = 1000
 
 
 class Printer:
-    """Calls `write` with each line from a thread that lives while there are lines to write."""
+    """A bounded queue of lines. A thread passes them to `write`, and exits when none is left."""
 
     def __init__(self, write: Say) -> None:
         self._write = write

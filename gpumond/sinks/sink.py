@@ -1,4 +1,4 @@
-"""What an output is."""
+"""The protocol that every output implements."""
 
 from typing import Protocol
 
@@ -10,4 +10,4 @@ class Sink(Protocol):
         """Take a sample without waiting: whatever can block belongs behind a bounded queue."""
 
     def close(self, timeout_s: float) -> None:
-        """Pass on what is held, if that can be done in time."""
+        """Flush what is queued, taking `timeout_s` at most."""

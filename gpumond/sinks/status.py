@@ -1,4 +1,4 @@
-"""The latest of everything, for `gpumond status`."""
+"""The sink that keeps each GPU's latest values, for `gpumond status`."""
 
 import threading
 from collections import deque
@@ -20,7 +20,7 @@ class _GpuState:
         self.history = {tag: deque[float | None](maxlen=_HISTORY_LENGTH) for tag in _HISTORY_TAGS}
 
     def update(self, sample: Sample) -> None:
-        """What is read only every few intervals stays, for as long as it is still being read."""
+        """Keeps the last value of a tag that is read only every few intervals."""
         self.sample = sample
         self.values = {tag: v for tag, v in self.values.items() if tag in sample.methods}
         self.values.update(sample.values)
@@ -47,7 +47,7 @@ class _GpuState:
 class StatusSink:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._rows: dict[int, _GpuState] = {}
+        self._gpus: dict[int, _GpuState] = {}
         self._incidents: deque[Incident] = deque(maxlen=_INCIDENTS_KEPT)
         self._alerts: dict[object, Incident] = {}
 
@@ -55,19 +55,19 @@ class StatusSink:
         if sample.gpu is None:
             return
         with self._lock:
-            if sample.gpu.index not in self._rows:
-                self._rows[sample.gpu.index] = _GpuState(sample)
-            self._rows[sample.gpu.index].update(sample)
+            if sample.gpu.index not in self._gpus:
+                self._gpus[sample.gpu.index] = _GpuState(sample)
+            self._gpus[sample.gpu.index].update(sample)
             for incident in sample.incidents:
                 self._note(incident)
 
     def close(self, timeout_s: float) -> None:
-        """It holds nothing that has to be passed on."""
+        """There is nothing to flush."""
 
     def read(self) -> tuple[list[GpuStatus], list[Incident], list[Incident]]:
         """The GPUs, the latest incidents, and the alerts that are firing."""
         with self._lock:
-            gpus = [row.status() for _, row in sorted(self._rows.items())]
+            gpus = [state.status() for _, state in sorted(self._gpus.items())]
             return gpus, list(self._incidents), list(self._alerts.values())
 
     def _note(self, incident: Incident) -> None:

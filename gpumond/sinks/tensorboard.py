@@ -1,4 +1,4 @@
-"""Samples into the log directory."""
+"""The sink that writes Samples to the log directory."""
 
 import dataclasses
 import math
@@ -15,7 +15,7 @@ _TEXT_PERIOD_S = 60.0
 
 @dataclasses.dataclass
 class _RunState:
-    """Keeps what seldom changes, so that it is not built again for each sample."""
+    """A run's notes that seldom change, cached so that they are not built for each sample."""
 
     run: Run
     measured_as: object = None
@@ -32,7 +32,7 @@ class _RunState:
             self.standing = (OVERVIEW, *self.record, *self.text, *self.processes)
 
     def _update_gpu(self, sample: Sample) -> bool:
-        """A method may come and go with every sample. The record follows it; the card lags."""
+        """Methods can change with every sample. The record is always updated, the text rarely."""
         if self.record and not sample.up:
             return False
         measured_as = (sample.methods, sample.unavailable)

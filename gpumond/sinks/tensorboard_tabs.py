@@ -1,4 +1,4 @@
-"""What people read in TensorBoard besides the charts: the overview and the text cards."""
+"""The contents of TensorBoard's Custom Scalars and Text tabs."""
 
 from gpumond.logs.entries import Layout, Text
 from gpumond.logs.layout import host_name

@@ -1,4 +1,4 @@
-"""From the many readings within an interval to one figure for each tag."""
+"""Reducing the many values read within an interval to one for each tag."""
 
 from collections.abc import Iterable, Iterator
 
@@ -9,7 +9,7 @@ Values = Iterable[tuple[str, float]]
 _POWER_CAP, _HARDWARE_SLOWDOWN, _SOFTWARE_THERMAL = 0x04, 0x08, 0x20
 _HARDWARE_THERMAL, _POWER_BRAKE = 0x40, 0x80
 
-# A tag, the tags that it bounds, and by what factor. Cards do overshoot their power limit
+# A tag, the tags that it bounds, and by what factor. GPUs do overshoot their power limit
 # (229 W under 210 W is real), but laptops' 590 W under 115 W is not.
 BOUNDS = {
     "power/limit_watts": {"power/watts": 2.0},
@@ -18,7 +18,7 @@ BOUNDS = {
 
 
 class RangeCheck:
-    """Tells one GPU's possible readings from the impossible ones, and counts the latter."""
+    """A filter that drops one GPU's impossible values, and counts them."""
 
     def __init__(self) -> None:
         self._highest = {tag: metric.highest for tag, metric in METRICS.items()}
@@ -39,7 +39,7 @@ class RangeCheck:
 
 
 class Aggregator:
-    """Keeps the mean, the peak or the last of each tag, as the catalogue says."""
+    """The running mean, peak or last value of each tag, as the catalogue says."""
 
     def __init__(self, range_check: RangeCheck) -> None:
         self._accepts = range_check.accepts

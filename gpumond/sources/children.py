@@ -1,4 +1,4 @@
-"""The daemon's child processes: none outlives it, and those stuck in the driver are capped."""
+"""The daemon's child processes: none outlives it, and only a few may be stuck in the driver."""
 
 import contextlib
 import os
@@ -38,7 +38,7 @@ class Children:
         env: Mapping[str, str] | None = None,
         interactive: bool = False,
     ) -> Child:
-        """Start `command` with its output on a pipe and, with `talk`, its input too.
+        """Start `command` with its output on a pipe and, if `interactive`, its input too.
 
         It dies with the calling thread, and a Ctrl-C at the terminal does not reach it.
         """
@@ -94,7 +94,7 @@ def kill(child: Child, timeout_s: float = 0.05) -> None:
 
 
 def describe_exit(child: Child) -> str:
-    """What became of a child whose output has ended, such as "was killed by SIGSEGV"."""
+    """How a child ended after closing its output, such as "exited with status 1"."""
     try:
         code = child.wait(1)
     except subprocess.TimeoutExpired:

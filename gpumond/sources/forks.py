@@ -18,7 +18,7 @@ def forget(descriptor: int) -> None:
 
 
 def _replace_in_child() -> None:
-    # The numbers stay taken, because objects in the child still mean to close them.
+    # Point them at /dev/null. Closing would free numbers that the child's objects close later.
     while _private:
         nothing = os.open(os.devnull, os.O_RDWR)
         os.dup2(nothing, _private.pop(), inheritable=False)

@@ -19,13 +19,10 @@ _RESCAN_S = 60.0
 
 
 class HostReader:
-    """`child_pids` lists the daemon's children; None where the process is not the daemon's own."""
+    """The reader of host metrics. `child_pids` is None if the daemon is embedded in a program."""
 
     def __init__(
-        self,
-        faults: Faults,
-        child_pids: Callable[[], list[int]] | None,
-        sys: Path = Path("/sys"),
+        self, faults: Faults, child_pids: Callable[[], list[int]] | None, sys: Path = Path("/sys")
     ) -> None:
         self._faults = faults
         self._child_pids = child_pids
@@ -43,8 +40,8 @@ class HostReader:
         span_s = self._read_s - before_s
         values: dict[str, float] = {}
         if self._rescan.is_due():
-            self._disks = _on_hardware(self._sys / "block")
-            self._interfaces = _on_hardware(self._sys / "class/net")
+            self._disks = _physical_devices(self._sys / "block")
+            self._interfaces = _physical_devices(self._sys / "class/net")
         for part in (self._cpu, self._ram, self._disk, self._network, self._daemon):
             name = part.__name__.lstrip("_")
             try:
@@ -114,7 +111,7 @@ def _resident_bytes(pid: int) -> int:
         return int(statm.read(256).split()[1]) * resource.getpagesize()
 
 
-def _on_hardware(directory: Path) -> set[str]:
+def _physical_devices(directory: Path) -> set[str]:
     """Partitions, RAID, LVM, bridges and bonds would count the same bytes a second time."""
     return {device.parent.name for device in directory.glob("*/device")}
 

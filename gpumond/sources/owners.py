@@ -1,4 +1,4 @@
-"""Whose a process is, from /proc alone: no root, no sockets, and never its arguments."""
+"""Finding a process's owner from /proc alone: no root, no sockets, and never its arguments."""
 
 import contextlib
 import pwd
@@ -27,7 +27,7 @@ class OwnerLookup:
             self.sees_host_pids = str((proc / "self/ns/pid").readlink()) == _HOST_PID_NAMESPACE
 
     def of(self, pid: int) -> Owner:
-        """The driver gives the host's PIDs; in a container, ours of that number is another."""
+        """The driver gives host PIDs. In a container the same number is a different process."""
         if not self.sees_host_pids:
             return Owner()
         uid = _first(_UID, self._read(pid, "status"))

@@ -10,13 +10,7 @@ from collections.abc import Iterator
 from importlib import resources
 
 from gpumond.model.samples import Gpu
-from gpumond.sources.aggregation import (
-    Aggregator,
-    RangeCheck,
-    add_derived,
-    memory_in_use,
-    throttling,
-)
+from gpumond.sources import aggregation
 from gpumond.sources.source import GpuReading
 
 GPU = Gpu(0, "GPU-00000000-0000-0000-0000-000000000000", "NVIDIA H200 (replay)", None, "580.178.04")
@@ -27,17 +21,16 @@ _ROWS_PER_INTERVAL = 2
 
 def replay() -> Iterator[GpuReading]:
     text = resources.files(__package__).joinpath("h200_recording.csv").read_text()
-    range_check = RangeCheck()
-    aggregator = Aggregator(range_check)
+    range_check = aggregation.RangeCheck()
+    aggregator = aggregation.Aggregator(range_check)
     for count, row in enumerate(csv.DictReader(text.splitlines()), start=1):
         del row["time_s"]
-        aggregator.add(throttling(int(row.pop("clock_event_reasons"))))
-        aggregator.add(memory_in_use(float(row.pop("memory_used"))))
+        aggregator.add(aggregation.throttling(int(row.pop("clock_event_reasons"))))
+        aggregator.add(aggregation.memory_in_use(float(row.pop("memory_used"))))
         aggregator.add((tag, float(cell)) for tag, cell in row.items())
         if count % _ROWS_PER_INTERVAL == 0:
             values = aggregator.take()
             methods = dict.fromkeys(values, "replay")
-            add_derived(values, methods, INTERVAL_S, range_check)
-            yield GpuReading(
-                GPU.index, count // _ROWS_PER_INTERVAL - 1, INTERVAL_S, values, methods
-            )
+            aggregation.add_derived(values, methods, INTERVAL_S, range_check)
+            tick = count // _ROWS_PER_INTERVAL - 1
+            yield GpuReading(GPU.index, tick, INTERVAL_S, values, methods)

@@ -12,7 +12,7 @@ SLOW_S = 5.0
 """What is costly to read is read no more often than this."""
 
 SHORTEST_SPAN_S = 0.12
-"""The driver has nothing to say about less time than this."""
+"""The driver cannot measure over less time than this."""
 
 # Unlike time.monotonic, this clock runs on while the machine sleeps. All processes share it.
 now = (
@@ -24,7 +24,7 @@ now = (
 
 @dataclass(frozen=True)
 class Schedule:
-    """Interval number `tick` ends at `origin_s + tick * interval_s`, so errors never add up."""
+    """Sampling times that never drift: interval `tick` ends at `origin_s + tick * interval_s`."""
 
     origin_s: float
     interval_s: float
@@ -47,7 +47,7 @@ class Schedule:
         return max(math.floor((moment_s - self.origin_s) / self.interval_s), -1)
 
     def first_tick(self) -> tuple[int, float]:
-        """For a source that starts now: its first interval, and when it will have seen enough.
+        """For a source that starts now: its first interval, and when to end that interval.
 
         Interval 0 is not skipped for a slow start, since the next may be an hour away.
         """
@@ -64,7 +64,7 @@ class Schedule:
 
 
 class RateLimiter:
-    """Says yes at most once in `period_s`, allowing for the jitter of the ticks that ask."""
+    """A gate that is due at most once in `period_s`, less 3% for its caller's jitter."""
 
     def __init__(self, period_s: float) -> None:
         self._period_s = period_s
@@ -76,9 +76,6 @@ class RateLimiter:
             return False
         self._next_s = moment_s + 0.97 * self._period_s
         return True
-
-    def reset(self) -> None:
-        self._next_s = -math.inf
 
 
 class Backoff:

@@ -1,4 +1,4 @@
-"""What a source of GPU readings is, and what it delivers."""
+"""The protocol for a source of GPU readings, and the messages that it delivers."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from gpumond.sources.schedule import Schedule
 
 @dataclass(frozen=True)
 class SourceOptions:
-    """What a source must know before it opens."""
+    """The settings that a source needs to open."""
 
     interval_s: float
     gpm: bool = True
@@ -28,7 +28,7 @@ class GpuReading:
     unsupported: Mapping[str, str] = field(default_factory=dict)
     failing: Mapping[str, str] = field(default_factory=dict)
     first: bool = False
-    """No reading came just before it, so its span may be a small part of the interval."""
+    """The first since sampling started or resumed, so it may cover little of the interval."""
     sampling_s: float | None = None
 
 
@@ -49,7 +49,7 @@ class Xid:
 
 @dataclass(frozen=True)
 class Ended:
-    """The source has died and will deliver no more."""
+    """A source's last message: it has failed, and will deliver no more."""
 
     cause: str
 
@@ -67,20 +67,20 @@ class Inventory:
 
 
 class Source(Protocol):
-    """Making one takes its inventory, or raises DriverError."""
+    """A way to read GPUs. The constructor finds the GPUs, or raises DriverError."""
 
     name: str
     inventory: Inventory
 
     @property
     def slowness_s(self) -> float:
-        """For how long this source has lately been silent without being broken."""
+        """How long a gap between readings is normal for this source, going by recent gaps."""
 
     def watch(self, gpus: Sequence[Gpu], schedule: Schedule, deliver: Deliver) -> None:
         """Start delivering, from other threads. GPUs go by UUID; their index is only a label."""
 
     def finish(self, timeout_s: float) -> None:
-        """Deliver the part of an interval that has passed."""
+        """Deliver the current, partial interval."""
 
     def close(self) -> None: ...
 

@@ -79,7 +79,7 @@ def _train(logdir: Path) -> None:
 
 
 def _replay(logdir: Path, say: Say) -> float:
-    """Gives the time at which it is said to have begun."""
+    """Log the recording as if it ended now, and return its start time."""
     check_writable(logdir)
     readings = list(replay.replay())
     length_s = len(readings) * replay.INTERVAL_S

@@ -34,7 +34,8 @@ _FIXES = {
     "librar": "Install the NVIDIA driver. In a container, start it with --gpus all.",
     "path": "Put nvidia-smi, which comes with the driver, on PATH.",
 }
-_SEE_THE_KERNEL = "Look for NVRM lines in the kernel log (sudo dmesg)."
+_SEE_KERNEL_LOG = "Look for NVRM lines in the kernel log (sudo dmesg)."
+_VIEWER_PROBE = "import tensorboard.default, tensorboard; print(tensorboard.__version__)"
 _TORCH_PROBE = "import torch; print(torch.__version__, torch.cuda.device_count())"
 
 
@@ -71,9 +72,7 @@ def run_checks(settings: DaemonSettings) -> list[Check]:
 
 def _try_source(settings: DaemonSettings, kind: str) -> Status | str:
     """A real sample, or why there is none."""
-    trial = DaemonSettings(
-        None, interval_s=settings.interval_s, source=kind, gpm=settings.gpm, alerts=()
-    )
+    trial = DaemonSettings(None, None, settings.interval_s, kind, settings.gpm, alerts=())
     try:
         daemon = BackgroundDaemon(trial, say=lambda message: None)
     except NoDriverError as error:
@@ -93,23 +92,24 @@ def _check_sources(trials: dict[str, Status | str]) -> Iterator[Check]:
         else:
             fix = next((f for words, f in _FIXES.items() if words in trial.lower()), None)
             outcome = Outcome.LIMITED if working else Outcome.BROKEN
-            yield Check(outcome, title, trial, fix or _SEE_THE_KERNEL)
+            yield Check(outcome, title, trial, fix or _SEE_KERNEL_LOG)
     first_with: dict[Sequence[str], str] = {}
     for check in (_check_gpu(gpu, status) for status in working[:1] for gpu in status.gpus):
         first = first_with.setdefault(tuple(check.details), check.subject)
-        repeats = check.details and first != check.subject
-        yield dataclasses.replace(check, details=[f"Measured as {first} is"]) if repeats else check
+        if check.details and first != check.subject:
+            check = dataclasses.replace(check, details=[f"Measured as {first} is"])
+        yield check
 
 
 def _check_gpu(gpu: GpuStatus, status: Status) -> Check:
     subject = f"GPU {gpu.gpu.index}"
     if not gpu.up:
         cause = next(iter(gpu.unavailable.values()), "it gives no figures")
-        return Check(Outcome.BROKEN, subject, f"is down: {cause}", _SEE_THE_KERNEL)
+        return Check(Outcome.BROKEN, subject, f"is down: {cause}", _SEE_KERNEL_LOG)
     details = [f"By {method}: {tags}" for method, tags in tags_by_method(gpu.methods).items()]
     details += [f"Missing ({why}): {what}" for why, what in tags_by_method(gpu.unavailable).items()]
-    card = f"{gpu.gpu.name or 'unnamed'}, driver {gpu.gpu.driver or 'unknown'}"
-    check = Check(Outcome.WORKS, subject, card, details=details)
+    title = f"{gpu.gpu.name or 'unnamed'}, driver {gpu.gpu.driver or 'unknown'}"
+    check = Check(Outcome.WORKS, subject, title, details=details)
     if incidents := [i.message for i in status.incidents if i.gpu_index == gpu.gpu.index]:
         return dataclasses.replace(check, outcome=Outcome.BROKEN, fix=" ".join(incidents))
     if gpu.gpu.mig and "utilization" not in gpu.values:
@@ -165,19 +165,19 @@ def _check_port(address: tuple[str, int] | None, logdir: Path) -> Iterator[Check
 
 
 def _check_viewer() -> Check:
-    worked, said = _probe("import tensorboard.default, tensorboard; print(tensorboard.__version__)")
+    worked, output = _probe(_VIEWER_PROBE)
     if worked:
-        return Check(Outcome.WORKS, "TensorBoard", f"version {said}")
+        return Check(Outcome.WORKS, "TensorBoard", f"version {output}")
     fix = "pip install --upgrade tensorboard. Logging works without the viewer."
-    return Check(Outcome.LIMITED, "TensorBoard", f"the viewer does not start: {said}", fix)
+    return Check(Outcome.LIMITED, "TensorBoard", f"the viewer does not start: {output}", fix)
 
 
 def _check_torch() -> Check:
-    worked, said = _probe(_TORCH_PROBE)
+    worked, output = _probe(_TORCH_PROBE)
     fix = "Install a CUDA build of torch. Without one, the timer records host time and RSS."
     if not worked:
-        return Check(Outcome.LIMITED, "PyTorch", f"cannot be imported: {said}", fix)
-    version, _, devices = said.rpartition(" ")
+        return Check(Outcome.LIMITED, "PyTorch", f"cannot be imported: {output}", fix)
+    version, _, devices = output.rpartition(" ")
     if devices == "0":
         return Check(Outcome.LIMITED, "PyTorch", f"version {version} sees no CUDA device", fix)
     return Check(Outcome.WORKS, "PyTorch", f"version {version}, CUDA devices: {devices}")

@@ -1,4 +1,4 @@
-"""Running a command as if nothing stood between it and the user.
+"""Running a command, and forwarding our signals to it.
 
 It stays in our process group, so it has the terminal and job control as any command does.
 """
@@ -15,21 +15,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from gpumond.daemon.signals import SignalListener
 
 _FORWARDED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
-_REPORT_TIMEOUT_S = 0.5
+_WAIT_S = 0.5  # for the shell to report a signal
 _RECENT_S = 2.0
 
 
 class SignalForwarder:
-    """Catches signals from when it is entered, so that none ends us before the command."""
+    """A runner for one command. It catches signals until closed, so that none kills us first."""
 
     def __init__(self) -> None:
         self._events: queue.SimpleQueue[int | None] = queue.SimpleQueue()
-
-    def __enter__(self) -> "SignalForwarder":
         self._listener = SignalListener(_signals(), self._events.put)
-        return self
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._listener.close()
 
     def run(self, command: Sequence[str], environ: Mapping[str, str]) -> int:
@@ -49,9 +46,9 @@ class SignalForwarder:
 
 
 class _GroupSignals:
-    """A shell that stands in our group, and tells which signals were sent to all of it.
+    """A shell in our process group that reports the signals sent to the whole group.
 
-    Ctrl-C and schedulers do that, and the command must not get theirs twice.
+    Ctrl-C and schedulers signal the group. Forwarding those would deliver them twice.
     """
 
     def __init__(self) -> None:
@@ -60,7 +57,7 @@ class _GroupSignals:
         self._shell: subprocess.Popen[bytes] | None = None
         traps = "".join(f"trap 'echo {n:d}; again=1' {n:d}; " for n in _signals())
         script = traps + 'while again=; read _ || [ "$again" ]; do :; done'  # ends when we do
-        with contextlib.suppress(OSError):  # then every signal is passed on
+        with contextlib.suppress(OSError):  # then every signal is forwarded
             pipe = subprocess.PIPE
             self._shell = subprocess.Popen(["/bin/sh", "-c", script], stdin=pipe, stdout=pipe)
             threading.Thread(target=self._listen, args=[self._shell.stdout], daemon=True).start()
@@ -68,11 +65,8 @@ class _GroupSignals:
     def received(self, number: int) -> bool:
         since = time.monotonic() - _RECENT_S
         with self._changed:
-            heard = self._changed.wait_for(
-                lambda: self._received_at.get(number, 0) > since, _REPORT_TIMEOUT_S
-            )
-            self._received_at.pop(number, None)
-        return heard
+            self._changed.wait_for(lambda: self._received_at.get(number, 0) > since, _WAIT_S)
+            return self._received_at.pop(number, 0) > since
 
     def close(self) -> None:
         if self._shell:
@@ -87,7 +81,7 @@ class _GroupSignals:
 
 
 def _signals() -> list[signal.Signals]:
-    """Without those that are ignored, as under nohup: the command inherits that."""
+    """The signals to forward. Ignored ones, as under nohup, stay ignored for the command."""
     numbers = (signal.Signals[name] for name in _FORWARDED)
     return [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
 

@@ -14,13 +14,7 @@ from typing import NoReturn
 
 from gpumond.daemon.monitor import BackgroundDaemon
 from gpumond.daemon.selection import CudaVisible
-from gpumond.daemon.settings import (
-    DaemonSettings,
-    RawSetting,
-    from_environment,
-    from_flags,
-    resolve_settings,
-)
+from gpumond.daemon.settings import DaemonSettings, from_environment, from_flags, parse_settings
 from gpumond.logs.commands import log_failure
 from gpumond.logs.directories import check_writable
 from gpumond.logs.jobs import job_directory, make_new
@@ -31,25 +25,23 @@ from gpumond.model.text import printable
 from gpumond.sinks.printer import Printer
 from gpumond.workflows.forwarding import SignalForwarder
 
-_HEAD_START_S = 5.0  # for the monitor, which takes about one where the driver is well
+_HEAD_START_S = 5.0  # the longest wait for the monitor, which normally starts in about 1 s
 _FLUSH_S = 1.0
-_NOT_FOUND, _CANNOT_EXECUTE = 127, 126  # as shells have it
+_NOT_FOUND, _CANNOT_EXECUTE = 127, 126  # the exit statuses that shells use
 _TIMER_HINT = (
     "Time the loop with gpumond.client, and leave its logdir to GPUMOND_LOGDIR, which `run` sets."
 )
 
 
 def settings_for(flags: Mapping[str, object]) -> DaemonSettings:
-    """Ports, webhooks and retention in the environment are a service's, and are left alone."""
+    """Ignores ports, webhooks and retention in the environment: they are meant for a service."""
     variables = from_environment("logdir", "interval", "source", "gpm")
-    settings = resolve_settings(
-        [RawSetting("interval", 1, "interval")], variables, from_flags(flags)
-    )
-    return dataclasses.replace(settings, gpus=CudaVisible.under(os.environ), alerts=())
+    settings = parse_settings(from_flags({"interval": 1}), variables, from_flags(flags))
+    return dataclasses.replace(settings, gpus=CudaVisible.from_environ(os.environ), alerts=())
 
 
 class _Monitoring:
-    """Starts on a thread, since a disk or a driver that hangs must not keep the command back."""
+    """The command's daemon. It starts on a thread, so a hung disk or driver cannot block it."""
 
     def __init__(self, settings: DaemonSettings, name: str, say: Printer) -> None:
         self.directory: Path | None = None
@@ -78,15 +70,17 @@ class _Monitoring:
 
 
 def run_monitored(command: Sequence[str], settings: DaemonSettings) -> NoReturn:
-    """Ends as the command did."""
-    if sys.stderr is None:  # it is closed, and print() would take the command's output instead
+    """Run the command, print the report, and exit with the command's status."""
+    if sys.stderr is None:  # it is closed, and print() would write to the command's stdout
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     say = Printer(lambda line: print(f"gpumond: {line}", file=sys.stderr, flush=True))
     monitoring = _Monitoring(settings, _directory_name(command), say)
     directory = monitoring.directory
-    environ = dict(os.environ) | ({"GPUMOND_LOGDIR": str(directory)} if directory else {})
+    environ = dict(os.environ)
+    if directory:
+        environ["GPUMOND_LOGDIR"] = str(directory)
     say.flush(_FLUSH_S)
-    with SignalForwarder() as forwarder:
+    with contextlib.closing(SignalForwarder()) as forwarder:
         try:
             status = forwarder.run(command, environ)
         except OSError as error:
@@ -99,7 +93,7 @@ def run_monitored(command: Sequence[str], settings: DaemonSettings) -> NoReturn:
         if directory:
             _finish(directory, _error_of(status), say)
         say.flush(_FLUSH_S)
-    if status == -signal.SIGINT:  # a shell's loop ends only if we die of it too
+    if status == -signal.SIGINT:  # a shell loop stops on Ctrl-C only if SIGINT kills us too
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
     sys.exit(status if status >= 0 else 128 - status)

@@ -81,7 +81,7 @@ def test_jobs_that_each_see_one_gpu_never_collide(driver):
 )
 def test_the_gpus_that_cuda_would_show(variables, names, indices):
     gpus = [Gpu(index, uuid_of(index), name) for index, name in enumerate(names)]
-    assert [gpu.index for gpu in CudaVisible.under(variables).among(gpus)] == indices
+    assert [gpu.index for gpu in CudaVisible.from_environ(variables).among(gpus)] == indices
 
 
 @pytest.mark.parametrize(

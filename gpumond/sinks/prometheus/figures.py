@@ -1,17 +1,10 @@
-"""What is served of a GPU: its latest values, and sums that miss nothing between scrapes."""
+"""The values served for a GPU: gauges from its latest sample, and counters over all samples."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from gpumond.model.catalogue import GPU_METRICS, MEAN
-from gpumond.model.prometheus import (
-    FREE_MIB,
-    GPU_SERIES,
-    LAST_XID,
-    OBSERVED_S,
-    SAMPLE_TIME,
-    sum_of,
-)
+from gpumond.model.prometheus import FREE_MIB, GPU_SERIES, LAST_XID, OBSERVED_S, SAMPLE_TIME, sum_of
 from gpumond.model.samples import Sample
 from gpumond.model.status import GpuStatus
 
@@ -24,10 +17,10 @@ _XID_FIGURES = (sum_of("health/xid"), LAST_XID)
 
 @dataclass(frozen=True)
 class GpuTotals:
-    """What one GPU has added up to since the daemon started."""
+    """One GPU's counters since the daemon started."""
 
     figures: Figures = field(default_factory=dict)
-    xid_times: Mapping[int, float] = field(default_factory=dict)  # of each code's latest
+    xid_times: Mapping[int, float] = field(default_factory=dict)  # when each code last occurred
 
 
 def accumulated(totals: GpuTotals, sample: Sample) -> GpuTotals:
@@ -46,7 +39,7 @@ def accumulated(totals: GpuTotals, sample: Sample) -> GpuTotals:
 
 
 def gpu_figures(gpu: GpuStatus, totals: Figures) -> Figures:
-    """A silent GPU keeps only its Xids, since the last of them is often why it is silent."""
+    """A GPU that is down keeps only its Xids, since the last one often explains why."""
     xids = {figure: totals[figure] for figure in _XID_FIGURES} if LAST_XID in totals else {}
     if not gpu.up:
         return {"health/up": 0.0, **xids}
@@ -63,6 +56,6 @@ def gpu_figures(gpu: GpuStatus, totals: Figures) -> Figures:
 
 
 def _measured_totals(totals: Figures, values: Figures) -> Figures:
-    """A counter that stood still while nothing was measured would read as a rate of 0."""
+    """Only the counters still being measured. A frozen one would read as a rate of 0."""
     tags = {figure: metric.tag for figure, metric in _SUMMED.items()} | {OBSERVED_S: "utilization"}
     return {figure: total for figure, total in totals.items() if tags.get(figure) in values}

@@ -10,7 +10,7 @@ MOST_OWNERS = 8
 
 
 class OwnerLabels(NamedTuple):
-    """Not `job` and `pod`, which Prometheus gives to the target itself."""
+    """An owner's labels. Prometheus puts `job` and `pod` on the target, so we avoid those names."""
 
     user: str
     slurm_job: str = ""
@@ -21,7 +21,7 @@ _OTHERS = OwnerLabels("(others)")
 
 
 def usage_by_owner(processes: Iterable[Process]) -> dict[OwnerLabels, dict[str, float]]:
-    """Those who hold the most memory go by name. The rest are one owner, so that sums hold."""
+    """The owners with the most memory are named. The rest are merged, so that sums stay right."""
     groups = defaultdict(list)
     for process in processes:
         owner = process.owner

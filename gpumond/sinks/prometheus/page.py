@@ -20,21 +20,21 @@ Labels = dict[str, str]
 
 
 class _PageCollector(Collector):
-    """A name that has no value on any GPU is left out altogether."""
+    """The metrics of one scrape. A metric that has no value on any GPU is left out."""
 
     def __init__(self) -> None:
         self._families: dict[str, Metric] = {}
 
-    def add(self, series: PromMetric, labels: Labels, value: float) -> None:
-        if series.name not in self._families:
-            family = series.name.removesuffix("_total")
-            self._families[series.name] = Metric(family, f"{series.meaning}.", series.type)
-        self._families[series.name].add_sample(series.name, labels, value * series.scale)
+    def add(self, metric: PromMetric, labels: Labels, value: float) -> None:
+        if metric.name not in self._families:
+            family = metric.name.removesuffix("_total")
+            self._families[metric.name] = Metric(family, f"{metric.meaning}.", metric.type)
+        self._families[metric.name].add_sample(metric.name, labels, value * metric.scale)
 
     def add_all(self, table: Iterable[PromMetric], labels: Labels, figures: Figures) -> None:
-        for series in table:
-            if series.figure in figures:
-                self.add(series, labels, figures[series.figure])
+        for metric in table:
+            if metric.figure in figures:
+                self.add(metric, labels, figures[metric.figure])
 
     def collect(self) -> Iterable[Metric]:
         return self._families.values()
@@ -71,8 +71,8 @@ def _add_gpu(
         page.add(names.XID_TIME, labels | {"code": str(code)}, wall_time)
     if status.up:
         mig = str(gpu.mig).lower()
-        card = _labels(name=gpu.name, pci_bus_id=gpu.pci_bus_id, driver=gpu.driver, mig=mig)
-        page.add(names.GPU_INFO, labels | card, 1)
+        info = _labels(name=gpu.name, pci_bus_id=gpu.pci_bus_id, driver=gpu.driver, mig=mig)
+        page.add(names.GPU_INFO, labels | info, 1)
         for owner, usage in usage_by_owner(status.processes or ()).items():
             page.add_all(names.OWNER_SERIES, labels | _labels(**owner._asdict()), usage)
 

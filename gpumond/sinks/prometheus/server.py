@@ -1,4 +1,4 @@
-"""HTTP on one thread, with a bound on all that a client can take.
+"""An HTTP server on one thread, which limits connections, request size and time.
 
 prometheus-client's own server gives each client a thread, and waits for it for ever.
 """
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 
 MOST_CLIENTS = 128
-_ACCEPTED_AT_ONCE = 32  # so few that a prompt client is served before newcomers push it out
+_ACCEPTED_AT_ONCE = 32  # small, so that a fast client is served before new ones evict it
 _LONGEST_REQUEST = 8192
 _REQUEST_LINE = re.compile(rb"([A-Z]+) (?:https?://[^/ ]+)?(/[^ ?]*)\S* HTTP/1\.[01]\r\n")
 _ACCEPTS_GZIP = re.compile(rb"^accept-encoding:.*\bgzip\b(?!\s*;\s*q=0(\.0*)?[,\s])", re.I | re.M)
@@ -39,7 +39,7 @@ class Response:
 
 
 Respond = Callable[[str, bool], Response]
-"""Is given the path, and whether the client takes gzip."""
+"""Takes the path, and whether the client accepts gzip."""
 
 
 class Server:
@@ -65,7 +65,7 @@ class Server:
         server = await asyncio.start_server(
             self._serve, sock=self._listener, limit=_LONGEST_REQUEST, backlog=_ACCEPTED_AT_ONCE
         )
-        self._listener.listen(socket.SOMAXCONN)  # asyncio has set the kernel's queue as short
+        self._listener.listen(socket.SOMAXCONN)  # asyncio also applied `backlog` to the kernel
         await self._closing.wait()
         server.close()
         while others := asyncio.all_tasks() - {asyncio.current_task()}:

@@ -47,7 +47,7 @@ class PrometheusSink:
     def _respond(self, path: str, takes_gzip: bool) -> Response:
         if path not in ("/metrics", "/healthz"):
             return Response(HTTPStatus.NOT_FOUND, b"gpumond serves /metrics and /healthz.\n")
-        if self._is_stuck():  # its last samples must not pass for the present
+        if self._is_stuck():  # old samples must not be served as current
             return Response(HTTPStatus.SERVICE_UNAVAILABLE, b"The daemon is stuck.\n")
         if path == "/healthz":
             return Response(HTTPStatus.OK, b"ok\n")

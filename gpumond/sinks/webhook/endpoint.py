@@ -1,4 +1,4 @@
-"""One POST to a URL that is a secret: no error that leaves this file holds a part of it."""
+"""Posting to the webhook. Its URL is a secret, so no error from here quotes any of it."""
 
 import base64
 import email.utils
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from gpumond.model.version import __version__
 
-_RETRYABLE_STATUSES = (408, 429, *range(500, 600))
+_RETRYABLE = (408, 429, *range(500, 600))
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class PostFailure:
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """urllib would follow one with a GET, and lose the message while seeming to succeed."""
+    """A handler that refuses redirects. urllib would follow with a GET, and lose the message."""
 
     def redirect_request(self, *arguments: object, **options: object) -> None:
         return None
@@ -48,9 +48,7 @@ class Endpoint:
         except urllib.error.HTTPError as error:
             error.close()
             wait_s = _seconds_until(error.headers.get("Retry-After", ""))
-            return PostFailure(
-                f"it answers HTTP {error.code}", error.code in _RETRYABLE_STATUSES, wait_s
-            )
+            return PostFailure(f"it answers HTTP {error.code}", error.code in _RETRYABLE, wait_s)
         except urllib.error.URLError as error:
             return PostFailure(_cause(error.reason))
         except (OSError, ValueError, http.client.HTTPException) as error:

@@ -17,5 +17,5 @@ def slack_json(lines: Iterable[str]) -> bytes:
 
 
 def _escaped(line: str) -> str:
-    """It reads the same, but can mention nobody and link to nothing."""
+    """Text that looks the same, but that cannot become a mention or a link."""
     return html.escape(_LINK_BREAKS.sub(_ZERO_WIDTH_SPACE, printable(line)), quote=False)

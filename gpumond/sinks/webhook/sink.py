@@ -32,7 +32,7 @@ class WebhookSink:
         self._changed = threading.Condition()
         self._lines: deque[str] = deque(maxlen=CAPACITY)
         self._queued = 0  # since the start; those neither posted nor waiting have been lost
-        self._accounted_for = 0  # posted, or owned up to as lost
+        self._accounted_for = 0  # posted, or reported as lost
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="gpumond-webhook", daemon=True)
         self._thread.start()

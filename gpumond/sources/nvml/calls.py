@@ -34,7 +34,7 @@ def is_too_new(error: Exception) -> bool:
     return isinstance(error, AttributeError | mismatch) or code_of(error) == _FUNCTION_NOT_FOUND
 
 
-def newest(*calls: Callable[[], T]) -> T:
+def first_known(*calls: Callable[[], T]) -> T:
     """The result of the first of `calls` that both the driver and the binding know."""
     for call in calls[:-1]:
         try:
@@ -45,7 +45,7 @@ def newest(*calls: Callable[[], T]) -> T:
     return calls[-1]()
 
 
-def empty_if_not_found(call: Callable[[], list[T]]) -> list[T]:
+def or_empty(call: Callable[[], list[T]]) -> list[T]:
     """The driver raises NotFound where it has an empty list."""
     try:
         return call()
@@ -56,7 +56,7 @@ def empty_if_not_found(call: Callable[[], list[T]]) -> list[T]:
 
 
 class ReadGuard:
-    """Lets each kind of read fail alone. One that keeps failing is tried less and less often."""
+    """A guard that lets each kind of read fail alone, and retries it with a backoff."""
 
     def __init__(self) -> None:
         self.unsupported: dict[str, str] = {}

@@ -11,7 +11,7 @@ from typing import Any
 import pynvml
 
 from gpumond.sources.aggregation import Values
-from gpumond.sources.nvml.calls import NOT_SUPPORTED, Handle, empty_if_not_found
+from gpumond.sources.nvml.calls import NOT_SUPPORTED, Handle, or_empty
 from gpumond.sources.schedule import SHORTEST_SPAN_S, now
 
 _BUFFER_SLACK_US = 250_000
@@ -63,7 +63,7 @@ class Gpm:
 
 
 class SampleBuffer:
-    """The values that the driver has noted by itself since the last call."""
+    """A buffer of values that the driver samples by itself. A call gives the new ones."""
 
     def __init__(self, handle: Handle, kind: int, tag: str, scale: float = 1.0) -> None:
         self._handle = handle
@@ -76,7 +76,7 @@ class SampleBuffer:
 
     def __call__(self) -> Values:
         before_s, self._called_s = self._called_s, now()
-        samples = empty_if_not_found(self._fetch)
+        samples = or_empty(self._fetch)
         newest_us = max(samples)[0] if samples else 0
         cursor_us = self._cursor_us or newest_us - (self._called_s - before_s) * 1e6
         # With nothing new the driver's clock may have been set back, so the cursor is dropped.
@@ -102,7 +102,7 @@ class SampleBuffer:
 
 
 class Rate:
-    """How fast a counter has risen since the last call. One that fell was reset."""
+    """A counter's rate since the last call. A counter that fell was reset, and gives none."""
 
     def __init__(
         self,

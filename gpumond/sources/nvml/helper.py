@@ -1,7 +1,7 @@
 """The helper process. It talks to NvmlSource in pickles, on its standard input and output.
 
-It is told the Options, and sends an Inventory or Ended. It is told the GPUs and the schedule, and
-sends Readings and Xids. It exits when told to finish, or at once when its input closes.
+Given SourceOptions, it sends an Inventory or Ended. Given the GPUs and the schedule, it sends
+GpuReadings and Xids. It exits when told to finish, or at once when its input closes.
 """
 
 import os
@@ -49,7 +49,7 @@ class Helper:
         def work_or_exit() -> None:
             try:
                 work()
-            except Exception as error:  # noqa: BLE001 - the daemon says it, and replaces us
+            except Exception as error:  # noqa: BLE001 - the daemon reports it and restarts us
                 plain = isinstance(error, DriverError) or "NVMLError" in type(error).__name__
                 self._send(Ended(str(error) if plain else f"{type(error).__name__}: {error}"))
                 os._exit(1)

@@ -9,7 +9,7 @@ import pynvml as nvml
 
 from gpumond.model.units import MIB
 from gpumond.sources.aggregation import Values, memory_in_use, throttling
-from gpumond.sources.nvml.calls import NOT_SUPPORTED, Handle, field, newest
+from gpumond.sources.nvml.calls import NOT_SUPPORTED, Handle, field, first_known
 from gpumond.sources.nvml.cumulative import Gpm, Rate, SampleBuffer
 from gpumond.sources.schedule import SLOW_S
 from gpumond.sources.source import SourceOptions
@@ -34,7 +34,7 @@ _CORRECTED, _UNCORRECTED, _SINCE_DRIVER_LOAD = 0, 1, 0
 
 @dataclass(frozen=True)
 class Meter:
-    """One read. It is made as each interval ends, and may be made in between or more rarely."""
+    """One NVML query and its schedule. By default it is read once, at the end of each interval."""
 
     name: str
     read: Callable[[], Values]
@@ -42,15 +42,15 @@ class Meter:
     poll_s: float = math.inf
     """Read it this often within the interval too; 0 is at every poll."""
     slow: bool = False
-    """Too costly for every short interval."""
+    """It is costly, so it is read at most once in SLOW_S."""
     cumulative: bool = False
     """It covers the time since its last read, so its first read only sets the start."""
     fallback_for: str | None = None
-    """Read it only while no meter before it gives this tag."""
+    """Read it only while no earlier meter gives this tag."""
 
 
 def meters(gpu: Handle, options: SourceOptions) -> list[Meter]:
-    """Where two meters give one tag, the earlier wins. Limits precede what they bound."""
+    """Where two meters give one tag, the earlier wins. Limits come before what they bound."""
     return [
         _slow("power/limit_watts", lambda: nvml.nvmlDeviceGetEnforcedPowerLimit(gpu) / 1000),
         *_whole_interval(gpu, options),
@@ -119,7 +119,7 @@ _polled = partial(Meter, method="sub-sampling", poll_s=0.0)
 
 def _memory(gpu: Handle) -> Values:
     # Where both versions exist, the first counts the driver's reserve as used.
-    info = newest(
+    info = first_known(
         lambda: nvml.nvmlDeviceGetMemoryInfo(gpu, nvml.nvmlMemory_v2),
         lambda: nvml.nvmlDeviceGetMemoryInfo(gpu),
     )
@@ -146,7 +146,7 @@ def _video_engines(gpu: Handle) -> Values:
 
 
 def _clock_event_reasons(gpu: Handle) -> int:
-    reasons: int = newest(
+    reasons: int = first_known(
         lambda: nvml.nvmlDeviceGetCurrentClocksEventReasons(gpu),
         lambda: nvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu),
     )
@@ -154,7 +154,7 @@ def _clock_event_reasons(gpu: Handle) -> int:
 
 
 def _temperature(gpu: Handle) -> float:
-    celsius: float = newest(
+    celsius: float = first_known(
         lambda: nvml.nvmlDeviceGetTemperature(gpu, nvml.NVML_TEMPERATURE_GPU),
         lambda: nvml.nvmlDeviceGetTemperatureV(gpu, nvml.NVML_TEMPERATURE_GPU),
     )
@@ -164,7 +164,7 @@ def _temperature(gpu: Handle) -> float:
 def _memory_temperature(gpu: Handle) -> float:
     celsius = field(gpu, _MEMORY_CELSIUS)
     if not celsius:
-        raise nvml.NVMLError(NOT_SUPPORTED)  # cards without the sensor may answer 0
+        raise nvml.NVMLError(NOT_SUPPORTED)  # GPUs without the sensor may answer 0
     return celsius
 
 

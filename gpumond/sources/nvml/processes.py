@@ -7,7 +7,7 @@ import pynvml
 
 from gpumond.model.samples import Process
 from gpumond.model.units import MIB
-from gpumond.sources.nvml.calls import Handle, ReadGuard, empty_if_not_found, newest
+from gpumond.sources.nvml.calls import Handle, ReadGuard, first_known, or_empty
 from gpumond.sources.schedule import now
 from gpumond.sources.source import ProcessListing, memory_by_pid
 
@@ -40,14 +40,14 @@ class ProcessReader:
 
     def _memory(self, kind: str) -> dict[int, float | None]:
         name = f"nvmlDeviceGet{kind}RunningProcesses"
-        listed = newest(
+        listed = first_known(
             lambda: getattr(pynvml, name)(self._handle),
             lambda: getattr(pynvml, name + "_v2")(self._handle),
         )
         return memory_by_pid((p.pid, p.usedGpuMemory and p.usedGpuMemory / MIB) for p in listed)
 
     def _utilization(self, cursor_us: int, span_s: float) -> dict[int, float]:
-        """The driver averages from a time on its own clock, which only its answers reveal."""
+        """The cursor is a time on the driver's clock, which we learn only from its samples."""
         samples = self._since(cursor_us)
         if samples and not cursor_us:
             samples = self._since(max(_newest_us(samples) - int(span_s * 1e6), 0))
@@ -59,9 +59,7 @@ class ProcessReader:
         return {pid: sum(found) / len(found) for pid, found in percents.items()}
 
     def _since(self, cursor_us: int) -> list[Any]:
-        return empty_if_not_found(
-            lambda: pynvml.nvmlDeviceGetProcessUtilization(self._handle, cursor_us)
-        )
+        return or_empty(lambda: pynvml.nvmlDeviceGetProcessUtilization(self._handle, cursor_us))
 
 
 def _newest_us(samples: list[Any]) -> int:

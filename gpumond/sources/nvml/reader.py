@@ -1,4 +1,4 @@
-"""Runs one GPU's meters through an interval, and gives each tag by the best that works."""
+"""Running one GPU's meters. Each tag comes from the best meter that works."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ from gpumond.sources.nvml.processes import ProcessReader
 from gpumond.sources.schedule import SLOW_S, RateLimiter, now
 from gpumond.sources.source import GpuReading, ProcessListing, SourceOptions
 
-_MOST_MISSED = 0.1  # of an interval's reads, for the rest still to give its mean
+_MOST_MISSED = 0.1  # if a larger share of an interval's reads fail, its mean is left out
 
 
 class _RunningMeter:
@@ -29,7 +29,7 @@ class _RunningMeter:
         self._next_poll_s = 0.0
 
     def begin(self) -> None:
-        """Read once, to set the start of what accumulates or to learn a limit of the card."""
+        """Read once, to set a counter's baseline or to learn one of the GPU's limits."""
         self._end_interval()
 
     def poll(self, moment_s: float) -> None:
@@ -45,13 +45,13 @@ class _RunningMeter:
         return values
 
     def suspend(self) -> None:
-        """While a better method works, whatever ails this one is no loss."""
+        """Stop reading while a better meter works, and forget this one's failures."""
         self.methods, self._has_start = {}, False
         self._guard.forget(self.meter.name)
         self._aggregator.take()
 
     def _end_interval(self) -> dict[str, float]:
-        """Part of an interval must not pass for the whole, nor an earlier value for the last."""
+        """No values if the last read failed, and no means if the reads missed too much."""
         answered = self._read()
         values = self._aggregator.take()
         whole = self._has_start and self._missed <= _MOST_MISSED * self._reads
@@ -77,7 +77,7 @@ class _RunningMeter:
 
 
 class GpuReader:
-    """Making one begins an interval. Every method may hang, or raise GpuLostError."""
+    """One GPU's meters. Creating it begins an interval. Calls may hang or raise GpuLostError."""
 
     def __init__(self, index: int, handle: Handle, options: SourceOptions) -> None:
         self._index = index
@@ -104,7 +104,7 @@ class GpuReader:
         self._sampling_s += now() - moment_s
 
     def list_processes(self) -> ProcessListing | None:
-        """None, too, where the last listing is recent."""
+        """None if the listing fails, or if the last one is recent."""
         moment_s = now()
         listing = self._processes.read() if self._listing_limiter.is_due() else None
         self._sampling_s += now() - moment_s

@@ -67,7 +67,7 @@ class GpuSampler:
                 return False
 
     def _with_xids(self, reading: GpuReading) -> GpuReading:
-        """A count of 0, to which the daemon adds, if we have been listening all the while."""
+        """Adds an Xid count of 0 if we listened for the whole interval. The daemon adds to it."""
         if self.xids.problem:
             unsupported = {**reading.unsupported, "Xid events": self.xids.problem}
             return dataclasses.replace(reading, unsupported=unsupported)

@@ -12,7 +12,7 @@ from pathlib import Path
 from gpumond.model.errors import DriverError
 from gpumond.model.samples import Gpu
 from gpumond.sources import forks
-from gpumond.sources.children import Children, kill
+from gpumond.sources.children import Children, describe_exit, kill
 from gpumond.sources.schedule import Schedule
 from gpumond.sources.source import Deliver, Ended, Inventory, SourceOptions
 

@@ -10,7 +10,7 @@ from gpumond.sources.nvml.calls import code_of, explain, handle_of
 from gpumond.sources.schedule import Backoff, now
 from gpumond.sources.source import Deliver, Xid
 
-# Asking for any kind of event that the card lacks would fail the whole registration.
+# Asking for any kind of event that the GPU lacks would fail the whole registration.
 _XID_EVENTS = 0x8
 _TIMEOUT = 10
 _WAIT_MS = 30_000

@@ -1,4 +1,4 @@
-"""Finding and running nvidia-smi, and learning what this one can tell."""
+"""Finding and running nvidia-smi, and learning which fields it supports."""
 
 import os
 import re
@@ -110,7 +110,7 @@ class Smi:
         return answer, found
 
     def _drop_unknown_field(self, answer: SmiOutput) -> bool:
-        """One field that an old driver lacks fails the whole query, but is named."""
+        """A field that an old driver lacks fails the whole query. The error names the field."""
         match = _UNKNOWN_FIELD.search(b"".join(answer.lines))
         name = match[1].decode(errors="replace") if match else None
         for fields in (self.fields, self._identity_fields):

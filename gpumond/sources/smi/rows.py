@@ -29,7 +29,7 @@ _TAGS = {
     "remapped_rows.pending": "ecc/remap_pending",
     "remapped_rows.failure": "ecc/remap_failed",
 }
-_POWER = ("power.draw.instant", "power.draw")  # on newer cards the second trails by a second
+_POWER = ("power.draw.instant", "power.draw")  # on newer GPUs the second trails by a second
 _REMAPPED = ("remapped_rows.correctable", "remapped_rows.uncorrectable")
 _REASONS = "clocks_throttle_reasons.active"  # the old name, which new drivers still take
 

@@ -1,4 +1,4 @@
-"""Keeps one nvidia-smi running, and turns its rows into a Reading for each interval."""
+"""Keeps one nvidia-smi running, and turns its rows into a GpuReading for each interval."""
 
 import math
 import threading
@@ -98,7 +98,9 @@ class SmiSource:
             while strays < _MAX_STRAY_LINES and (line := pipe.readline(_MAX_LINE_BYTES)):
                 row = rows.parse_row(line, self._smi.fields)
                 if row is None or row["uuid"] not in self._watched:
-                    strays, last_stray = strays + 1, line if line.strip() else last_stray
+                    strays += 1
+                    if line.strip():
+                        last_stray = line
                     continue
                 strays, last_stray, silence_s, last_row_s = 0, b"", now() - last_row_s, now()
                 with self._changed:
@@ -134,7 +136,7 @@ class SmiSource:
             due_s = schedule.due(tick)
 
     def _take_readings(self, tick: int, span_s: float) -> list[GpuReading]:
-        """A GPU with no fresh row gets none: whether it is slow or down, the daemon judges."""
+        """Leaves out a GPU that has no fresh row. The daemon decides whether it is down."""
         lacks = dict.fromkeys(self._smi.unknown_fields, "this driver has no such field")
         with self._changed:
             fresh_s = now() - max(self.slowness_s, _FRESH_S)
@@ -142,12 +144,10 @@ class SmiSource:
                 (watched.last_row_s, watched.take_reading(tick, span_s, lacks, self._failing))
                 for watched in self._watched.values()
             ]
-        return [
-            reading for last_row_s, reading in readings if reading.values and last_row_s > fresh_s
-        ]
+        return [reading for row_s, reading in readings if reading.values and row_s > fresh_s]
 
     def _list_processes(self) -> None:
-        """A call of its own, since a loop would print nothing at all for "no processes"."""
+        """A separate call each time, because in loop mode "no processes" prints nothing."""
         while True:
             began_s = now()
             try:
