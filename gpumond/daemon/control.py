@@ -8,8 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from gpumond.daemon.pids import is_running, start_ticks
-from gpumond.daemon.state import read_live_status, read_status
+from gpumond.daemon.state import is_running, read_live_status, read_status, start_ticks
 from gpumond.model.errors import GpumondError
 from gpumond.model.text import printable
 

@@ -12,9 +12,8 @@ from pathlib import Path
 from gpumond.daemon.alerts import Alerts
 from gpumond.daemon.assembler import SampleAssembler
 from gpumond.daemon.maintenance import Maintenance
-from gpumond.daemon.pids import own_identity
 from gpumond.daemon.settings import DaemonSettings
-from gpumond.daemon.state import refuse_if_taken
+from gpumond.daemon.state import own_identity, refuse_if_taken
 from gpumond.daemon.supervisor import Connected, Message, Supervisor
 from gpumond.logs.directories import check_writable
 from gpumond.logs.layout import host_name

@@ -4,9 +4,8 @@ import dataclasses
 from pathlib import Path
 
 from gpumond.daemon.monitor import BackgroundDaemon
-from gpumond.daemon.pids import is_running
 from gpumond.daemon.settings import DaemonSettings, from_environment, parse_settings
-from gpumond.daemon.state import read_live_status, read_status
+from gpumond.daemon.state import is_running, read_live_status, read_status
 from gpumond.logs.layout import DEFAULT_LOGDIR, host_name, resolve_logdir
 from gpumond.model.errors import GpumondError
 from gpumond.model.status import Status

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gpumond.daemon.pids import start_ticks
+from gpumond.daemon.state import start_ticks
 from gpumond.logs.reader import read_run
 from tests.standins.driver import GPU_IS_LOST
 from tests.support.daemons import COMMAND, is_gone, run
@@ -114,7 +114,9 @@ def test_stop_needs_no_other_setting_to_be_good_and_no_working_directory(driver,
 
 
 def test_a_service_that_sees_another_boot_id_can_be_stopped(driver, start):
-    sandboxed = "import gpumond.cli, gpumond.daemon.pids as p; p._boot_id = str; gpumond.cli.main()"
+    sandboxed = (
+        "import gpumond.cli, gpumond.daemon.state as p; p._boot_id = str; gpumond.cli.main()"
+    )
     daemon = start(command=[sys.executable, "-c", sandboxed])
     daemon.wait((daemon.logdir / ".gpumond/status.json").exists)
     assert run("stop").returncode == daemon.popen.wait(60) == 0

@@ -11,8 +11,7 @@ import pytest
 from gpumond.model.faults import Faults
 from gpumond.model.samples import Incident
 from gpumond.sinks.webhook.endpoint import Endpoint
-from gpumond.sinks.webhook.message import slack_json
-from gpumond.sinks.webhook.sink import CAPACITY, WebhookSink
+from gpumond.sinks.webhook.sink import CAPACITY, WebhookSink, slack_json
 from tests.standins.webhook import RUBBISH, SECRET, SILENCE
 from tests.support.samples import sample
 from tests.support.waiting import wait_until

@@ -1,20 +1,26 @@
-"""Alerts wait in a bounded queue, and a thread posts them in order."""
+"""The webhook sink. Alerts wait in a bounded queue, and a thread posts them as Slack's JSON."""
 
+import html
+import json
+import re
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from gpumond.logs.layout import host_name
 from gpumond.model.faults import Faults
 from gpumond.model.samples import Sample
+from gpumond.model.text import printable
 from gpumond.sinks.webhook.endpoint import Endpoint, PostFailure
-from gpumond.sinks.webhook.message import slack_json
 
 CAPACITY = 200
 _LINES_IN_A_POST = 10
 _PAUSE_S = 1.0  # Slack takes one message a second
 _RETRY_WAITS_S = (1, 2, 4, 8, 15, 30, 60, 120, 240)
 _LONGEST_RETRY_AFTER_S = 3600.0
+# Chat programs find @names, #channels, :emoji:, [links](...) and bare domains in plain text too.
+_LINK_BREAKS = re.compile(r"(?<=[@#:.\]\\])(?=\S)")
+_ZERO_WIDTH_SPACE = "\u200b"
 
 
 class WebhookSink:
@@ -87,3 +93,12 @@ class WebhookSink:
 
 def _wait_s(failure: PostFailure, least_s: float) -> float:
     return max(min(failure.retry_after_s, _LONGEST_RETRY_AFTER_S), least_s)
+
+
+def slack_json(lines: Iterable[str]) -> bytes:
+    return json.dumps({"text": "\n".join(map(_escaped, lines)), "mrkdwn": False}).encode()
+
+
+def _escaped(line: str) -> str:
+    """Text that looks the same, but that cannot become a mention or a link."""
+    return html.escape(_LINK_BREAKS.sub(_ZERO_WIDTH_SPACE, printable(line)), quote=False)
