@@ -79,10 +79,8 @@ def _heading(status: Status) -> str:
     through = f" through {SOURCE_TITLES.get(status.source)}" if status.source else ""
     if status.daemon is None:
         return f"{status.host}: a direct reading{through}, not a daemon's"
-    daemon = status.daemon
-    heading = (
-        f"{status.host}: daemon {daemon.pid}, every {exact_seconds(daemon.interval_s)}{through}"
-    )
+    interval = exact_seconds(status.daemon.interval_s)
+    heading = f"{status.host}: daemon {status.daemon.pid}, every {interval}{through}"
     if status.gpus:
         age_s = time.time() - max(gpu.wall_time for gpu in status.gpus)
         heading += f", sampled {duration(age_s, rough=True)} ago"

@@ -180,9 +180,8 @@ class Supervisor:
 
     def _say_fallback(self, kind: str) -> None:
         if kind != (best := self._kinds[0]):
-            why = (
-                f"{SOURCE_TITLES[best]} cannot be used ({self._causes.get(best, 'it gives less')})"
-            )
+            cause = self._causes.get(best, "it gives less")
+            why = f"{SOURCE_TITLES[best]} cannot be used ({cause})"
             self._faults.begin("fallback", f"{why}; using {SOURCE_TITLES[kind]} instead.")
 
     def _deliver(self, message: SourceData | Ended) -> None:

@@ -82,9 +82,8 @@ class RunWriter:
         draft.unlink(missing_ok=True)
         try:
             with io.FileIO(draft, "x", opener=_open_no_follow) as stream:
-                size = _write_all(
-                    stream, encoder.opening(run.header, entry) + encoder.encode(entry)
-                )
+                data = encoder.opening(run.header, entry) + encoder.encode(entry)
+                size = _write_all(stream, data)
             draft.rename(path)  # Windows renames only a closed file
         finally:
             draft.unlink(missing_ok=True)

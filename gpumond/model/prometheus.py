@@ -6,6 +6,7 @@ from gpumond.model.catalogue import END, METRICS
 from gpumond.model.units import MIB
 
 _TO_BASE_UNIT = {"%": 0.01, "MiB": MIB, "MiB/s": MIB, "MHz": 1e6}
+_OBSERVED = "Time in which utilization was measured: the whole of which busy seconds are a part"
 
 # Values of a GPU that are not tags in the catalogue.
 FREE_MIB, OBSERVED_S, SAMPLE_TIME, LAST_XID = "free_mib", "observed_s", "sample_time", "last_xid"
@@ -45,19 +46,14 @@ def _summed(name: str, tag: str, meaning: str = "") -> PromMetric:
     return _gpu(name, meaning or metric.meaning, sum_of(tag), scale, "counter")
 
 
-def _dcgm(name: str, tag: str, meaning: str, scale: float = 1.0, kind: str = "gauge") -> PromMetric:
-    return PromMetric(f"DCGM_FI_{name}", meaning, tag, scale, kind)
+def _dcgm(name: str, key: str, meaning: str, scale: float = 1.0, kind: str = "gauge") -> PromMetric:
+    return PromMetric(f"DCGM_FI_{name}", meaning, key, scale, kind)
 
 
 GPU_SERIES = (
     _latest("up", "health/up"),
     _summed("busy_seconds_total", "utilization"),
-    PromMetric(
-        "gpumond_gpu_observed_seconds_total",
-        "Time in which utilization was measured: the whole of which busy seconds are a part",
-        OBSERVED_S,
-        type="counter",
-    ),
+    _gpu("observed_seconds_total", _OBSERVED, OBSERVED_S, kind="counter"),
     _summed("sm_active_seconds_total", "utilization/sm", "Time, weighted by the SMs at work"),
     _summed("energy_joules_total", "energy/joules", "Energy used"),
     _summed("power_throttled_seconds_total", "throttled/power_percent"),

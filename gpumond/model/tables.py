@@ -29,10 +29,10 @@ def table_lines(
 
     table = [[Cell(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
     widths = [max(cell_len(printable(c.text)) for c in cells) for cells in zip(*table, strict=True)]
-    while width and any(widths[column] for column in left):
-        if sum(w + len(_GAP) for w in widths if w) - len(_GAP) <= width:
-            break
+    while width and left and sum(w + len(_GAP) for w in widths if w) > width + len(_GAP):
         widest = max(left, key=lambda column: widths[column])
+        if not widths[widest]:
+            break
         widths[widest] = widths[widest] - 1 if widths[widest] > _NARROWEST else 0
     shown = [column for column in range(len(widths)) if widths[column]]
     lines = []

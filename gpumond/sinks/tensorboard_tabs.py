@@ -59,9 +59,8 @@ def event_texts(sample: Sample) -> list[Text]:
             *(f"Exited: {_process(process)}" for process in sample.exited),
         ],
     }
-    return [
-        Text(tag, "\n\n".join(map(markdown_literal, some))) for tag, some in lines.items() if some
-    ]
+    texts = {tag: "\n\n".join(map(markdown_literal, some)) for tag, some in lines.items() if some}
+    return [Text(tag, markdown) for tag, markdown in texts.items()]
 
 
 def _process(process: Process) -> str:

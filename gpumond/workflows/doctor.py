@@ -72,7 +72,8 @@ def run_checks(settings: DaemonSettings) -> list[Check]:
 
 def _try_source(settings: DaemonSettings, kind: str) -> Status | str:
     """A real sample, or why there is none."""
-    trial = DaemonSettings(None, None, settings.interval_s, kind, settings.gpm, alerts=())
+    interval_s, gpm = settings.interval_s, settings.gpm
+    trial = DaemonSettings(logdir=None, interval_s=interval_s, source=kind, gpm=gpm, alerts=())
     try:
         daemon = BackgroundDaemon(trial, say=lambda message: None)
     except NoDriverError as error:

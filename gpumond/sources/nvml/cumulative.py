@@ -105,20 +105,16 @@ class Rate:
     """A counter's rate since the last call. A counter that fell was reset, and gives none."""
 
     def __init__(
-        self,
-        counter: Callable[[], float],
-        tag: str,
-        scale: float,
-        shortest_s: float = SHORTEST_SPAN_S,
+        self, read: Callable[[], float], tag: str, scale: float, shortest_s: float = SHORTEST_SPAN_S
     ) -> None:
         self._shortest_s = shortest_s
-        self._counter = counter
+        self._read = read
         self._tag = tag
         self._scale = scale
         self._last = (math.inf, 0.0)
 
     def __call__(self) -> Values:
-        count, moment_s = self._counter(), now()
+        count, moment_s = self._read(), now()
         (count_before, before_s), self._last = self._last, (count, moment_s)
         if count < count_before or moment_s - before_s < self._shortest_s:
             return []

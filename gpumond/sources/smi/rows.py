@@ -80,9 +80,7 @@ def gpu_of(row: Row) -> Gpu | None:
     index = _number(row.get("index", ""))
     if index is None:
         return None
-    name, bus, driver = (
-        _text(row.get(key, "")) for key in ("name", "pci.bus_id", "driver_version")
-    )
+    name, bus, driver = (_text(row, key) for key in ("name", "pci.bus_id", "driver_version"))
     return Gpu(int(index), row["uuid"], name, bus, driver, row.get("mig.mode.current") == "Enabled")
 
 
@@ -108,5 +106,6 @@ def _number(cell: str) -> float | None:
     return float(match[1]) if match else _FLAGS.get(cell)
 
 
-def _text(cell: str) -> str | None:
+def _text(row: Row, field: str) -> str | None:
+    cell = row.get(field, "")
     return None if cell in ("", "N/A") or cell.startswith("[") else cell
