@@ -1,4 +1,4 @@
-"""The examples run, for a few steps on the CPU. scripts/scorecard.py judges their reports."""
+"""The examples run, for a few steps on the CPU. scripts/scorecard judges their reports."""
 
 import json
 

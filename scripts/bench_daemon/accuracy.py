@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy
 import pynvml
+from loads import Truth
+from peers import INTERVAL_S
 
-from daemon_bench.loads import Truth
-from daemon_bench.peers import INTERVAL_S
 from gpumond.logs.entries import Entry
 
 

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """A month of samples from 8 stand-in GPUs on a fast clock, with random faults.
 
 Exits 1 unless memory, descriptors and threads stay flat, and every sample that was taken is read
@@ -21,9 +20,9 @@ from pathlib import Path
 
 import psutil
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.append(str(Path(__file__).parents[2]))
 
-from soaking.faults import faults
+from faults import faults
 
 from gpumond.daemon.state import read_status
 from gpumond.logs.layout import event_files
@@ -39,12 +38,12 @@ class Soak:
     def __init__(self, scratch: Path, interval_s: float) -> None:
         self.driver = Driver(scratch / "driver", build_library(scratch), GPUS)
         self.logdir = scratch / "logs/runs"
-        self.tally_path = scratch / "tally.json"
+        self.counts_path = scratch / "counts.json"
         self.usage: list[dict[str, float]] = []
-        subject = Path(__file__).with_name("soaking") / "subject.py"
+        subject = Path(__file__).with_name("subject.py")
         with (scratch / "messages").open("w") as messages:
             self.daemon = subprocess.Popen(
-                [sys.executable, subject, self.logdir, self.tally_path, str(interval_s)],
+                [sys.executable, subject, self.logdir, self.counts_path, str(interval_s)],
                 env=os.environ | self.driver.environment | self.driver.faulty_machine,
                 stdout=messages,
             )
@@ -52,7 +51,7 @@ class Soak:
     def taken(self) -> int:
         """The samples of the GPU that has had the fewest."""
         with contextlib.suppress(FileNotFoundError):
-            taken = json.loads(self.tally_path.read_text())["taken"]
+            taken = json.loads(self.counts_path.read_text())["taken"]
             return min(taken.get(f"gpu_{index}", 0) for index in range(GPUS))
         return 0
 
@@ -95,7 +94,7 @@ def growth_complaints(usage: list[dict[str, float]]) -> Iterator[str]:
             yield f"{name} rose from {early:.0f} to {late:.0f}"
 
 
-def account_complaints(logs: Path, tally: dict) -> Iterator[str]:
+def account_complaints(logs: Path, counts: dict) -> Iterator[str]:
     read, last_steps, files = 0, {}, 0
     for run in sorted(find_runs(logs), key=lambda run: (run.parent.name == "runs", run)):
         files += len(event_files(run))
@@ -109,7 +108,7 @@ def account_complaints(logs: Path, tally: dict) -> Iterator[str]:
                 1000 + int(run.name[4:]),
             ):
                 yield f"{run.name} holds another card's figures"
-    taken, dropped = sum(tally["taken"].values()), tally["dropped"]
+    taken, dropped = sum(counts["taken"].values()), counts["dropped"]
     print(
         f"Samples: {taken} taken, {read} read back from {files} files, {dropped} counted as dropped"
     )
@@ -150,10 +149,10 @@ def main() -> None:
         finally:
             soak.daemon.terminate()
             soak.daemon.wait()
-        tally = json.loads(soak.tally_path.read_text())
+        counts = json.loads(soak.counts_path.read_text())
         complaints = {
             *growth_complaints(soak.usage),
-            *account_complaints(soak.logdir.parent, tally),
+            *account_complaints(soak.logdir.parent, counts),
         }
     sys.exit("FAILED: " + "; ".join(sorted(complaints)[:10]) if complaints else 0)
 

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """The daemon's accuracy and cost beside its peers, all in one run on GPU 0.
 
 It needs torch, nvitop and nvitop-exporter, and a GPU that nothing else uses. With --standin it
@@ -14,7 +13,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from daemon_bench import monitors
+import monitors
 
 
 def print_table(rows: Mapping[str, Mapping[str, str]]) -> None:
@@ -40,8 +39,8 @@ def first_sample(scratch: Path) -> None:
 
 
 def side_by_side(scratch: Path, length_s: float) -> None:
-    from daemon_bench.accuracy import EnergyLog, judge
-    from daemon_bench.loads import Bursts
+    from accuracy import EnergyLog, judge
+    from loads import Bursts
 
     with contextlib.ExitStack() as stack:
         running = {
@@ -84,7 +83,7 @@ def side_by_side(scratch: Path, length_s: float) -> None:
 
 def slowdown(scratch: Path, length_s: float) -> None:
     """Half-second stretches with the daemon running and suspended, in the order ABBA."""
-    from daemon_bench.loads import LaunchBoundTraining
+    from loads import LaunchBoundTraining
 
     monitor = monitors.gpumond(scratch / "slowdown", "--gpus=0", "--interval=0.5")
     training = LaunchBoundTraining()
@@ -109,7 +108,7 @@ def slowdown(scratch: Path, length_s: float) -> None:
 
 
 def scaling(scratch: Path, length_s: float) -> None:
-    sys.path.append(str(Path(__file__).parents[1]))
+    sys.path.append(str(Path(__file__).parents[2]))
     from tests.standins.driver import Driver, build_library
 
     library, rows = build_library(scratch), {}

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Runs the examples under `gpumond run`, and holds each report against what was planted.
 
 Hardware faults meet the stand-in driver, and ranks run on the CPU with gloo. The rest needs a GPU
@@ -20,10 +19,10 @@ from typing import Any
 
 import psutil
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 sys.path.append(str(ROOT))
 
-from scoring.cases import CASES, Case  # noqa: E402
+from cases import CASES, Case  # noqa: E402
 
 from tests.standins.driver import Driver, build_library  # noqa: E402
 
@@ -98,7 +97,9 @@ def score(name: str, case: Case, scratch: Path) -> bool:
         cost = f"{next(costs, None) or math.nan:.1f} / {saved_ms:.1f}"
     found = ", ".join(finding["kind"] for finding in report["findings"]) or "none"
     wrong = "; ".join(complaints(case, report, saved_ms))
-    where = "stand-in" if case.plant else "GPU" if report["gpus"] else "CPU"
+    where = "GPU" if report["gpus"] else "CPU"
+    if case.plant:
+        where = "stand-in"
     print(f"| {name} | {where} | {found} | {cost} | {wrong or 'right'} |", flush=True)
     return not wrong
 

@@ -1,7 +1,7 @@
-"""The daemon under soak: `subject.py LOGDIR TALLY_FILE INTERVAL_S`.
+"""The daemon under soak: `subject.py LOGDIR COUNTS_FILE INTERVAL_S`.
 
 It is the real daemon on a fast clock: each of its short intervals passes for five seconds, so that
-its files rotate as they would in service. It keeps a tally of what it has sampled and dropped.
+its files rotate as they would in service. It counts what it has sampled and dropped.
 """
 
 import json
@@ -21,22 +21,22 @@ PRETENDED_INTERVAL_S = 5.0
 _BACKLOG = 200
 
 
-class TallySink:
+class CountingSink:
     def __init__(self, path: Path) -> None:
         self.backlog: Callable[[], int] = lambda: 0
         self._path = path
         self._taken: Counter[str] = Counter()
-        self._pace = RateLimiter(0.2)
+        self._limiter = RateLimiter(0.2)
 
     def write(self, sample: Sample) -> None:
         self._taken[f"gpu_{sample.gpu.index}" if sample.gpu else "host"] += 1
-        if self._pace.is_due():
+        if self._limiter.is_due():
             self.save()
         if self.backlog() > _BACKLOG:
             time.sleep(0.001)  # the clock must not run faster than a healthy disk thread can write
 
     def close(self, timeout_s: float) -> None:
-        """The last tally is saved later, once the drops are known."""
+        """The final counts are saved later, once the drops are known."""
 
     def save(self, **more: int) -> None:
         draft = self._path.with_suffix(".new")
@@ -44,19 +44,19 @@ class TallySink:
         draft.replace(self._path)
 
 
-def main(logdir: Path, tally_path: Path, interval_s: float) -> None:
+def main(logdir: Path, counts_path: Path, interval_s: float) -> None:
     began, speed = time.monotonic(), PRETENDED_INTERVAL_S / interval_s
-    tally = TallySink(tally_path)
+    counts = CountingSink(counts_path)
     daemon = Daemon(
         DaemonSettings(logdir, interval_s=interval_s),
         say=lambda message: print(message, flush=True),
-        sinks=[tally],
+        sinks=[counts],
         wall_clock=lambda: 1.7e9 + speed * (time.monotonic() - began),
     )
-    tally.backlog = lambda: daemon.spool.held
+    counts.backlog = lambda: daemon.spool.held
     signal.signal(signal.SIGTERM, lambda *_: daemon.stop())
     daemon.run()
-    tally.save(dropped=daemon.spool.dropped)
+    counts.save(dropped=daemon.spool.dropped)
 
 
 if __name__ == "__main__":
