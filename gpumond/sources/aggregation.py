@@ -38,7 +38,7 @@ class RangeCheck:
         return dropped
 
 
-class Aggregator:
+class IntervalAggregator:
     """The running mean, peak or last value of each tag, as the catalogue says."""
 
     def __init__(self, range_check: RangeCheck) -> None:

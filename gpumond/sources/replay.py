@@ -22,7 +22,7 @@ _ROWS_PER_INTERVAL = 2
 def replay() -> Iterator[GpuReading]:
     text = resources.files(__package__).joinpath("h200_recording.csv").read_text()
     range_check = aggregation.RangeCheck()
-    aggregator = aggregation.Aggregator(range_check)
+    aggregator = aggregation.IntervalAggregator(range_check)
     for count, row in enumerate(csv.DictReader(text.splitlines()), start=1):
         del row["time_s"]
         aggregator.add(aggregation.throttling(int(row.pop("clock_event_reasons"))))

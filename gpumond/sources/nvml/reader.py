@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from gpumond.model.catalogue import END, PEAK, only
-from gpumond.sources.aggregation import BOUNDS, Aggregator, RangeCheck, add_derived
+from gpumond.sources.aggregation import BOUNDS, IntervalAggregator, RangeCheck, add_derived
 from gpumond.sources.nvml.calls import Handle, ReadGuard
 from gpumond.sources.nvml.cumulative import OverrunError
 from gpumond.sources.nvml.meters import Meter, meters
@@ -23,7 +23,7 @@ class _RunningMeter:
         self._limiter = RateLimiter(SLOW_S) if meter.slow and interval_s < SLOW_S else None
         self._method = f"{meter.method}, every {SLOW_S:g} s" if self._limiter else meter.method
         self._guard = guard
-        self._aggregator = Aggregator(range_check)
+        self._aggregator = IntervalAggregator(range_check)
         self._has_start = True  # it has been running since the interval began
         self._reads = self._missed = 0
         self._next_poll_s = 0.0

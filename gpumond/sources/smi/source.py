@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from gpumond.model.catalogue import MEAN, METRICS, PEAK
 from gpumond.model.errors import DriverError
 from gpumond.model.samples import Gpu
-from gpumond.sources.aggregation import Aggregator, RangeCheck, add_derived
+from gpumond.sources.aggregation import IntervalAggregator, RangeCheck, add_derived
 from gpumond.sources.children import Child, Children, describe_exit, kill
 from gpumond.sources.schedule import POLL_S, SHORTEST_SPAN_S, SLOW_S, Schedule, now
 from gpumond.sources.smi import rows
@@ -25,7 +25,7 @@ class _WatchedGpu:
     def __init__(self, index: int) -> None:
         self.index = index
         self.range_check = RangeCheck()
-        self.aggregator = Aggregator(self.range_check)
+        self.aggregator = IntervalAggregator(self.range_check)
         self.last_row_s = -math.inf
         self._first = True
 
