@@ -1,19 +1,27 @@
 """The timers that take turns: ours, and the other ways to time a region."""
 
 import contextlib
+import ctypes
+import importlib.util
 import queue
+import shutil
+import sys
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from gpumond.client import Timer
+from gpumond.client.cuda.api import find_cuda
+from gpumond.client.cuda.streams import Streams
 
 BATCH = 512
+BUDGET = 0.01
 
 
 class Contender:
@@ -46,8 +54,8 @@ class Untimed(Contender):
         return batches
 
 
-class Floor(Contender):
-    """The least that can work: two pooled events, read later in batches. No nesting, no memory."""
+class TorchEvents(Contender):
+    """Two pooled events through torch's calls, read later in batches. No nesting, no memory."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -55,8 +63,8 @@ class Floor(Contender):
         self.idle: list[torch.cuda.Event] = []
         self.pending: list[tuple[str, torch.cuda.Event, torch.cuda.Event]] = []
 
-    def region(self, label: str) -> "FloorRegion":
-        return FloorRegion(self, label)
+    def region(self, label: str) -> "TorchRegion":
+        return TorchRegion(self, label)
 
     def finish(self) -> None:
         read = 0
@@ -69,10 +77,10 @@ class Floor(Contender):
         del self.pending[:read]
 
 
-class FloorRegion:
+class TorchRegion:
     __slots__ = ("label", "start", "timer")
 
-    def __init__(self, timer: Floor, label: str) -> None:
+    def __init__(self, timer: TorchEvents, label: str) -> None:
         self.timer, self.label = timer, label
 
     def __enter__(self) -> None:
@@ -151,28 +159,68 @@ class TraceML(Contender):
         self.events = [event for event in self.events if not event.try_resolve()]
 
 
-class Ours(Contender):
-    def __init__(self, logdir: str, budget: float | None = None) -> None:
-        timer = self.region = Timer(logdir=logdir, budget=budget)
-        self.steps, self.close = timer.steps, timer.close
+class BareList(Contender):
+    """The least that the driver allows: a list of pooled events, read later in batches."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stream = Streams(find_cuda).find()
+        self.marks: list[Any] = []
+
+    def region(self, label: str) -> "BareList":
+        self.label = label
+        return self
+
+    def __enter__(self) -> None:
+        self.marks += self.label, time.perf_counter(), self.stream.record()
+
+    def __exit__(self, *_: object) -> None:
+        self.marks += self.label, time.perf_counter(), self.stream.record()
+        if len(self.marks) % (6 * BATCH) == 0:
+            self.finish()
 
     def finish(self) -> None:
-        self.region._recorder.resolver.catch_up(60)
+        device, marks, read = self.stream.device, self.marks, 0
+        elapsed_time, elapsed = device.api.driver.elapsed_time, ctypes.c_float()
+        pointer = ctypes.byref(elapsed)
+        for label, start, end in zip(marks[::6], marks[2::6], marks[5::6], strict=True):
+            if elapsed_time(pointer, start, end):
+                break
+            self.totals[label] += elapsed.value
+            device.free_events += start, end
+            read += 6
+        del marks[:read]
 
 
-def contenders(logdir: str, names: Iterable[str]) -> dict[str, Contender]:
-    """TraceML is left out where it is not installed."""
-    kinds: dict[str, Callable[[], Contender]] = {
+class Ours(Contender):
+    def __init__(self, timer: Any) -> None:
+        self.region, self.steps, self.close = timer, timer.steps, timer.close
+        self.finish = timer.summary
+
+
+def timer_of(checkout: Path, copy: Path) -> Any:
+    """The Timer class of another checkout. Its package is copied to a name of its own."""
+    shutil.copytree(checkout / "gpumond", copy / "gpumond_baseline")
+    for path in copy.rglob("*.py"):
+        path.write_text(path.read_text().replace("from gpumond.", "from gpumond_baseline."))
+    sys.path.append(str(copy))
+    return importlib.import_module("gpumond_baseline.client").Timer
+
+
+def kinds(logdir: str, baseline: Path | None) -> dict[str, Callable[[], Contender]]:
+    made: dict[str, Callable[[], Contender]] = {
         "none": Untimed,
-        "floor": Floor,
-        "gpumond": lambda: Ours(logdir),
-        "budget=0.01": lambda: Ours(logdir, budget=0.01),
+        "bare list": BareList,
+        "torch events": TorchEvents,
         "worker": Worker,
         "synchronizing": Synchronizing,
-        "TraceML": TraceML,
+        "gpumond": lambda: Ours(Timer(logdir=logdir)),
+        "gpumond, budget": lambda: Ours(Timer(logdir=logdir, budget=BUDGET)),
     }
-    made = {}
-    for name in names:
-        with contextlib.suppress(ImportError):
-            made[name] = kinds[name]()
+    if importlib.util.find_spec("traceml_ai"):
+        made["TraceML"] = TraceML
+    if baseline is not None:
+        other = timer_of(baseline, Path(logdir, "baseline"))
+        made["baseline"] = lambda: Ours(other(logdir=logdir))
+        made["baseline, budget"] = lambda: Ours(other(logdir=logdir, budget=BUDGET))
     return made

@@ -1,5 +1,4 @@
-#!/usr/bin/env python3
-"""What the timer costs on a real GPU, against other ways to time a region.
+"""What the timer costs, against other ways to time a region.
 
 All timers take turns in one process, in a shuffled order. Ours logs to a temporary directory with
 its default settings. Each turn is timed until the timer has read all its events.
@@ -8,24 +7,27 @@ its default settings. Each turn is timed until the timer has read all its events
 import argparse
 import contextlib
 import itertools
-import os
+import platform
 import random
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from client_bench.timers import Contender, contenders
+from timers import Contender, kinds
 
 from gpumond.client import Timer
 
 DEVICE = "cuda"
-PEERS = ("floor", "gpumond", "worker", "synchronizing", "TraceML")
+OURS = ("gpumond", "gpumond, budget", "baseline", "baseline, budget")
+PEERS = ("torch events", "worker", "synchronizing", "TraceML")
 
 Rows = dict[str, dict[str, float]]
+Contenders = Callable[..., dict[str, Contender]]
 
 
 class Turn(NamedTuple):
@@ -51,7 +53,8 @@ def take_turns(
         for name in random.sample(list(timers), len(timers)):
             began = clocks()
             work(timers[name])
-            torch.cuda.synchronize()
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
             timers[name].finish()
             turns[name].append(Turn(*(b - a for a, b in zip(began, clocks(), strict=True))))
     for timer in timers.values():
@@ -65,9 +68,9 @@ def empty_regions(region: Callable[[str], AbstractContextManager[Any]], count: i
             pass
 
 
-def bench_empty(logdir: str, length_s: float) -> Rows:
-    count, timers = 4000, contenders(logdir, PEERS)
-    turns = take_turns(timers, lambda timer: empty_regions(timer.region, count), length_s / 8)
+def bench_empty(contenders: Contenders, length_s: float) -> Rows:
+    count, timers = 4000, contenders("bare list", "gpumond", "baseline", *PEERS)
+    turns = take_turns(timers, lambda timer: empty_regions(timer.region, count), length_s / 16)
 
     def cost_us(name: str, clock: str = "cpu_s") -> float:
         return statistics.median(getattr(turn, clock) for turn in turns[name]) / count * 1e6
@@ -76,14 +79,37 @@ def bench_empty(logdir: str, length_s: float) -> Rows:
         name: {
             "CPU, us": cost_us(name),
             "of the caller": cost_us(name, "caller_cpu_s"),
-            "x floor": cost_us(name) / cost_us("floor"),
-            "x worker": cost_us(name) / cost_us("worker"),
+            "x bare list": cost_us(name) / cost_us("bare list"),
         }
         for name in timers
     }
 
 
-def bench_disabled(logdir: str, length_s: float) -> Rows:
+def empty_steps(timer: Contender, count: int) -> None:
+    region = timer.region
+    for _ in timer.steps(range(count)):
+        with region("forward"):
+            pass
+        with region("backward"):
+            pass
+        with region("optimizer"):
+            pass
+
+
+def bench_host(contenders: Contenders, length_s: float) -> Rows:
+    """It comes first, while CUDA is not yet in use."""
+    count = 5000
+    turns = take_turns(contenders(*OURS), lambda timer: empty_steps(timer, count), length_s / 8)
+    rows = {}
+    for name, own in turns.items():
+        rows[name] = {"CPU, us a step": statistics.median(turn.cpu_s for turn in own) / count * 1e6}
+        if others := turns.get(name.replace("gpumond", "baseline")):
+            pairs = zip(own, others, strict=True)
+            rows[name]["x baseline"] = statistics.median(a.cpu_s / b.cpu_s for a, b in pairs)
+    return rows
+
+
+def bench_disabled(contenders: Contenders, length_s: float) -> Rows:
     count = 50_000
     regions = {"nullcontext": contextlib.nullcontext, "gpumond, disabled": Timer(enabled=False)}
     seconds: dict[str, list[float]] = {name: [] for name in regions}
@@ -130,31 +156,33 @@ def slowdowns(turns: Mapping[str, list[Turn]], steps: int) -> Rows:
     return rows
 
 
-def bench_mlp(logdir: str, length_s: float) -> Rows:
+def bench_mlp(contenders: Contenders, length_s: float) -> Rows:
     steps = 128
     layers = [m for _ in range(8) for m in (torch.nn.Linear(512, 512), torch.nn.ReLU())]
     batch = torch.randn(256, 512, device=DEVICE), torch.randint(512, (256,), device=DEVICE)
     train = training(torch.nn.Sequential(*layers), [batch] * steps, bf16=False)
-    timers = contenders(logdir, ("none", "budget=0.01", *PEERS))
+    timers = contenders("none", "bare list", *OURS, *PEERS)
     return slowdowns(take_turns(timers, train, length_s), steps)
 
 
-def bench_resnet(logdir: str, length_s: float) -> Rows:
+def bench_resnet(contenders: Contenders, length_s: float) -> Rows:
     import torchvision
 
     steps, inputs = 30, torch.randn(128, 3, 224, 224, device=DEVICE)
     batch = inputs, torch.randint(1000, (len(inputs),), device=DEVICE)
     train = training(torchvision.models.resnet50(), [batch] * steps, bf16=True)
-    timers = contenders(logdir, ("none", "gpumond", "worker", "synchronizing"))
-    return slowdowns(take_turns(timers, train, length_s / 4), steps)
+    timers = contenders("none", "gpumond", "baseline", "synchronizing")
+    return slowdowns(take_turns(timers, train, length_s / 2), steps)
 
 
 BENCHES = {
-    "empty": bench_empty,
+    "host": bench_host,
     "disabled": bench_disabled,
+    "empty": bench_empty,
     "mlp": bench_mlp,
     "resnet": bench_resnet,
 }
+WITHOUT_GPU = {"host", "disabled"}
 
 
 def print_rows(title: str, rows: Rows) -> None:
@@ -168,17 +196,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=BENCHES, default=list(BENCHES))
     parser.add_argument("--seconds", type=float, default=60, help="length of the longest part")
+    parser.add_argument("--baseline", type=Path, help="a checkout whose timer takes turns too")
+    parser.add_argument("--no-peers", action="store_true", help="leave more rounds to the others")
     options = parser.parse_args()
-    gpu = "no GPU"
-    if torch.cuda.is_available():
-        torch.ones(1, device=DEVICE)
-        gpu = torch.cuda.get_device_name()
-    elif options.only != ["disabled"]:
-        parser.exit(1, "All but --only disabled needs an NVIDIA GPU and a CUDA build of torch.\n")
-    print(f"{gpu}, torch {torch.__version__}, {os.cpu_count()} CPUs")
+    has_gpu = torch.cuda.is_available()
+    if not has_gpu and set(options.only) - WITHOUT_GPU:
+        parser.exit(1, "All but --only host disabled needs a GPU and a CUDA build of torch.\n")
     with tempfile.TemporaryDirectory() as logdir:
-        for name in options.only:
-            print_rows(name, BENCHES[name](logdir, options.seconds))
+        known = kinds(logdir, options.baseline)
+        wanted = known.keys() - set(PEERS if options.no_peers else ())
+
+        def contenders(*names: str) -> dict[str, Contender]:
+            return {name: known[name]() for name in names if name in wanted}
+
+        for name in filter(options.only.__contains__, BENCHES):
+            if name not in WITHOUT_GPU:
+                torch.ones(1, device=DEVICE)
+            print_rows(name, BENCHES[name](contenders, options.seconds))
+    gpu = torch.cuda.get_device_name() if has_gpu else "No GPU"
+    print(f"\n{gpu}, torch {torch.__version__}, Python {platform.python_version()}")
 
 
 if __name__ == "__main__":
