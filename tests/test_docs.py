@@ -6,12 +6,13 @@ import re
 import shlex
 import sys
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
 from gpumond.cli import main
 from gpumond.daemon.settings import load_settings
-from gpumond.report import findings
+from gpumond.report.findings.finding import FindingKind
 from tests.support.daemons import CHECKOUT, run, run_python
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
@@ -82,8 +83,6 @@ def test_links_lead_somewhere(page):
 
 
 def test_each_kind_of_finding_has_its_rule_stated():
-    source = "".join(path.read_text() for path in Path(findings.__file__).parent.glob("*.py"))
-    kinds = set(re.findall(r'Finding\(\s*"(\w+)"', source))
     section = (CHECKOUT / "docs/report.md").read_text().partition("## Findings")[2]
     stated = re.findall(r"^\| `(\w+)` \|", section.partition("\n## ")[0], re.MULTILINE)
-    assert set(stated) - {"kind"} == kinds
+    assert set(stated) - {"kind"} == set(get_args(FindingKind))

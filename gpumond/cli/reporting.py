@@ -16,8 +16,8 @@ from gpumond.model.errors import GpumondError, SettingError
 from gpumond.model.text import counted, printable
 
 if TYPE_CHECKING:
+    from gpumond.report.analyse.usage import By
     from gpumond.report.build import Request
-    from gpumond.report.load.usage import By
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -126,14 +126,17 @@ def report(
         raise SettingError("--json and --html - would both go to the output. Name a file.")
     request = _request(directories, run, since, until, by)
     with ReadProgress() as progress:
-        result, case = build_report(request, progress, traced=html is not None)
+        result, account = build_report(request, progress, for_charts=html is not None)
     document = report_document(result)
     if html != "-":
         with _standard_output() as out:
-            click.echo(result.to_json()) if as_json else terminal.show(document, out)
+            if as_json:
+                click.echo(result.to_json())
+            else:
+                terminal.show(document, out)
     if html is not None:
         with _output(html) as file:
-            file.write(page.render(document, charts.figure(result, case)))
+            file.write(page.render(document, charts.figure(result, account)))
         if html != "-":
             click.echo(f"Wrote {printable(html)}", err=True)
 
@@ -145,14 +148,15 @@ def export(
     directories: Sequence[str], run: str | None, since: str | None, until: str | None, csv: str
 ) -> None:
     """Write every logged value as a row of CSV."""
-    from gpumond.report.export import Export
+    from gpumond.report.build import read_scalars
+    from gpumond.report.views.export import write_csv
     from gpumond.report.views.progress import ReadProgress
 
     with ReadProgress() as progress:
-        logs = Export(_request(directories, run, since, until), progress)
+        scalars, index = read_scalars(_request(directories, run, since, until), progress)
         with _output(csv) as file:
-            rows = logs.write(file)
-    for note in logs.skipped:
+            rows = write_csv(scalars, file)
+    for note in index.skips.notes():
         click.echo(f"Skipped {printable(note)}", err=True)
     if csv != "-":
         click.echo(f"Wrote {counted(rows, 'row')} to {printable(csv)}", err=True)
@@ -169,14 +173,15 @@ def compare(a: str, b: str, fail_above: str | None, as_json: bool) -> None:
     Each is a log directory, of which the latest job counts, or what `report --json` printed.
     """
     from gpumond.logs.layout import matching_logdirs
-    from gpumond.report import compare as comparing
+    from gpumond.report.analyse import comparison as comparing
+    from gpumond.report.build import load_compared_run
     from gpumond.report.views import terminal
     from gpumond.report.views.progress import ReadProgress
     from gpumond.report.views.sections import comparison_document
 
     limit = None if fail_above is None else _share(fail_above)
     with ReadProgress() as progress:
-        sides = [comparing.load_side(matching_logdirs(text), progress) for text in (a, b)]
+        sides = [load_compared_run(matching_logdirs(text), progress) for text in (a, b)]
     comparison = comparing.compare(*sides)
     with _standard_output() as out:
         if as_json:

@@ -1,7 +1,9 @@
 """The client's values as records, and back. docs/log-format.md defines them."""
 
 import dataclasses
+import functools
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -35,12 +37,18 @@ def encode(value: JobValue, wall_time: float) -> Record:
 def decode(entry: Entry) -> Iterator[JobValue]:
     """The client's values in `entry`. Raises ValueError if one is malformed."""
     try:
-        yield from (_known(Launch, fields) for fields in entry.records("launch"))
-        yield from (decode_point(fields, entry.wall_time) for fields in entry.records("point"))
-        for fields in entry.records("oom"):
-            allocator = fields["allocator"] and _known(Allocator, fields["allocator"])
-            yield _known(OutOfMemory, {**fields, "allocator": allocator})
-        yield from (_known(Ending, fields) for fields in entry.records("ending"))
+        for record in entry.notes:
+            if not isinstance(record, Record):
+                continue
+            if record.kind == "point":
+                yield _point(record.data, entry.wall_time)
+            elif record.kind == "oom":
+                allocator = record.data["allocator"] and _known(Allocator, record.data["allocator"])
+                yield _known(OutOfMemory, {**record.data, "allocator": allocator})
+            elif record.kind == "launch":
+                yield _known(Launch, record.data)
+            elif record.kind == "ending":
+                yield _known(Ending, record.data)
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"a record of the client is malformed: {error!r}") from error
 
@@ -83,16 +91,16 @@ def _point_fields(point: Point, wall_time: float) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value}
 
 
-def decode_point(fields: Mapping[str, Any], wall_time: float) -> Point:
-    began, ended = (wall_time + offset for offset in fields["span"])
+def _point(fields: Mapping[str, Any], wall_time: float) -> Point:
+    began, ended = wall_time + fields["span"][0], wall_time + fields["span"][1]
     steps = None
     if row := fields.get("steps"):
         steps = Steps(row[0], row[1], row[2], wall_time + row[3], wall_time + row[4], *row[5:7])
-    read_after_step, shared_mib, *_ = fields.get("read") or (None, None)
+    read_after_step, shared_mib = fields.get("read", (None, None))[:2]
     return Point(
         began,
         ended,
-        regions=dict(map(_region, fields.get("regions", ()))),
+        regions=dict([_region(row) for row in fields.get("regions", ())]),
         steps=steps,
         throughput={phase: Throughput(*row[:2]) for phase, row in fields.get("counts", {}).items()},
         allocator=Allocator(*fields["cuda"][:5]) if "cuda" in fields else None,
@@ -110,12 +118,17 @@ def _region_row(site: Site, stats: RegionStats) -> list[Any]:
 
 
 def _region(row: list[Any]) -> tuple[Site, RegionStats]:
-    """RegionStats has its fields in the order of the row."""
-    fields = [*row[1][: len(SUMS)], *map(_measure, row[2 : 2 + len(TIMES + MEMORY)])]
-    return decode_site(row[0]), RegionStats(*fields)
+    calls, raised, overlapped, host_inner_ms, gpu_inner_ms = row[1][: len(SUMS)]
+    stats = RegionStats(
+        calls, raised, overlapped, host_inner_ms, gpu_inner_ms,
+        _measure(row[2]), _measure(row[3]), _measure(row[4]),  # TIMES
+        _measure(row[5]), _measure(row[6]), _measure(row[7]),  # MEMORY
+    )  # fmt: skip
+    return decode_site(tuple(row[0])), stats
 
 
-def decode_site(row: Sequence[Any]) -> Site:
+@functools.lru_cache(maxsize=4096)
+def decode_site(row: tuple[Any, ...]) -> Site:
     """The first release logged no role."""
     path, kind, parent, step, phase, *later = row
     return Site(path, kind, parent, step, phase, later[0] if later else role_of_path(path))
@@ -133,7 +146,10 @@ def _measure_row(measure: Measure) -> list[Any]:
 
 
 def _measure(row: Sequence[Any]) -> Measure:
-    measure = Measure(row[0], row[1], row[2], row[3], {}) if row and row[0] else Measure()
-    if len(row) > 4:
-        measure.buckets = dict(zip(itertools.accumulate(row[4]), row[5], strict=True))
-    return measure
+    if len(row) == 4:
+        measured, weight, total, maximum = row
+        return Measure(measured, weight, total, maximum, {})
+    if not row:
+        return Measure()
+    buckets = dict(zip(itertools.accumulate(row[4]), row[5], strict=True))
+    return Measure(row[0], row[1], row[2], row[3] if row[0] else -math.inf, buckets)

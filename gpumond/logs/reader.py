@@ -1,12 +1,14 @@
 """Reading event files back, in constant memory, past any damage."""
 
 import contextlib
+import math
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from gpumond.logs import layout
-from gpumond.logs.decoding import FileDecoder, decode_records, may_hold, wall_time_of
+from gpumond.logs.decoding import decode, packed_records, parse_event
 from gpumond.logs.entries import FORMAT_VERSION, Entry, Header, known_fields
 from gpumond.logs.events import HEADER_KIND
 from gpumond.logs.framing import Skipped, unframe
@@ -33,7 +35,7 @@ def find_runs(logdir: Path) -> list[Path]:
 
 def read_header(path: Path) -> Header | None:
     """The header of a file; None if it is damaged or not ours."""
-    first = next(_entries(path, 0, _ignore), None)
+    first = next(read_between(path), None)
     for fields in first.records(HEADER_KIND) if first else ():
         version = fields.get("format")
         if isinstance(version, int) and version > FORMAT_VERSION:
@@ -46,46 +48,58 @@ def read_header(path: Path) -> Header | None:
 def read_file(path: Path, on_skip: OnSkip = _ignore) -> Iterator[Entry]:
     """Every intact entry after the header. Of an entry's notes, the records come back."""
     read_header(path)  # refuses a newer format
-    return (entry for entry in _entries(path, 0, on_skip) if not entry.records(HEADER_KIND))
+    entries = read_between(path, on_skip=on_skip)
+    return (entry for entry in entries if not entry.records(HEADER_KIND))
 
 
 def read_between(
     path: Path,
-    since: float,
-    until: float,
-    on_skip: OnSkip,
-    on_read: Callable[[int], None],
-    *,
+    since: float = -math.inf,
+    until: float = math.inf,
+    on_skip: OnSkip = _ignore,
+    on_read: Callable[[int], None] | None = None,
     with_scalars: bool = True,
+    start: int = 0,
 ) -> Iterator[Entry]:
     """The entries of a period, and the earlier ones that say whose a process is.
 
-    `on_read` hears how many more bytes have been passed.
+    It reads from byte `start` on, and tells `on_read` how many more bytes it has passed.
     """
-
-    def is_wanted(payload: bytes) -> bool:
-        on_read(len(payload))
-        wall_time = wall_time_of(payload) or since
-        return wall_time <= until and (wall_time >= since or may_hold(payload, "process"))
-
-    return _entries(path, 0, on_skip, is_wanted, with_scalars)
-
-
-def first_time(path: Path) -> float | None:
-    """The time of a file's first intact entry."""
     with path.open("rb") as file:
-        return next((wall_time_of(i[1]) for i in unframe(file) if not isinstance(i, Skipped)), None)
+        file.seek(start)
+        for item in unframe(file):
+            if isinstance(item, Skipped):
+                on_skip(path, item)
+                continue
+            offset, payload = item
+            if on_read:
+                on_read(len(payload))
+            try:
+                event = parse_event(payload)
+                if event.HasField("summary") and _is_wanted(event, since, until):
+                    yield decode(event, with_scalars=with_scalars)
+            except ValueError as error:
+                on_skip(path, Skipped(offset, len(payload), str(error)))
 
 
-def last_time(path: Path) -> float | None:
-    """The time of a file's last intact entry."""
-    with path.open("rb") as file:
-        for start in _tails(path):
-            file.seek(start)
-            records = [item for item in unframe(file) if not isinstance(item, Skipped)]
-            if records:
-                return wall_time_of(records[-1][1])
-    return None
+def _is_wanted(event: Any, since: float, until: float) -> bool:
+    if event.wall_time < since:
+        return "process" in dict(packed_records(event))
+    return bool(event.wall_time <= until)
+
+
+def dropped_before(entry: Entry) -> int:
+    """How many entries before this one its writer could not get onto the disk."""
+    return sum(int(record["entries"]) for record in entry.records("dropped"))
+
+
+def time_range(path: Path) -> list[float]:
+    """The times of a file's first and last intact entries. Empty if it has none."""
+    first = next(_wall_times(path, 0), None)
+    for start in _tails(path):
+        if first and (times := list(_wall_times(path, start))):
+            return [first, times[-1]]
+    return []
 
 
 def read_run(directory: Path, on_skip: OnSkip = _ignore) -> Iterator[Entry]:
@@ -97,7 +111,7 @@ def last_entry(directory: Path) -> Entry | None:
     """The newest intact entry of a run, found by reading as little of its end as will do."""
     for path in reversed(layout.event_files(directory)):
         for start in _tails(path):
-            if entries := list(_entries(path, start, _ignore)):
+            if entries := list(read_between(path, start=start)):
                 return entries[-1]
     return None
 
@@ -127,25 +141,10 @@ def _tails(path: Path) -> Iterator[int]:
         yield start
 
 
-def _entries(
-    path: Path,
-    start: int,
-    on_skip: OnSkip,
-    is_wanted: Callable[[bytes], bool] = bool,
-    with_scalars: bool = True,
-) -> Iterator[Entry]:
-    decode = FileDecoder().decode if with_scalars else decode_records
+def _wall_times(path: Path, start: int) -> Iterator[float]:
     with path.open("rb") as file:
         file.seek(start)
         for item in unframe(file):
-            if isinstance(item, Skipped):
-                on_skip(path, item)
-                continue
-            offset, payload = item
-            try:
-                entry = decode(payload) if is_wanted(payload) else None
-            except ValueError as error:
-                on_skip(path, Skipped(offset, len(payload), str(error)))
-                continue
-            if entry is not None:
-                yield entry
+            if not isinstance(item, Skipped):
+                with contextlib.suppress(ValueError):
+                    yield parse_event(item[1]).wall_time

@@ -6,28 +6,30 @@ from typing import Any
 from gpumond.logs.entries import Entry, Header, known_fields
 from gpumond.model.samples import Gpu, Incident, Owner, Process, Sample
 
-_UNINTRODUCED = Process(0)
+_UNKNOWN_PROCESS = Process(0)
 
 
 class SampleDecoder:
-    """For the entries of one file, in order: it says only once whose a process is."""
+    """The decoder of one file's entries, in order: a file says only once whose a process is."""
 
     def __init__(self, header: Header) -> None:
         self._source = header.source or ""
         self._gpu = None
         if header.gpu_index is not None:
             self._gpu = Gpu(header.gpu_index, header.gpu_uuid, header.gpu_name)
-        self._introduced: dict[int, Process] = {}
+        self._known: dict[int, Process] = {}
 
     def decode(self, entry: Entry) -> Sample | None:
         """None for an entry that is no sample."""
         for fields in entry.records("process"):
             owner = Owner(**known_fields(Owner, fields))
-            self._introduced[fields["pid"]] = Process(**known_fields(Process, fields), owner=owner)
+            self._known[fields["pid"]] = Process(**known_fields(Process, fields), owner=owner)
         facts = next(iter(entry.records("sample")), None)
         if facts is None:
             return None
-        processes, exited = self._present(facts), self._exited(facts)
+        processes = None
+        if "processes" in facts:
+            processes = tuple(self._process(*row[:3]) for row in facts["processes"])
         incidents = (Incident(**known_fields(Incident, i)) for i in entry.records("incident"))
         return Sample(
             self._gpu,
@@ -37,22 +39,17 @@ class SampleDecoder:
             self._source,
             entry.scalars,
             processes=processes,
-            exited=exited,
+            exited=self._exited(facts),
             incidents=tuple(incidents),
         )
-
-    def _present(self, facts: Mapping[str, Any]) -> tuple[Process, ...] | None:
-        if "processes" not in facts:
-            return None
-        return tuple([self._process(row[0], row[1], row[2]) for row in facts["processes"]])
 
     def _exited(self, facts: Mapping[str, Any]) -> tuple[Process, ...]:
         exited = tuple([self._process(row[0], None, row[2]) for row in facts.get("exited", ())])
         for process in exited:
             if not any(row[0] == process.pid for row in facts.get("processes", ())):
-                self._introduced.pop(process.pid, None)
+                self._known.pop(process.pid, None)
         return exited
 
     def _process(self, pid: int, memory_mib: float | None, utilization: float | None) -> Process:
-        known = self._introduced.get(pid, _UNINTRODUCED)
+        known = self._known.get(pid, _UNKNOWN_PROCESS)
         return Process(pid, memory_mib, utilization, known.compute, known.owner, known.slot)

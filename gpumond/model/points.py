@@ -85,7 +85,6 @@ class Point:
     pauses: Pauses | None = None
     read_after_step: int | None = None  # which step's end that was
     shared_mib: float | None = None  # the part of that RSS that is mapped files or shared memory
-    most_rss_mib: float | None = None  # of a sum of points: the highest of their readings
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""From a log directory to answers. It needs no GPU, no daemon and no torch."""
+"""From logs to answers: read, analyse, findings, views. It needs no GPU, daemon or torch."""

@@ -1,35 +1,28 @@
-"""Making a report: choosing what it is of, and putting its parts together."""
+"""The report's entry points. Each chooses what to read, and takes it through the stages."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpumond.model import units
 from gpumond.model.errors import GpumondError
-from gpumond.model.text import counted
-from gpumond.report import findings
-from gpumond.report.figures import (
-    Account,
-    GpuFigures,
-    IncidentFigures,
-    JobFigures,
-    JobListing,
-    Report,
-    Usage,
-)
-from gpumond.report.findings.finding import Finding
-from gpumond.report.gaps import not_measured
-from gpumond.report.job_figures import CUT_OFF, FAILED, SILENT_AFTER_S, job_figures
-from gpumond.report.load.case import Case, load_job, load_usage
-from gpumond.report.load.commands import command_error
-from gpumond.report.load.hardware import THROTTLED, Hardware
-from gpumond.report.load.jobs import Job, choose_job, find_jobs
-from gpumond.report.load.reading import Progress, Reader
-from gpumond.report.load.shelf import Shelf
-from gpumond.report.load.usage import SHARING_RULE, By, Use
+from gpumond.report.analyse.account import Account
+from gpumond.report.analyse.comparison import ComparedRun, compared_run
+from gpumond.report.analyse.figures import REPORT_VERSION, JobListing
+from gpumond.report.analyse.gpu_figures import gpu_figures, usage_figures
+from gpumond.report.analyse.job_figures import job_figures
+from gpumond.report.analyse.joining import account_of_job, account_of_usage
+from gpumond.report.analyse.usage import By
+from gpumond.report.findings.gaps import not_measured
+from gpumond.report.findings.ranking import ranked
+from gpumond.report.findings.report import Report, verdict_of
+from gpumond.report.findings.rules import RULES
 from gpumond.report.period import Period
-
-_UNTIMED_SHARE = 0.3
+from gpumond.report.read.commands import command_error
+from gpumond.report.read.index import LogIndex
+from gpumond.report.read.jobs import choose_job, find_jobs
+from gpumond.report.read.records import LogReader, Progress, Scalars, Stream
 
 
 @dataclass(frozen=True)
@@ -43,139 +36,78 @@ class Request:
 
 
 def build_report(
-    request: Request, progress: Progress | None = None, *, traced: bool = False
-) -> tuple[Report, Case]:
-    """With `traced`, the case has what charts need."""
-    shelf, period = Shelf(request.directories), request.period
-    reader = Reader(shelf.skips, progress)
-    all_jobs = [job for job in find_jobs(shelf) if job.ranks]
+    request: Request, progress: Progress | None = None, *, for_charts: bool = False
+) -> tuple[Report, Account]:
+    """With `for_charts`, the account keeps curves, and finer series."""
+    index, period = LogIndex(request.directories), request.period
+    reader = LogReader(index, progress)
+    all_jobs = [job for job in find_jobs(index) if job.ranks]
     jobs = [job for job in all_jobs if job.period.meets(period)]
     job = next(reversed(jobs), None)
     if request.run is not None:
         job = choose_job(jobs or all_jobs, request.run)
         if not job.period.meets(period):
-            raise _nothing_error(shelf, request)
+            raise _nothing_error(index, request)
     if job and request.by is None:
-        error = request.command_error or command_error(shelf, reader, job, all_jobs, period)
-        case = load_job(shelf, reader, job, period, error, traced=traced)
+        error = request.command_error or command_error(reader, job, all_jobs, period)
+        account = account_of_job(reader, job, period, error, for_charts)
     else:
-        period = period.within(job.period) if job and request.run is not None else period
-        case = load_usage(shelf, reader, jobs, period, request.by or "gpu", traced=traced)
-        case.command_error = request.command_error
-        if not case.gpus:
-            raise _nothing_error(shelf, request)
-    figures = job_figures(case, case.lead, is_over=request.is_over) if case.lead else None
-    usage, found = _usage(case), findings.find(case)
+        if job and request.run is not None:
+            period = period.within(job.period)
+        account = account_of_usage(reader, jobs, period, request.by or "gpu", for_charts)
+        account.command_error = request.command_error
+        if not account.gpus:
+            raise _nothing_error(index, request)
+    figures = job_figures(account, is_over=request.is_over)
+    findings = ranked([finding for rule in RULES for finding in rule(account)], account)
+    others = [other for other in reversed(jobs) if other is not account.job]
     report = Report(
-        verdict=_verdict(found, figures, case),
-        findings=found,
+        verdict=verdict_of(findings, figures, account),
+        findings=findings,
         job=figures,
-        usage=usage,
-        gpus=[_gpu_figures(gpu) for gpu in case.gpus],
-        other_jobs=[_listing(other) for other in reversed(jobs) if other is not case.job],
-        not_measured=not_measured(case, reader.dropped),
-        skipped=shelf.skips.notes(),
+        usage=usage_figures(account),
+        gpus=[gpu_figures(gpu) for gpu in account.gpus],
+        other_jobs=[JobListing(other.name, *other.period, len(other.ranks)) for other in others],
+        not_measured=not_measured(account, reader.dropped),
+        skipped=index.skips.notes(),
     )
-    return report, case
+    return report, account
 
 
-def _nothing_error(shelf: Shelf, request: Request) -> GpumondError:
+def read_scalars(request: Request, progress: Progress) -> tuple[Stream[Scalars], LogIndex]:
+    """All that `export` writes. If there is nothing, it raises before anything is read."""
+    index, period = LogIndex(request.directories), request.period
+    files = index.job_files()
+    if request.run is not None:
+        job = choose_job(find_jobs(index), request.run)
+        files = [file for process in job.processes for file in process.files]
+        period = period.within(job.period)
+    files = [file for file in files + index.daemon_files(period) if file.period.meets(period)]
+    if not files:
+        raise _nothing_error(index, request)
+    return LogReader(index, progress).scalars(files, period), index
+
+
+def load_compared_run(paths: Sequence[Path], progress: Progress | None = None) -> ComparedRun:
+    """From the latest job of some log directories, or from a report that was saved as JSON."""
+    if not paths[0].is_file():
+        return compared_run(build_report(Request(paths), progress)[0].as_dict(), paths)
+    try:
+        report = json.loads(paths[0].read_bytes())
+        if report["version"] > REPORT_VERSION:
+            raise GpumondError(f"{paths[0]} is a report of a later version. Upgrade gpumond.")
+        return compared_run(report, paths)
+    except OSError as error:
+        raise GpumondError(f"Cannot read {paths[0]}: {error.strerror}.") from None
+    except (ValueError, LookupError, TypeError, AttributeError):
+        advice = "Give a log directory, or what `gpumond report --json` printed"
+        raise GpumondError(f"{paths[0]} is not a report. {advice}.") from None
+
+
+def _nothing_error(index: LogIndex, request: Request) -> GpumondError:
     where = units.listed(request.directories)
     if request.period != Period():
         return GpumondError(f"{where} holds nothing of that time. Widen --since and --until.")
     if request.by:
         return GpumondError(f"--by needs a daemon's logs, and {where} holds none. Leave it out.")
-    return shelf.nothing_error()
-
-
-def _verdict(found: Sequence[Finding], job: JobFigures | None, case: Case) -> str:
-    mishap = _mishap(job, case)
-    nothing = "Nothing" if mishap else "Healthy: nothing"
-    if found:
-        more = f" ({counted(len(found) - 1, 'more finding')})" if found[1:] else ""
-        verdict = f"{found[0].title}. Cost: {found[0].cost.text}.{more}"
-    elif job and job.steps:
-        pace = f"{counted(job.steps.count, 'step')} of {units.millis(job.steps.mean_ms)}"
-        verdict = f"{nothing} was found to slow its {pace}."
-        if (wall := job.wall).untimed_s > _UNTIMED_SHARE * wall.total_s:
-            verdict += f" But {units.percent(wall.untimed_s / wall.total_s)} of the run is untimed."
-    elif job:
-        verdict = "Nothing wrong was found, but no training step was timed."
-    else:
-        verdict = f"{nothing} wrong was found on {counted(len(case.gpus), 'GPU')}."
-    is_replay = any(gpu.header.source == "replay" for gpu in case.gpus)
-    return " ".join(filter(None, ["REPLAY of a recording:" * is_replay, mishap, verdict]))
-
-
-def _mishap(job: JobFigures | None, case: Case) -> str:
-    if job and (failed := [rank.rank for rank in job.ranks if rank.state == FAILED]):
-        return f"{f'Rank {failed[0]}' if job.ranks[1:] else 'The run'} ended with {job.error}."
-    if case.command_error:
-        return f"The command ended with {case.command_error}."
-    if job and job.state == CUT_OFF:
-        silent_s = max(rank.period.until - rank.process.period.until for rank in case.ranks)
-        if silent_s >= SILENT_AFTER_S:
-            return (
-                f"The run stayed on its GPU for {units.duration(silent_s)} after its last region."
-            )
-        return "The run was killed, or hangs."
-    return ""
-
-
-def _listing(job: Job) -> JobListing:
-    return JobListing(job.name, *job.period, len(job.ranks))
-
-
-def _gpu_figures(gpu: Hardware) -> GpuFigures:
-    header, focus, peaks = gpu.header, gpu.focus, gpu.peaks
-    memories = [peaks[tag] for tag in ("memory_used", "memory_used/peak") if tag in peaks]
-    return GpuFigures(
-        label=gpu.name,
-        host=header.host,
-        index=header.gpu_index,
-        uuid=header.gpu_uuid,
-        name=header.gpu_name,
-        source=header.source,
-        ranks=gpu.ranks,
-        watched_s=gpu.whole.span_s,
-        down_s=gpu.down_s,
-        during="training" if focus is gpu.training else "all",
-        utilization=focus.mean("utilization"),
-        sm_activity=focus.mean("utilization/sm"),
-        tensor_activity=focus.mean("utilization/tensor"),
-        watts=focus.mean("power/watts"),
-        throttled_percent={cause: focus.mean(tag) for cause, tag in THROTTLED.items()},
-        peak_memory_mib=max(memories, default=None),
-        total_memory_mib=peaks.get("memory/total_mib"),
-        peak_celsius=peaks.get("temperature/celsius"),
-        energy_joules=gpu.whole.integral("power/watts"),
-        incidents=[
-            IncidentFigures(each.kind, each.code, each.count, each.wall_time, each.message)
-            for each in gpu.incidents.values()
-        ],
-    )
-
-
-def _usage(case: Case) -> Usage | None:
-    periods = [gpu.period for gpu in case.gpus if gpu.whole.span_s]
-    if case.by is None or not periods:
-        return None
-    total, accounts = Use(), list(case.accounts.items())
-    for _, use in accounts:
-        total.add(use)
-    if case.by != "gpu":
-        accounts.sort(key=lambda account: -account[1].span_s)
-    return Usage(
-        by=case.by,
-        began=min(period.since for period in periods),
-        ended=max(period.until for period in periods),
-        rule=SHARING_RULE,
-        accounts=[_account(name, use) for name, use in accounts],
-        total=_account("total", total),
-    )
-
-
-def _account(name: str, use: Use) -> Account:
-    busy, idle = (None if s is None else s / 3600 for s in (use.busy_s, use.idle_s))
-    kwh = None if use.joules is None else use.joules / 3.6e6
-    return Account(name, busy, idle, use.unknown_s / 3600, kwh)
+    return index.nothing_error()

@@ -1,4 +1,5 @@
 import dataclasses
+import os
 from pathlib import PurePath
 
 import pytest
@@ -107,3 +108,12 @@ def test_a_card_has_the_number_that_it_had_last(tmp_path):
     write(tmp_path, [6], Run(PurePath("gpu_1"), Header("gpu", "node", 1)))  # it was down
     assert reader.gpu_numbers(tmp_path) == {"GPU-a": 1}
     assert reader.find_runs(tmp_path) == [tmp_path / "gpu_1", tmp_path / "gpu_2"]
+
+
+def test_a_name_that_was_not_utf_8_comes_back(tmp_path):
+    """The timer logs its script's name as Python has it: with a lone surrogate for such a byte."""
+    name = os.fsdecode(b"caf\xe9")
+    run = Run(RUN.path, Header("job", "node", job=name))
+    path = write(tmp_path, [0], run, [Record("launch", {"program": name})])
+    assert reader.read_header(path).job == name
+    assert next(reader.read_file(path)).records("launch") == [{"program": name}]

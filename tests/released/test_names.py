@@ -3,8 +3,8 @@
 import dataclasses
 import inspect
 import json
-import re
 from pathlib import Path
+from typing import get_args
 
 import click
 import pytest
@@ -13,6 +13,7 @@ import gpumond
 from gpumond import client
 from gpumond.cli import main
 from gpumond.client import region, results, settings
+from gpumond.client.aggregate.totals import Totals
 from gpumond.client.profile import base as profiling
 from gpumond.client.profile import benchmark as benchmarking
 from gpumond.daemon import settings as daemon_settings
@@ -21,7 +22,7 @@ from gpumond.model import prometheus as series
 from gpumond.model.alerts import ALERTS
 from gpumond.model.samples import Incident, Process
 from gpumond.model.status import DaemonStatus, GpuStatus, ProcessIdentity, Status
-from gpumond.report import findings
+from gpumond.report.findings.finding import FindingKind
 from tests.support.daemons import run
 from tests.support.documents import leaves
 from tests.support.samples import GPU
@@ -64,7 +65,7 @@ def python():
                 name = f"{kind.__name__}.{name}"
                 yield from calls(name, member) if callable(member) else [name]
     yield from (f"Timer option {name}" for name in settings.Options.__annotations__)
-    yield from (f"Summary.{name}" for name in vars(results.Summary({}, {})) if name[0] != "_")
+    yield from (f"Summary.{name}" for name in vars(results.Summary(Totals())) if name[0] != "_")
     yield from (f"{kind.__name__}.{f.name}" for kind in VALUES for f in dataclasses.fields(kind))
 
 
@@ -74,8 +75,7 @@ def figures():
     for table in ("GPU", "OTHER", "OWNER", "DCGM"):
         yield from (f"{each.type} {each.name}" for each in getattr(series, f"{table}_SERIES"))
     yield from (f"alert {name}" for name in ALERTS)
-    source = "".join(path.read_text() for path in Path(findings.__file__).parent.glob("*.py"))
-    yield from (f"finding {kind}" for kind in re.findall(r'Finding\(\s*"(\w+)"', source))
+    yield from (f"finding {kind}" for kind in get_args(FindingKind))
 
 
 def files():

@@ -8,13 +8,14 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from gpumond.logs import layout
+from gpumond.logs import job_records, layout
 from gpumond.logs.entries import Entry, Header, Record, Run
 from gpumond.logs.writer import Rotation, RunWriter
 from gpumond.model.errors import GpumondError
+from gpumond.model.points import Launch, Point
 from gpumond.model.samples import Process
+from gpumond.report.analyse.downsample import Curve
 from gpumond.report.build import Request, build_report
-from gpumond.report.load.sketches import Trace
 from gpumond.report.period import Period
 from gpumond.report.views import progress
 from gpumond.report.views.sections import report_document
@@ -127,7 +128,7 @@ def size_of(root):
 
 
 def test_a_trace_stays_small_and_keeps_every_spike():
-    trace, chance = Trace(), random.Random(0)
+    trace, chance = Curve(), random.Random(0)
     spikes = {number: 100.0 + number for number in range(1234, 100_000, 5000)}
     for number in range(100_000):
         if not 50_000 < number < 51_000:
@@ -144,3 +145,34 @@ def test_a_long_read_shows_progress(logdir, monkeypatch, capsys):
     with progress.ReadProgress() as shown:
         build_report(Request([logdir]), shown)
     assert capsys.readouterr().err.startswith("Reading logs: 0 of 1 MB")
+
+
+def test_a_page_decodes_each_point_once(logdir, monkeypatch):
+    with running(logdir) as rank:
+        for _ in rank.timer.steps(rank.loader(100)):
+            rank.cnn_step()
+    points, decode = [], job_records.decode
+
+    def noting(entry):
+        for value in decode(entry):
+            if isinstance(value, Point):
+                points.append((value.began, value.ended))
+            yield value
+
+    monkeypatch.setattr(job_records, "decode", noting)
+    build_report(Request([logdir]), for_charts=True)
+    assert len(points) == len(set(points)) > 3
+
+
+def test_a_malformed_point_is_skipped_with_a_note(logdir, report):
+    writer, run = RunWriter(logdir), Run(Path("jobs/job/rank0-cpu"), Header("job", "node"))
+    launch = job_records.encode(Launch("job", 0, EPOCH, "train"), EPOCH)
+    malformed = [{}, {"span": [0, 0], "regions": [[[1]]]}, {"span": [0, "x"]}]
+    for step, data in enumerate([{"span": [0, 0]}, *malformed, {"span": [0, 0], "rss": 700}]):
+        writer.write(run, Entry(step, EPOCH + step, {}, [Record("point", data)], [launch]))
+    writer.close()
+    found = report()
+    assert found.job.ranks[0].rss_mib == 700
+    assert [note.rpartition(": ")[2] for note in found.skipped] == [
+        "a record at step 1 is malformed."
+    ]

@@ -1,10 +1,19 @@
-"""What a rule gives, and the words that rules share."""
+"""What a rule is, what it gives, and the words that rules share."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from gpumond.model import units
-from gpumond.report.load.step_profile import Part
+from gpumond.report.analyse.account import Account
+from gpumond.report.analyse.hardware import Hardware
+from gpumond.report.analyse.ranks import Rank
+from gpumond.report.analyse.step_profile import Part, StepProfile
+
+FindingKind = Literal[
+    "input_bound", "host_sync", "launch_bound", "low_sm_activity", "memory_leak", "memory_pressure",
+    "straggler", "stall", "throttled", "shared_gpu", "gpu_fault", "idle_allocation",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -24,7 +33,7 @@ class Cost:
 
 @dataclass(frozen=True)
 class Finding:
-    kind: str
+    kind: FindingKind
     title: str
     evidence: Sequence[str]
     cost: Cost
@@ -33,10 +42,32 @@ class Finding:
     rank: int | None = None
     gpu: str | None = None
     figures: Mapping[str, float | None] = field(default_factory=dict)
-    weight: float | None = None
-    """Its place in the ranking, as a share of the run's time. By default the cost's share."""
-    explains: tuple[str, ...] = ()
-    """Kinds of finding that are its effects, or its details, and so come after it."""
+    weight: float | None = None  # for ranking, as a share of the run's time; by default the cost's
+
+
+FindingRule = Callable[[Account], Iterable[Finding]]
+
+
+def per_rank(check: Callable[[Account, Rank, StepProfile], Finding | None]) -> FindingRule:
+    """Makes a rule of a check of one rank's steps."""
+
+    def rule(account: Account) -> Iterable[Finding]:
+        for rank, profile in account.profiles.items():
+            if finding := check(account, rank, profile):
+                yield replace(finding, rank=rank.number)
+
+    return rule
+
+
+def per_gpu(check: Callable[[Account, Hardware], Finding | None]) -> FindingRule:
+    """Makes a rule of a check of one GPU."""
+
+    def rule(account: Account) -> Iterable[Finding]:
+        for gpu in account.gpus:
+            if finding := check(account, gpu):
+                yield replace(finding, gpu=gpu.name)
+
+    return rule
 
 
 def own_code_of(part: Part) -> str:

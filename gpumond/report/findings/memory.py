@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from gpumond.model import units
 from gpumond.model.points import Ending
 from gpumond.model.text import counted
+from gpumond.report.analyse.account import Account
+from gpumond.report.analyse.ranks import CudaMemory, Rank
+from gpumond.report.analyse.series import Level
+from gpumond.report.analyse.step_profile import Part, StepProfile
+from gpumond.report.analyse.steps import RSS
 from gpumond.report.findings.finding import Cost, Finding, own_code_of, quoted
-from gpumond.report.load.case import Case
-from gpumond.report.load.ranks import CudaMemory, Rank
-from gpumond.report.load.step_profile import Part, StepProfile
-from gpumond.report.load.windows import RSS
 
 NEAR_LIMIT_SHARE = 0.92
 LEAK_FROM_CUDA_MIB = 8.0
@@ -24,6 +25,10 @@ _STRETCHES = (8, 4)
 _FINEST_STRETCHES = 32
 _LASTING_SHARE = 0.6
 _STEADY_SHARE = 0.4
+_PRESSURE_ADVICE = (
+    "Use a smaller batch with gradient accumulation, activation checkpointing or bf16. If much "
+    "more is reserved than allocated, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+)
 
 
 @dataclass(frozen=True)
@@ -34,29 +39,28 @@ class Growth:
     steps: int
 
 
-def growth_of(levels: Sequence[tuple[int, float]]) -> Growth | None:
-    """A leak goes on lifting the floor of each stretch, to the end and undiminished.
+def _growth_of(levels: Sequence[Level]) -> Growth | None:
+    """A leak raises the lowest reading of each stretch of the run, at an undiminished rate.
 
-    A jump does not, nor does a cache that fills. Finer stretches see one that begins late, and
-    coarser ones one that grows only at each evaluation.
+    A single jump does not, nor does a cache that fills. Short stretches find a leak that begins
+    late, and long ones a leak that grows only at each evaluation.
     """
     counts = (min(len(levels), count) for count in _STRETCHES)
     return next(filter(None, (_growth_over(levels, count) for count in counts if count > 2)), None)
 
 
-def _floors(levels: Sequence[tuple[int, float]], count: int) -> list[tuple[int, float]]:
+def _floors(levels: Sequence[Level], count: int) -> list[Level]:
     edges = [round(len(levels) * n / count) for n in range(count + 1)]
     return [min(levels[a:b], key=lambda level: level[1]) for a, b in itertools.pairwise(edges)]
 
 
-def _growth_over(levels: Sequence[tuple[int, float]], count: int) -> Growth | None:
+def _growth_over(levels: Sequence[Level], count: int) -> Growth | None:
     floors = _floors(levels, count)
     slopes = [(b[1] - a[1]) / max(b[0] - a[0], 1) for a, b in itertools.pairwise(floors)]
     early, late = slopes[: len(slopes) // 2], slopes[-max(len(slopes) // 2, 2) :]
     rate = statistics.median_low(late)
-    if min(late) <= max(_STEADY_SHARE * rate, 0) or rate <= _LASTING_SHARE * statistics.median_low(
-        early
-    ):
+    is_steady = min(late) > max(_STEADY_SHARE * rate, 0)
+    if not is_steady or rate <= _LASTING_SHARE * statistics.median_low(early):
         return None
     steps = levels[-1][0] - floors[0][0]
     without_spikes = _floors(levels, min(len(levels), _FINEST_STRETCHES))
@@ -65,25 +69,19 @@ def _growth_over(levels: Sequence[tuple[int, float]], count: int) -> Growth | No
     return Growth(rate, floors[0][1], levels[-1][1], steps) if rate * steps > 2 * dip_mib else None
 
 
-def memory_leaks(case: Case) -> Iterator[Finding]:
-    """The worst of the GPUs' and the worst of the hosts'."""
-    found: dict[bool, list[Finding]] = {False: [], True: []}
-    for rank in case.ranks:
-        for name, levels in rank.steps.levels.items():
-            growth = growth_of(levels.items)
-            if growth and rank.profile and (leak := _leak(case, rank, rank.profile, name, growth)):
-                found[name == RSS].append(leak)
-    for leaks in filter(None, found.values()):
-        yield max(leaks, key=lambda leak: leak.figures["mib_per_step"] or 0.0)
+def memory_leak(account: Account) -> Iterator[Finding]:
+    for rank in account.profiles:
+        for name, levels in rank.steps.series.levels().items():
+            if (growth := _growth_of(levels)) and (leak := _leak(account, rank, name, growth)):
+                yield leak
 
 
-def _leak(
-    case: Case, rank: Rank, profile: StepProfile, name: str, growth: Growth
-) -> Finding | None:
+def _leak(account: Account, rank: Rank, name: str, growth: Growth) -> Finding | None:
+    profile = account.profiles[rank]
     on_host, rate = name == RSS, growth.mib_per_step
     if rate * growth.steps < (LEAK_FROM_RSS_MIB if on_host else LEAK_FROM_CUDA_MIB):
         return None
-    room_mib = _host_room_mib(case, rank) if on_host else _cuda_room_mib(case, rank, name)
+    room_mib = _host_room_mib(account, rank) if on_host else _cuda_room_mib(account, rank, name)
     steps_left = None if room_mib is None else max(room_mib, 0.0) / rate
     seconds_left = (steps_left or 0.0) * profile.step_ms / 1e3
     if seconds_left > LEAK_FILLS_WITHIN_S:
@@ -99,9 +97,9 @@ def _leak(
         f"from {units.memory(growth.first_mib)} to {units.memory(growth.last_mib)} "
         f"in {counted(growth.steps, 'step')}."
     ]
-    keeper = _keeper(profile, "rss_delta_mib" if on_host else "cuda_delta_mib", rate)
-    if keeper:
-        part, kept_mib = keeper
+    growing = _growing_region(profile, "rss_delta_mib" if on_host else "cuda_delta_mib", rate)
+    if growing:
+        part, kept_mib = growing
         evidence.append(f"It grows by {units.memory(kept_mib)} a step in {own_code_of(part)}.")
     return Finding(
         "memory_leak",
@@ -110,16 +108,15 @@ def _leak(
         Cost(cost),
         "Look for a list, a dict or a running sum that keeps something of every step. Keep "
         "loss.detach() or a number, not a tensor that holds on to its graph.",
-        region=keeper[0].path if keeper else None,
+        region=growing[0].path if growing else None,
         rank=rank.number,
         gpu=None if on_host else name,
         figures={"mib_per_step": rate, "steps_until_full": steps_left},
         weight=1.0 if (steps_left or 0.0) < _URGENT_WITHIN_RUNS * growth.steps else 0.05,
-        explains=() if on_host else ("memory_pressure",),
     )
 
 
-def _keeper(profile: StepProfile, figure: str, rate: float) -> tuple[Part, float] | None:
+def _growing_region(profile: StepProfile, figure: str, rate: float) -> tuple[Part, float] | None:
     """The region whose own growth is nearest to the leak's: others free what they take."""
 
     def grown_mib(part: Part) -> float:
@@ -130,72 +127,62 @@ def _keeper(profile: StepProfile, figure: str, rate: float) -> tuple[Part, float
     return min(growing, key=lambda each: max(each[1] / rate, rate / each[1]), default=None)
 
 
-def _host_room_mib(case: Case, rank: Rank) -> float | None:
-    host = case.host_of(rank)
+def _host_room_mib(account: Account, rank: Rank) -> float | None:
+    host = account.host_of(rank)
     if host and {"ram/total_mib", "ram/used_mib"} <= host.peaks.keys():
         return host.peaks["ram/total_mib"] - host.peaks["ram/used_mib"]
     total_mib = rank.process.launch.ram_mib
     return total_mib and total_mib - (rank.rss_mib or 0.0)
 
 
-def _cuda_room_mib(case: Case, rank: Rank, name: str) -> float | None:
+def _cuda_room_mib(account: Account, rank: Rank, name: str) -> float | None:
     memory = rank.cuda[name]
-    return memory.total_mib and memory.total_mib - _needed_mib(case, rank, memory)
+    return memory.total_mib and memory.total_mib - _needed_mib(account, rank, memory)
 
 
-def _needed_mib(case: Case, rank: Rank, memory: CudaMemory) -> float:
+def _needed_mib(account: Account, rank: Rank, memory: CudaMemory) -> float:
     """The tensors at their peak, and all else on the card. The allocator's cache can be freed."""
-    cards = (gpu for gpu in case.gpus_of(rank) if gpu.header.gpu_uuid == memory.header.gpu_uuid)
+    cards = (gpu for gpu in account.gpus_of(rank) if gpu.header.gpu_uuid == memory.header.gpu_uuid)
     used_mib = next((gpu.peaks.get("memory_used", 0.0) for gpu in cards), 0.0)
     others_mib = max(used_mib - max(memory.reserved_mib, memory.peak_mib), 0.0)
     return min(memory.peak_mib, memory.reserved_mib) + others_mib
 
 
-def memory_pressure(case: Case) -> Finding | None:
-    found = [_out_of_memory(case, rank) for rank in case.ranks if rank.oom]
-    found += [
-        finding
-        for rank in case.ranks
-        for name, memory in rank.cuda.items()
-        if (finding := _tight(case, rank, name, memory))
-    ]
-    return max(found, key=lambda finding: finding.weight or 0.0, default=None)
-
-
-_ADVICE = (
-    "Use a smaller batch with gradient accumulation, activation checkpointing or bf16. If much "
-    "more is reserved than allocated, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
-)
-
-
-def _out_of_memory(case: Case, rank: Rank) -> Finding:
-    oom = rank.oom
-    assert oom
-    went_on = oom.step is not None and (rank.steps.last_step or 0) > oom.step
-    survived = went_on or (rank.ending == Ending() and not case.command_error)
-    region = oom.regions[-1] if oom.regions else None
-    when = "" if oom.step is None else f"At step {oom.step:,}: "
-    evidence = [when + ". ".join(oom.message.split(". ")[:2]).rstrip(".") + "."]
-    if oom.allocator:
-        evidence.append(
-            f"torch had {units.memory(oom.allocator.allocated_mib)} in tensors, and had reserved "
-            f"{units.memory(oom.allocator.reserved_mib)}."
+def out_of_memory(account: Account) -> Iterator[Finding]:
+    for rank in account.ranks:
+        if (oom := rank.oom) is None:
+            continue
+        went_on = oom.step is not None and (rank.steps.last_step or 0) > oom.step
+        survived = went_on or (rank.ending == Ending() and not account.command_error)
+        region = oom.regions[-1] if oom.regions else None
+        when = "" if oom.step is None else f"At step {oom.step:,}: "
+        evidence = [when + ". ".join(oom.message.split(". ")[:2]).rstrip(".") + "."]
+        if oom.allocator:
+            evidence.append(
+                f"torch had {units.memory(oom.allocator.allocated_mib)} in tensors, and had "
+                f"reserved {units.memory(oom.allocator.reserved_mib)}."
+            )
+        yield Finding(
+            "memory_pressure",
+            f"The GPU ran out of memory{f' in {quoted(region)}' if region else ''}",
+            evidence,
+            Cost(f"{counted(rank.oom_count, 'error')}, caught" if survived else "the run ended"),
+            _PRESSURE_ADVICE,
+            region=region,
+            rank=rank.number,
+            figures={"out_of_memory_errors": rank.oom_count},
+            weight=0.3 if survived else 2.0,
         )
-    return Finding(
-        "memory_pressure",
-        f"The GPU ran out of memory{f' in {quoted(region)}' if region else ''}",
-        evidence,
-        Cost(f"{counted(rank.oom_count, 'error')}, caught" if survived else "the run ended"),
-        _ADVICE,
-        region=region,
-        rank=rank.number,
-        figures={"out_of_memory_errors": rank.oom_count},
-        weight=0.3 if survived else 2.0,
-    )
 
 
-def _tight(case: Case, rank: Rank, name: str, memory: CudaMemory) -> Finding | None:
-    needed_mib, evidence = _needed_mib(case, rank, memory), []
+def short_of_memory(account: Account) -> Iterator[Finding]:
+    for rank in account.ranks:
+        for name, memory in rank.cuda.items():
+            yield from _shortage(account, rank, name, memory)
+
+
+def _shortage(account: Account, rank: Rank, name: str, memory: CudaMemory) -> Iterator[Finding]:
+    needed_mib, evidence = _needed_mib(account, rank, memory), []
     share = needed_mib / memory.total_mib if memory.total_mib else None
     if memory.retries > 0:
         evidence.append(
@@ -203,20 +190,19 @@ def _tight(case: Case, rank: Rank, name: str, memory: CudaMemory) -> Finding | N
             "and each time it waits for the GPU."
         )
     if not evidence and (share or 0.0) < NEAR_LIMIT_SHARE:
-        return None
+        return
     evidence.append(
         f"At the peak, {units.memory(needed_mib)} are needed: {units.percent(share)} of the card. "
         f"torch reserved up to {units.memory(memory.reserved_mib)}."
     )
-    return Finding(
+    yield Finding(
         "memory_pressure",
         f"{name} is {'short of' if memory.retries else 'nearly out of'} memory",
         evidence,
         Cost("a slightly larger batch, or another process, would end the run"),
-        _ADVICE,
+        _PRESSURE_ADVICE,
         rank=rank.number,
         gpu=name,
         figures={"share_of_memory": share, "retries": memory.retries},
         weight=0.2 if memory.retries else 0.1,
-        explains=("stall",) if memory.retries else (),
     )

@@ -8,30 +8,32 @@ import itertools
 from collections.abc import Iterator
 
 from gpumond.model import units
-from gpumond.report.findings.finding import Cost, Finding, own_code_of, quoted
-from gpumond.report.findings.stalls import Pauses, exposed_gc_ms
-from gpumond.report.load.case import Case
-from gpumond.report.load.ranks import Rank
-from gpumond.report.load.step_profile import Part, StepProfile
+from gpumond.model.region_stats import mean_of_longest
+from gpumond.report.analyse.account import Account
+from gpumond.report.analyse.pauses import LongSteps, exposed_gc_ms
+from gpumond.report.analyse.ranks import Rank
+from gpumond.report.analyse.step_profile import NO_LAG_MS, STARVED_LAG, Part, StepProfile
+from gpumond.report.findings.finding import Cost, Finding, own_code_of, per_rank, quoted
 
 INPUT_SHARE = 0.10
 SYNC_SHARE = 0.05
 LAUNCH_SHARE = 0.15
-LOADER_ADVICE = (
+
+_NO_LAG_SHARE = 0.1
+_STARVED_SHARE = 0.5
+_BUSY_CPU_PERCENT, _SLOW_DISK_PERCENT = 85.0, 10.0
+_UNHINDERED = 2  # the percentile of a collective's time in which it waited for nobody
+_UNEVEN_FROM = 1.5
+_LOADER_ADVICE = (
     "Give the DataLoader more workers, with pin_memory=True and persistent_workers=True. "
     "Decode and resize ahead of time, and keep the data on a local disk."
 )
 
-_NO_LAG_MS = 0.1  # an idle GPU reaches an event within some hundredths of a millisecond
-_NO_LAG_SHARE = 0.1
-_STARVED_LAG = 0.15  # of a region's time
-_STARVED_SHARE = 0.5
-_BUSY_CPU_PERCENT, _SLOW_DISK_PERCENT = 85.0, 10.0
 
-
-def input_bound(case: Case, rank: Rank, profile: StepProfile) -> Finding | None:
+@per_rank
+def input_bound(account: Account, rank: Rank, profile: StepProfile) -> Finding | None:
     exposed_ms = profile.exposed_wait_ms
-    pauses = Pauses.of(profile)
+    pauses = LongSteps.of(profile)
     rare_ms = sum(map(pauses.ms_in, profile.data)) if pauses.are_rare else 0.0  # that is a stall
     if exposed_ms - rare_ms < INPUT_SHARE * profile.step_ms:
         return None
@@ -39,42 +41,68 @@ def input_bound(case: Case, rank: Rank, profile: StepProfile) -> Finding | None:
     evidence = [f"The loop waits {units.millis(wait_ms)} a step for its batches."]
     if profile.step.on_gpu:
         evidence.append(f"The GPU has run out of work for {units.millis(exposed_ms)} of that.")
-    sync = host_sync(case, rank, profile)
     return Finding(
         "input_bound",
         f"The {'GPU' if profile.step.on_gpu else 'loop'} waits for data",
-        [*evidence, *_host_evidence(case, rank)],
+        [*evidence, *_host_evidence(account, rank)],
         Cost.of_step(exposed_ms, profile.step_ms),
-        LOADER_ADVICE,
+        _LOADER_ADVICE,
         region=max(profile.data, key=lambda wait: wait.ms).path,
-        weight=exposed_ms / profile.step_ms - ((sync and sync.cost.share) or 0.0),
     )
 
 
-def _host_evidence(case: Case, rank: Rank) -> Iterator[str]:
-    host, cpus = case.host_of(rank), rank.process.launch.cpus
-    if host is None or (cpu := host.focus.mean("cpu/percent")) is None:
+def _host_evidence(account: Account, rank: Rank) -> Iterator[str]:
+    host, cpus = account.host_of(rank), rank.process.launch.cpus
+    if host is None or (cpu := host.in_scope.mean("cpu/percent")) is None:
         return
     verdict = "so more workers will not help" if cpu >= _BUSY_CPU_PERCENT else "with room to spare"
     yield f"The host's CPUs are {cpu:.0f}% busy, {verdict}; this process may use {cpus}."
-    if (iowait := host.focus.mean("cpu/iowait_percent") or 0.0) >= _SLOW_DISK_PERCENT:
+    if (iowait := host.in_scope.mean("cpu/iowait_percent") or 0.0) >= _SLOW_DISK_PERCENT:
         yield f"They wait for a disk {iowait:.0f}% of the time."
 
 
-def host_sync(case: Case, rank: Rank, profile: StepProfile) -> Finding | None:
-    """The lead that the host gives up in a region would have hidden as much of the wait."""
+def uneven_loaders(account: Account) -> Iterator[Finding]:
+    """Each step waits for whichever rank's batch is last, though no rank is late on the whole."""
+    profiles = account.profiles.values()
+    lead = account.lead.profile if account.lead else None
+    longest = [max(p.data, key=lambda wait: wait.ms) for p in profiles if p.data]
+    waits = [wait.times for wait in longest if round(wait.calls) == 1]
+    if lead is None or len(waits) < 2:
+        return
+    collectives = [stage for stage in lead.step.stages() if stage.may_hold_collective]
+    waited_ms = sum(s.ms - (s.times.percentile(_UNHINDERED) or 0.0) * s.calls for s in collectives)
+    cost_ms = min(mean_of_longest(waits), lead.exposed_wait_ms + waited_ms)
+    own_ms = max(profile.exposed_wait_ms for profile in profiles)
+    if cost_ms < max(INPUT_SHARE * lead.step_ms, _UNEVEN_FROM * own_ms):
+        return
+    yield Finding(
+        "input_bound",
+        "The ranks wait for one another's data",
+        [
+            f"No rank waits for its own batches for more than {units.millis(own_ms)} a step. But "
+            f"the waits vary, and each step waits for the longest of {len(waits)}."
+        ],
+        Cost.of_step(cost_ms, lead.step_ms),
+        f"Raise prefetch_factor, to ride out slow batches. {_LOADER_ADVICE}",
+        region=lead.data[0].path if lead.data else None,
+    )
+
+
+@per_rank
+def host_sync(account: Account, rank: Rank, profile: StepProfile) -> Finding | None:
+    """The host's lead, lost in some region, would have hidden as much of the wait for data."""
     stops = [part for part in profile.work if _drains_the_queue(part)]
-    lost_ms = sum(map(_lead_lost_ms, stops))
+    lost_ms = sum(part.lead_lost_ms for part in stops)
     cost_ms = min(lost_ms, profile.exposed_wait_ms)
     if not profile.step.on_gpu or cost_ms < SYNC_SHARE * profile.step_ms:
         return None
-    stop = max(stops, key=_lead_lost_ms)
+    stop = max(stops, key=lambda part: part.lead_lost_ms)
     place = own_code_of(stop) + _position_in(stop)
     return Finding(
         "host_sync",
         f"The host waits for the GPU in {place}",
         [
-            f"There the host loses a lead of {units.millis(_lead_lost_ms(stop))} a step, and the "
+            f"There the host loses a lead of {units.millis(stop.lead_lost_ms)} a step, and the "
             "GPU's queue runs empty.",
             f"So the GPU then stands through {units.millis(profile.exposed_wait_ms)} of waiting "
             "for data, which that lead would hide.",
@@ -86,16 +114,12 @@ def host_sync(case: Case, rank: Rank, profile: StepProfile) -> Finding | None:
     )
 
 
-def _lead_lost_ms(part: Part) -> float:
-    return part.own_host_ms - part.own_ms
-
-
 def _drains_the_queue(part: Part) -> bool:
     """A host that merely finds the queue full also loses time, but never all of its lead."""
-    lost_ms = _lead_lost_ms(part)
+    lost_ms = part.lead_lost_ms
     lags_ms = [part.lag_ms, *(child.lag_before_ms for child in part.children)]
-    limit_ms = _NO_LAG_MS + _NO_LAG_SHARE * lost_ms / max(part.calls, 1e-9)
-    return lost_ms > _NO_LAG_MS and any(lag is not None and lag <= limit_ms for lag in lags_ms)
+    limit_ms = NO_LAG_MS + _NO_LAG_SHARE * lost_ms / max(part.calls, 1e-9)
+    return lost_ms > NO_LAG_MS and any(lag is not None and lag <= limit_ms for lag in lags_ms)
 
 
 def _position_in(part: Part) -> str:
@@ -110,29 +134,30 @@ def _position_in(part: Part) -> str:
     return places[falls_ms.index(max(falls_ms))]
 
 
-def launch_bound(case: Case, rank: Rank, profile: StepProfile) -> Finding | None:
+@per_rank
+def launch_bound(account: Account, rank: Rank, profile: StepProfile) -> Finding | None:
     """The GPU has caught up with the host. Only its utilization tells how long it then idles."""
-    dry = [part for part in profile.work if _ends_dry(part)]
-    if not profile.step.on_gpu or not dry:
+    emptied = [part for part in profile.work if part.empties_queue]
+    if not profile.step.on_gpu or not emptied:
         return None
-    pauses = Pauses.of(profile)
+    pauses = LongSteps.of(profile)
     paused_ms = max(pauses.ms - sum(map(pauses.ms_in, profile.data)), exposed_gc_ms(rank))
     working_ms = profile.step_ms - profile.exposed_wait_ms - paused_ms
-    starved = [part for part in dry if _is_starved(part)]
+    starved = [part for part in emptied if _is_starved(part)]
     starved_ms = sum(part.own_ms for part in starved) - paused_ms
-    worst = max(dry, key=lambda part: part.own_ms)
+    worst = max(emptied, key=lambda part: part.own_ms)
     evidence = [f"The GPU's queue runs empty, for the longest in {own_code_of(worst)}."]
     if is_throughout := starved_ms >= _STARVED_SHARE * working_ms:
         evidence.append(f"For {units.millis(starved_ms)} a step it is never behind the host.")
-    if (busy := case.busy_share(rank)) is not None:
-        dry_ms = sum(part.own_ms for part in dry)
-        idle_ms = min(working_ms - profile.step_ms * busy, dry_ms)
+    if (busy := account.busy_share(rank)) is not None:
+        emptied_ms = sum(part.own_ms for part in emptied)
+        idle_ms = min(working_ms - profile.step_ms * busy, emptied_ms)
         cost, weight = Cost.of_step(idle_ms, profile.step_ms), idle_ms / profile.step_ms
         evidence.append(f"Kernels run {busy:.0%} of the time.")
     else:
         cost = Cost(f"up to {Cost.of_step(starved_ms, profile.step_ms).text}")
-        is_telling = is_throughout and sum(not part.children for part in starved) > 1
-        weight = starved_ms / profile.step_ms / 2 if is_telling else 0.0
+        is_conclusive = is_throughout and sum(not part.children for part in starved) > 1
+        weight = starved_ms / profile.step_ms / 2 if is_conclusive else 0.0
         evidence.append(
             "Synchronizing in every region would look the same. Under `gpumond run`, the GPU's "
             "utilization tells which it is."
@@ -153,24 +178,6 @@ def launch_bound(case: Case, rank: Rank, profile: StepProfile) -> Finding | None
     return Finding("launch_bound", title, evidence, cost, advice, region=worst.path, weight=weight)
 
 
-def unjudged_region(case: Case, rank: Rank, profile: StepProfile) -> Part | None:
-    """A long region at whose end the queue is empty: only utilization tells if the GPU worked."""
-    if not profile.step.on_gpu or case.busy_share(rank) is not None:
-        return None
-    dry = [p for p in profile.work if _ends_dry(p) and p.own_ms >= LAUNCH_SHARE * profile.step_ms]
-    return max(dry, key=lambda part: part.own_ms, default=None)
-
-
-def _is_nothing(lag_ms: float | None, part: Part) -> bool:
-    return lag_ms is not None and lag_ms <= _NO_LAG_MS + _STARVED_LAG * (part.times.mean or 0.0)
-
-
-def _ends_dry(part: Part) -> bool:
-    """A region's own code runs between the regions inside it, and so ends where they begin."""
-    starts = (_is_nothing(child.lag_before_ms, child) for child in part.children)
-    return _is_nothing(part.lag_ms, part) or any(starts)
-
-
 def _is_starved(part: Part) -> bool:
-    """Of a part that ends dry: whether it began so too."""
-    return _lead_lost_ms(part) <= _NO_LAG_MS * part.calls + _STARVED_LAG * part.own_ms
+    """Of a region that ends with an empty queue: whether it began with one too."""
+    return part.lead_lost_ms <= NO_LAG_MS * part.calls + STARVED_LAG * part.own_ms

@@ -7,11 +7,12 @@ from datetime import datetime
 from typing import Any
 
 from gpumond.model.text import printable
-from gpumond.report.figures import Report
-from gpumond.report.load.case import Case
-from gpumond.report.load.hardware import Hardware
-from gpumond.report.load.ranks import Rank
-from gpumond.report.load.sketches import Trace
+from gpumond.report.analyse.account import Account
+from gpumond.report.analyse.downsample import Curve
+from gpumond.report.analyse.hardware import Hardware
+from gpumond.report.analyse.ranks import REGIONS_CHARTED, Rank
+from gpumond.report.analyse.series import BATCHES_CHARTED, BatchTime
+from gpumond.report.findings.report import Report
 
 _RANKS_DRAWN, _GPUS_DRAWN = 4, 16
 _PANEL_PX, _GAP_PX, _MARGIN_PX = 150, 44, 70
@@ -22,7 +23,7 @@ _GRID, _INCIDENT = "#e6e6e6", "#c62828"
 @dataclass(frozen=True)
 class Line:
     name: str
-    trace: Trace | None
+    curve: Curve | None
     colour: int
     dotted: bool = False
 
@@ -35,62 +36,84 @@ class Panel:
     top: float | None = None
 
 
-def figure(report: Report, case: Case) -> dict[str, Any] | None:
-    named = {finding.rank for finding in report.findings}
-    ranks = sorted(case.ranks, key=lambda rank: (rank is not case.lead, rank.number not in named))
+def figure(report: Report, account: Account) -> dict[str, Any] | None:
+    lead, named = account.lead, {finding.rank for finding in report.findings}
+    ranks = sorted(account.ranks, key=lambda rank: (rank is not lead, rank.number not in named))
     named_gpus = {finding.gpu for finding in report.findings}
-    gpus = sorted(case.gpus, key=lambda gpu: gpu.name not in named_gpus)[:_GPUS_DRAWN]
-    panels = list(_panels(ranks[:_RANKS_DRAWN], gpus, case.hosts[:_RANKS_DRAWN]))
-    panels = [panel for panel in panels if any(line.trace for line in panel.lines)]
+    gpus = sorted(account.gpus, key=lambda gpu: gpu.name not in named_gpus)
+    panels = list(_panels(ranks[:_RANKS_DRAWN], gpus[:_GPUS_DRAWN], account.hosts[:_RANKS_DRAWN]))
+    panels = [panel for panel in panels if any(line.curve for line in panel.lines)]
     if not panels:
         return None
     data = [
         _plotted(line, number)
         for number, panel in enumerate(panels, 1)
         for line in panel.lines
-        if line.trace
+        if line.curve
     ]
-    note = f"{len(gpus)} of {len(case.gpus)} GPUs are drawn. " if len(gpus) < len(case.gpus) else ""
-    note += f"{_RANKS_DRAWN} of {len(ranks)} ranks are drawn. " if ranks[_RANKS_DRAWN:] else ""
+    note = ""
+    for noun, count, limit in ("GPUs", len(gpus), _GPUS_DRAWN), ("ranks", len(ranks), _RANKS_DRAWN):
+        if count > limit:
+            note += f"{limit} of {count} {noun} are drawn. "
     return {"data": data, "layout": _layout(panels, report), "note": note}
 
 
 def _panels(
     ranks: Sequence[Rank], gpus: Sequence[Hardware], hosts: Sequence[Hardware]
 ) -> Iterator[Panel]:
-    def of_ranks(trace: str, name: str, *, dotted: bool = False) -> Iterator[Line]:
+    curves = [_step_curves(rank) | rank.memory_curves for rank in ranks]
+
+    def of_ranks(name: str, *, dotted: bool = False) -> Iterator[Line]:
         for colour, rank in enumerate(ranks):
             whose = f", rank {rank.number}" if len(ranks) > 1 else ""
-            yield Line(name + whose, getattr(rank.traces, trace), colour, dotted)
+            yield Line(name + whose, curves[colour].get(name), colour, dotted)
 
     def of_gpus(tag: str, suffix: str = "", *, dotted: bool = False) -> Iterator[Line]:
         for colour, gpu in enumerate(gpus):
-            yield Line(gpu.name + suffix, _trace_of(gpu, tag), colour, dotted)
+            yield Line(gpu.name + suffix, gpu.curves.get(tag), colour, dotted)
 
-    slowest = of_ranks("slowest_step_ms", "longest on the host", dotted=True)
-    yield Panel("Step, ms", [*of_ranks("step_ms", "mean"), *slowest], logarithmic=True)
-    if ranks and (lead := ranks[0].traces):
-        regions = lead.in_step_ms or lead.per_call_ms
+    slowest = of_ranks("longest on the host", dotted=True)
+    yield Panel("Step, ms", [*of_ranks("mean"), *slowest], logarithmic=True)
+    if ranks:
+        in_step = _region_curves(ranks[0])
+        regions = in_step or ranks[0].call_curves
         lines = [Line(path, regions[path], colour) for colour, path in enumerate(regions)]
-        yield Panel(f"Regions, ms a {'step' if lead.in_step_ms else 'call'}", lines, True)
+        yield Panel(f"Regions, ms a {'step' if in_step else 'call'}", lines, logarithmic=True)
     sm = of_gpus("utilization/sm", ", SMs", dotted=True)
     yield Panel("GPU utilization, %", [*of_gpus("utilization"), *sm], top=105)
-    tensors = of_ranks("allocated_mib", "tensors", dotted=True)
+    tensors = of_ranks("tensors", dotted=True)
     yield Panel("GPU memory, MiB", [*of_gpus("memory_used/peak", ", peak"), *tensors])
     yield Panel("Power, W", [*of_gpus("power/watts")])
     yield Panel("Temperature, °C", [*of_gpus("temperature/celsius")])
-    cpus = [Line(h.header.host, _trace_of(h, "cpu/percent"), n) for n, h in enumerate(hosts)]
+    cpus = [Line(h.header.host, h.curves.get("cpu/percent"), n) for n, h in enumerate(hosts)]
     yield Panel("Host CPU, %", cpus, top=105)
-    yield Panel("RSS, MiB", [*of_ranks("rss_mib", "RSS")])
+    yield Panel("RSS, MiB", [*of_ranks("RSS")])
 
 
-def _trace_of(hardware: Hardware, tag: str) -> Trace | None:
-    return hardware.traces.get(tag) if hardware.traces else None
+def _step_curves(rank: Rank) -> dict[str, Curve]:
+    mean, slowest = Curve(), Curve()
+    for batch in rank.steps.warm_up + rank.steps.series.batches(BATCHES_CHARTED):
+        mean.add(batch.ended, batch.step.least_ms)
+        mean.add(batch.ended, batch.step.most_ms)
+        slowest.add(batch.ended, batch.slowest_ms)
+    return {"mean": mean, "longest on the host": slowest}
+
+
+def _region_curves(rank: Rank) -> dict[str, Curve]:
+    """Of the first regions that lie directly in the step. One that did not run took no time."""
+    curves: dict[str, Curve] = {}
+    for batch in rank.steps.warm_up + rank.steps.series.batches(BATCHES_CHARTED):
+        times = {site.path: ms for site, ms in batch.regions.items() if site.parent == site.step}
+        for path in list(curves | times)[:REGIONS_CHARTED]:
+            time = times.get(path, BatchTime(least_ms=0.0))
+            curves.setdefault(path, Curve()).add(batch.ended, time.least_ms)
+            curves[path].add(batch.ended, time.most_ms)
+    return curves
 
 
 def _plotted(line: Line, panel: int) -> dict[str, Any]:
-    assert line.trace
-    dots = list(line.trace.dots())
+    assert line.curve
+    dots = list(line.curve.dots())
     return {
         "name": _literal(line.name),
         "x": [_local(wall_time) for wall_time, _ in dots],

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 _QUIET_S = 1.0
-_BETWEEN_LINES_S = 10.0
+_BETWEEN_FRAMES_S, _BETWEEN_LINES_S = 0.1, 10.0
 
 
 class ReadProgress:
@@ -28,6 +28,7 @@ class ReadProgress:
         if time.monotonic() < self._due:
             return
         if sys.stderr.isatty():
+            self._due = time.monotonic() + _BETWEEN_FRAMES_S
             self._bar.update(self._task, total=self._expected, completed=self._done)
             self._bar.start()
         else:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from gpumond.model import units
 from gpumond.model.region_summary import Amounts, Times
 from gpumond.model.units import MISSING, number
-from gpumond.report.figures import RegionFigures
+from gpumond.report.analyse.figures import RegionFigures
 from gpumond.report.views.document import Table
 
 _DETAILS = ["p50", "p95", "p99", "max", "lag", "CUDA +", "CUDA peak", "RSS +"]

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from gpumond.model import units
 from gpumond.model.text import counted
 from gpumond.model.units import MISSING, number
-from gpumond.report.compare import Comparison
-from gpumond.report.figures import GpuFigures, JobFigures, JobListing, Report, Usage
+from gpumond.report.analyse.comparison import Comparison
+from gpumond.report.analyse.figures import GpuFigures, JobFigures, JobListing, Usage
+from gpumond.report.analyse.job_figures import CUT_OFF, FAILED
 from gpumond.report.findings.finding import Finding
-from gpumond.report.job_figures import CUT_OFF, FAILED
+from gpumond.report.findings.report import Report
 from gpumond.report.views.document import Block, Card, Document, Points, Section, Table
 from gpumond.report.views.region_tables import other_regions_table, step_table
 
@@ -161,11 +162,11 @@ def _gpus(gpus: Sequence[GpuFigures]) -> Iterator[Block]:
 def _usage(usage: Usage) -> Iterator[Block]:
     rows = [
         [
-            account.name,
-            *map(number, [account.busy_gpu_hours, account.idle_gpu_hours]),
-            *map(number, [account.unknown_gpu_hours or None, account.kwh]),
+            row.name,
+            *map(number, [row.busy_gpu_hours, row.idle_gpu_hours]),
+            *map(number, [row.unknown_gpu_hours or None, row.kwh]),
         ]
-        for account in [*usage.accounts, usage.total]
+        for row in [*usage.accounts, usage.total]
     ]
     yield Table([usage.by, "busy GPU-hours", "idle GPU-hours", "not measured", "kWh"], rows)
     yield usage.rule
@@ -207,6 +208,5 @@ def comparison_document(comparison: Comparison) -> Document:
         if kinds := sorted(set(side.kinds) - set(other.kinds)):
             blocks.append(f"{title}: {units.listed(kinds)}.")
     subject = f"A is {a.name} ({a.state}), and B is {b.name} ({b.state})."
-    return Document(
-        comparison.verdict, not comparison.failure(0), subject, [], [Section("", blocks)]
-    )
+    is_well = not comparison.failure(0)
+    return Document(comparison.verdict, is_well, subject, [], [Section("", blocks)])

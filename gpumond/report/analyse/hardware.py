@@ -1,4 +1,4 @@
-"""All that the daemon has logged of one GPU, or of one host, in a period."""
+"""Summing the daemon's samples of a period."""
 
 import bisect
 import dataclasses
@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from gpumond.logs.entries import Header
 from gpumond.model.alerts import FIRING, RESOLVED
 from gpumond.model.samples import Incident, Owner, Process, Sample
-from gpumond.report.load.sketches import Trace
-from gpumond.report.load.streams import Beat
+from gpumond.report.analyse.downsample import Curve
+from gpumond.report.analyse.steps import StepLog
 from gpumond.report.period import Period
+from gpumond.report.read.devices import CountedSample
 
 THROTTLED = {cause: f"throttled/{cause}_percent" for cause in ("power", "thermal", "hardware")}
 MEANS = (
@@ -23,7 +24,7 @@ PEAKS = (
     "memory_used", "memory_used/peak", "memory/total_mib", "temperature/celsius", "clocks/sm_mhz",
     "ram/used_mib", "ram/total_mib",
 )  # fmt: skip
-TRACED = (
+CHARTED = (
     "utilization", "utilization/sm", "memory_used/peak", "power/watts", "temperature/celsius",
     "cpu/percent",
 )  # fmt: skip
@@ -31,14 +32,14 @@ TRACED = (
 IDLE_BELOW_PERCENT = 1.0
 HELD_FROM_MIB = 1024.0
 BUSY_FROM_PERCENT = 70.0
-HOLLOW_BELOW_SHARE = 0.3
+NARROW_BELOW_SHARE = 0.3
 
-_TENANTS_KEPT = 256
+_PROCESSES_KEPT = 256
 
 
 @dataclass
-class Tenant:
-    """A compute process on the card."""
+class ProcessSums:
+    """Sums over the samples that list one compute process."""
 
     pid: int
     owner: Owner
@@ -49,15 +50,16 @@ class Tenant:
 
 
 @dataclass
-class Tally:
-    """Sums over some of the samples."""
+class SampleSums:
+    """Sums over some of a device's samples."""
 
     span_s: float = 0.0
-    hollow_s: float = 0.0  # kernels ran, and left most of the SMs idle
-    hollow_lost_s: float = 0.0
+    narrow_s: float = 0.0  # kernels ran, and left most of the SMs idle
+    narrow_lost_s: float = 0.0
     listed_s: float = 0.0
-    tenants: dict[int, Tenant] = field(default_factory=dict)
-    crowds_s: dict[int, float] = field(default_factory=lambda: defaultdict(float))  # by their size
+    processes: dict[int, ProcessSums] = field(default_factory=dict)
+    # For how long there were so many processes.
+    seconds_by_count: dict[int, float] = field(default_factory=lambda: defaultdict(float))
     _sums: dict[str, list[float]] = field(default_factory=lambda: {t: [0.0, 0.0] for t in MEANS})
 
     def add(self, sample: Sample, span_s: float) -> None:
@@ -68,20 +70,20 @@ class Tally:
                 sums[0] += values[tag] * span_s
                 sums[1] += span_s
         busy, sm = values.get("utilization", 0.0), values.get("utilization/sm", math.inf)
-        if busy >= BUSY_FROM_PERCENT and sm < HOLLOW_BELOW_SHARE * busy:
-            self.hollow_s += span_s
-            self.hollow_lost_s += (busy - sm) / 100 * span_s
+        if busy >= BUSY_FROM_PERCENT and sm < NARROW_BELOW_SHARE * busy:
+            self.narrow_s += span_s
+            self.narrow_lost_s += (busy - sm) / 100 * span_s
 
     def add_listing(self, processes: Sequence[Process], span_s: float) -> None:
         self.listed_s += span_s
-        self.crowds_s[len(processes)] += span_s
+        self.seconds_by_count[len(processes)] += span_s
         for process in processes:
-            tenant = self.tenants.get(process.pid) or self._admit(process)
-            tenant.present_s += span_s
-            tenant.memory_mib = max(tenant.memory_mib, process.memory_mib or 0.0)
+            sums = self.processes.get(process.pid) or self._admit(process)
+            sums.present_s += span_s
+            sums.memory_mib = max(sums.memory_mib, process.memory_mib or 0.0)
             if process.utilization is not None:
-                tenant.measured_s += span_s
-                tenant.busy_s += process.utilization / 100 * span_s
+                sums.measured_s += span_s
+                sums.busy_s += process.utilization / 100 * span_s
 
     def mean(self, tag: str) -> float | None:
         total, span_s = self._sums[tag]
@@ -92,14 +94,14 @@ class Tally:
         total, span_s = self._sums[tag]
         return total if span_s else None
 
-    def _admit(self, process: Process) -> Tenant:
-        if len(self.tenants) >= _TENANTS_KEPT:
-            del self.tenants[min(self.tenants.values(), key=lambda tenant: tenant.present_s).pid]
-        return self.tenants.setdefault(process.pid, Tenant(process.pid, process.owner))
+    def _admit(self, process: Process) -> ProcessSums:
+        if len(self.processes) >= _PROCESSES_KEPT:
+            del self.processes[min(self.processes.values(), key=lambda p: p.present_s).pid]
+        return self.processes.setdefault(process.pid, ProcessSums(process.pid, process.owner))
 
 
 @dataclass
-class Idling:
+class IdlePeriod:
     """An unbroken stretch in which memory was held and no kernel ran."""
 
     began: float = 0.0
@@ -110,52 +112,51 @@ class Idling:
 
 
 class Hardware:
-    def __init__(
-        self,
-        header: Header,
-        training: Sequence[Period] = (),
-        idle_counts_from: float = -math.inf,
-        *,
-        traced: bool = False,
-    ) -> None:
-        """`training` is when a job did nothing but train on it, in the order of time."""
+    """One GPU or host, as the daemon saw it. `steps` tells when a job trained on it."""
+
+    def __init__(self, header: Header, steps: StepLog | None = None, for_charts: bool = False):
         self.header = header
         self.name = f"GPU {header.gpu_index}"
         self.ranks: list[int] = []
         self.period = Period(math.inf, -math.inf)
-        self.whole, self.training = Tally(), Tally()
+        self.whole, self.training = SampleSums(), SampleSums()
         self.peaks: dict[str, float] = {}
         self.down_s = 0.0
         self.incidents: dict[object, Incident] = {}  # the first of each sort, with the count of all
-        self.longest_idling = Idling()
-        self.traces: dict[str, Trace] | None = defaultdict(Trace) if traced else None
-        self._training = training
-        self.idle_counts_from = idle_counts_from
-        self._idling: Idling | None = None
+        self.longest_idling = IdlePeriod()
+        self.curves: dict[str, Curve] = defaultdict(Curve)
+        self._for_charts = for_charts
+        self._training = sorted(steps.spans) if steps else []
+        self.idle_counts_from = -math.inf
+        if steps and steps.steady.count:  # loading and compiling hold memory, and are no fault
+            self.idle_counts_from = steps.steady.began
+        self._idling: IdlePeriod | None = None
         self._listed: Sequence[Process] | None = None
         self._unlisted_s = 0.0
 
     @property
-    def focus(self) -> Tally:
+    def in_scope(self) -> SampleSums:
         """The samples that lie within training if there are any, and else all."""
         return self.training if self.training.span_s else self.whole
 
-    def add(self, beat: Beat) -> None:
-        sample, span_s, incidents = beat
+    def add(self, counted: CountedSample) -> None:
+        sample, span_s, incidents = counted
         for incident in incidents:
             self._note(incident)
         if not span_s:
             return
         began, values = sample.wall_time - sample.span_s, sample.values
         self.period = Period(min(self.period.since, began), sample.wall_time)
-        tallies = [self.whole, self.training] if self._is_training(began, sample) else [self.whole]
-        for tally in tallies:
-            tally.add(sample, span_s)
+        all_sums = [self.whole]
+        if self._is_training(began, sample):
+            all_sums.append(self.training)
+        for sums in all_sums:
+            sums.add(sample, span_s)
         self._unlisted_s += span_s
         if sample.processes is not None:
             self._listed = [process for process in sample.processes if process.compute]
-            for tally in tallies:
-                tally.add_listing(self._listed, self._unlisted_s)
+            for sums in all_sums:
+                sums.add_listing(self._listed, self._unlisted_s)
             self._unlisted_s = 0.0
         for tag in PEAKS:
             if values.get(tag, -1) > self.peaks.get(tag, -1):
@@ -163,9 +164,9 @@ class Hardware:
         if values.get("health/up") == 0:
             self.down_s += span_s
         self._follow_idling(sample, span_s)
-        if self.traces is not None:
-            for tag in values.keys() & TRACED:  # what is read seldom is read every 5 s
-                self.traces[tag].add(sample.wall_time, values[tag], max(sample.span_s, 5.0))
+        if self._for_charts:
+            for tag in values.keys() & CHARTED:  # some are read only every 5 s
+                self.curves[tag].add(sample.wall_time, values[tag], max(sample.span_s, 5.0))
 
     def _is_training(self, began: float, sample: Sample) -> bool:
         index = bisect.bisect(self._training, began, key=lambda span: span.since)
@@ -184,7 +185,7 @@ class Hardware:
         if not is_idle or held_mib < HELD_FROM_MIB or self._listed == []:
             self._idling = None
         elif began >= self.idle_counts_from:
-            idling = self._idling = self._idling or Idling(began)
+            idling = self._idling = self._idling or IdlePeriod(began)
             idling.span_s += span_s
             idling.memory_mib = held_mib
             if "power/watts" in values:

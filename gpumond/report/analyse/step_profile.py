@@ -1,15 +1,16 @@
-"""A rank's mean training step, region by region. It is what the findings reason about."""
+"""A rank's mean training step, region by region."""
 
 import functools
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from gpumond.model.region_stats import Measure, RegionStats, Site
-from gpumond.report.load.steps import StepLog
+from gpumond.report.analyse.series import merged
+from gpumond.report.analyse.steps import StepLog
 
 _ON_GPU_SHARE = 0.5
-_COLLECTIVE = re.compile("backward|bwd|reduce|gather|broadcast|barrier|sync|comm", re.IGNORECASE)
+NO_LAG_MS = 0.1  # an idle GPU reaches an event within some hundredths of a millisecond
+STARVED_LAG = 0.15  # of a region's time
 
 
 @dataclass(eq=False)
@@ -28,8 +29,8 @@ class Part:
 
     @property
     def may_hold_collective(self) -> bool:
-        """Whether, by its label, a rank may wait in it for the others."""
-        return bool(_COLLECTIVE.search(self.path.rpartition("/")[2]))
+        """Whether a rank may wait in it for the others. DDP reduces gradients in backward."""
+        return self.site.role in ("collective", "backward")
 
     @property
     def calls(self) -> float:
@@ -68,10 +69,32 @@ class Part:
             return None
         return max(self.lag_ms + (self.host_ms - self.ms) / self.calls, 0.0)
 
+    @property
+    def lead_lost_ms(self) -> float:
+        """By how much the GPU catches up with the host in the region's own code."""
+        return self.own_host_ms - self.own_ms
+
+    @property
+    def empties_queue(self) -> bool:
+        """Whether the GPU has no work left at its end, or where a region inside it begins."""
+        starts = (child.is_no_lag(child.lag_before_ms) for child in self.children)
+        return self.is_no_lag(self.lag_ms) or any(starts)
+
+    def is_no_lag(self, lag_ms: float | None) -> bool:
+        return lag_ms is not None and lag_ms <= NO_LAG_MS + STARVED_LAG * (self.times.mean or 0.0)
+
     def walk(self) -> Iterator["Part"]:
         yield self
         for child in self.children:
             yield from child.walk()
+
+    def stages(self) -> Iterator["Part"]:
+        """The regions inside it, with any that wraps a collective and other work taken apart."""
+        for child in self.children:
+            if not child.may_hold_collective and any(p.may_hold_collective for p in child.walk()):
+                yield from child.stages()
+            else:
+                yield child
 
 
 @dataclass
@@ -87,7 +110,8 @@ class StepProfile:
         loop = max(loops, key=lambda site: log.regions[site].host_ms.total)
         stats = log.regions[loop]
         on_gpu = stats.gpu_ms.weight > _ON_GPU_SHARE * stats.host_ms.weight
-        sites = [site for site in log.order if site.step == loop.path and site in log.regions]
+        in_order = merged([*log.warm_up, log.steady]).regions  # as they first ended
+        sites = [site for site in in_order if site.step == loop.path and site in log.regions]
         parts = {site.path: Part(site, log.regions[site], stats.calls, on_gpu) for site in sites}
         for part in parts.values():
             if part.site.parent in parts and part.site.kind != "step":
@@ -109,7 +133,7 @@ class StepProfile:
     @functools.cached_property
     def data(self) -> list[Part]:
         """The waits for input, without any that lies inside another."""
-        waits = [part for part in self.parts if part.site.kind == "data"]
+        waits = [part for part in self.parts[1:] if part.site.role == "data"]
         inner = {inside for wait in waits for inside in list(wait.walk())[1:]}
         return [wait for wait in waits if wait not in inner]
 

@@ -1,7 +1,6 @@
-"""Finding the event files below some directories, and what each holds, without reading them."""
+"""Finding event files, with the header and the period of each."""
 
 import itertools
-import math
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from gpumond.logs import layout
 from gpumond.logs.entries import Header
-from gpumond.logs.reader import NewerFormatError, first_time, last_time, read_header
+from gpumond.logs.reader import NewerFormatError, read_header, time_range
 from gpumond.model.errors import GpumondError
 from gpumond.model.text import counted
 from gpumond.model.units import listed
@@ -27,8 +26,8 @@ class LogFile:
     size: int
 
 
-class Skips:
-    """What could not be read: a note for each file, up to a limit."""
+class SkippedFiles:
+    """The files that could not be read, with the first reason for each."""
 
     def __init__(self) -> None:
         self._reasons: dict[Path, str] = {}
@@ -43,11 +42,11 @@ class Skips:
         return notes
 
 
-class Shelf:
-    """Opens no file until it is asked for, and no daemon's file that its name rules out."""
+class LogIndex:
+    """The event files below some directories. It opens only those that a question needs."""
 
     def __init__(self, directories: Iterable[Path]) -> None:
-        self.skips = Skips()
+        self.skips = SkippedFiles()
         self.directories = list(directories)
         self._runs: dict[Path, tuple[str, list[Path]]] = {}
         self._opened: dict[Path, LogFile | None] = {}
@@ -80,12 +79,12 @@ class Shelf:
         for run in runs:
             name, paths = self._runs[run]
             for path, following in itertools.zip_longest(paths, paths[1:]):
-                # A stamp is cut to whole seconds.
-                if (layout.stamp_of(following) + 1 if following else math.inf) >= period.since:
-                    if path not in self._opened:
-                        self._opened[path] = self._open(path, name)
-                    if (file := self._opened[path]) and file.period.meets(period):
-                        yield file
+                if following and layout.stamp_of(following) + 1 < period.since:
+                    continue  # it ended before the next began, whose stamp is in whole seconds
+                if path not in self._opened:
+                    self._opened[path] = self._open(path, name)
+                if (file := self._opened[path]) and file.period.meets(period):
+                    yield file
 
     def _walk(self, top: Path) -> None:
         if not top.is_dir():
@@ -107,11 +106,9 @@ class Shelf:
 
     def _open(self, path: Path, run: str) -> LogFile | None:
         try:
-            header, began, ended = read_header(path), first_time(path), last_time(path)
-            if header and began and ended:
-                period = Period(
-                    min(began, ended), max(began, ended)
-                )  # the clock may have gone back
+            header, times = read_header(path), time_range(path)
+            if header and times:
+                period = Period(*sorted(times))  # the clock may have been set back
                 return LogFile(path, run, header, period, path.stat().st_size)
             self.skips.add(path, "its header is damaged or missing.")
         except NewerFormatError:

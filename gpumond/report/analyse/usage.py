@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gpumond.model.samples import Process
-from gpumond.report.load.jobs import Job
-from gpumond.report.load.streams import Beat
+from gpumond.report.read.devices import CountedSample
+from gpumond.report.read.jobs import Job
 
 By = Literal["user", "job", "gpu"]
 
@@ -22,8 +22,8 @@ _STALE_AFTER_S = 60.0
 
 
 @dataclass(slots=True)
-class Use:
-    """A figure stays None for as long as no sample has had it."""
+class GpuTime:
+    """Time and energy on GPUs. A figure is None until a sample has had it."""
 
     busy_s: float | None = None
     idle_s: float | None = None
@@ -34,7 +34,7 @@ class Use:
     def span_s(self) -> float:
         return (self.busy_s or 0.0) + (self.idle_s or 0.0) + self.unknown_s
 
-    def add(self, other: "Use", of_busy: float = 1.0, of_idle: float = 1.0) -> None:
+    def add(self, other: "GpuTime", of_busy: float = 1.0, of_idle: float = 1.0) -> None:
         """Take a share of the other's busy time, and one of the rest."""
         busy_s = (other.busy_s or 0.0) * of_busy
         if other.busy_s is not None and other.idle_s is not None:
@@ -47,7 +47,7 @@ class Use:
 
 
 Namer = Callable[[Process, str, float], str]
-"""Gives the account of a process, on a host, at a time."""
+"""Gives the name under which a process counts, on a host, at a time."""
 
 
 def user_of(process: Process, host: str, wall_time: float) -> str:
@@ -73,28 +73,28 @@ def job_namer(jobs: Sequence[Job]) -> Namer:
     return job_of
 
 
-class Meter:
-    """Charges one GPU's time. Processes are listed less often than it is sampled."""
+class UsageSplitter:
+    """The split of one GPU's time among users or jobs, made whenever processes are listed."""
 
-    def __init__(self, accounts: dict[str, Use], host: str, namer: Namer | str) -> None:
-        """Where `namer` is a name, all goes to that account."""
-        self._accounts = accounts
+    def __init__(self, usage: dict[str, GpuTime], host: str, namer: Namer | str) -> None:
+        """Where `namer` is a name, all counts under it."""
+        self._usage = usage
         self._host = host
         self._namer = namer
-        self._pending = Use()
+        self._pending = GpuTime()
         self._present: Sequence[Process] | None = None
         self._wall_time = 0.0
 
-    def add(self, beat: Beat) -> None:
-        sample, span_s, _ = beat
+    def add(self, counted: CountedSample) -> None:
+        sample, span_s, _ = counted
         busy, watts = sample.values.get("utilization"), sample.values.get("power/watts")
         if sample.wall_time - sample.span_s - self._wall_time > _STALE_AFTER_S:  # it was stopped
             self.close()
         joules = None if watts is None else watts * span_s
         if busy is None:
-            self._pending.add(Use(None, None, span_s, joules))
+            self._pending.add(GpuTime(None, None, span_s, joules))
         else:
-            self._pending.add(Use(span_s * busy / 100, span_s * (1 - busy / 100), 0.0, joules))
+            self._pending.add(GpuTime(span_s * busy / 100, span_s * (1 - busy / 100), 0.0, joules))
         self._wall_time = sample.wall_time
         if sample.processes is not None:
             self._present = [process for process in sample.processes if process.compute]
@@ -109,19 +109,19 @@ class Meter:
         self._present = None
 
     def _charge(self, exited: Sequence[Process]) -> None:
-        use, self._pending = self._pending, Use()
+        use, self._pending = self._pending, GpuTime()
         if not use.span_s:
             return
         if isinstance(self._namer, str) or self._present is None:
-            self._accounts[self._namer if isinstance(self._namer, str) else UNKNOWN].add(use)
+            self._usage[self._namer if isinstance(self._namer, str) else UNKNOWN].add(use)
             return
         present, working = self._present, [*self._present, *exited]
         of_busy = _shares([process.utilization for process in working])
         of_idle = _shares([process.memory_mib for process in present]) + [0.0] * len(exited)
         for process, busy, idle in zip(working, of_busy, of_idle, strict=True):
-            self._accounts[self._namer(process, self._host, self._wall_time)].add(use, busy, idle)
+            self._usage[self._namer(process, self._host, self._wall_time)].add(use, busy, idle)
         if not present:
-            self._accounts[NOBODY].add(use, of_busy=0.0 if working else 1.0)
+            self._usage[NOBODY].add(use, of_busy=0.0 if working else 1.0)
 
 
 def _shares(amounts: Sequence[float | None]) -> list[float]:

@@ -1,22 +1,16 @@
-"""What a report says. These values are its JSON, which docs/report.md defines."""
+"""The figures of a report. Their fields are keys of its JSON, which docs/report.md defines."""
 
-import dataclasses
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from gpumond.model.region_summary import RegionSummary
-from gpumond.report.findings.finding import Finding
 
 REPORT_VERSION = 1
-
-_FOR_RANKING_ONLY = ("weight", "explains")
 
 
 @dataclass(frozen=True)
 class WallTime:
-    """All but `total_s` and `warm_up_s` add up to `total_s`."""
+    """Where a rank's time went. All but `warm_up_s` add up to `total_s`."""
 
     total_s: float
     startup_s: float
@@ -41,8 +35,8 @@ class StepFigures:
 
 
 @dataclass(frozen=True)
-class Rate:
-    """Of something that the program counted, over all ranks."""
+class RateFigures:
+    """The throughput of something that the program counted, over all ranks."""
 
     total: float
     per_second: float
@@ -90,7 +84,7 @@ class JobFigures:
     lead_rank: int
     wall: WallTime
     steps: StepFigures | None
-    throughput: Mapping[str, Rate]
+    throughput: Mapping[str, RateFigures]
     energy_joules: float | None
     regions: Sequence[RegionFigures]
     worker_regions: Sequence[RegionFigures]
@@ -131,7 +125,7 @@ class GpuFigures:
 
 
 @dataclass(frozen=True)
-class Account:
+class UsageRow:
     name: str
     busy_gpu_hours: float | None
     idle_gpu_hours: float | None
@@ -145,27 +139,5 @@ class Usage:
     began: float
     ended: float
     rule: str
-    accounts: Sequence[Account]
-    total: Account
-
-
-@dataclass(frozen=True)
-class Report:
-    verdict: str
-    findings: Sequence[Finding]
-    job: JobFigures | None
-    usage: Usage | None
-    gpus: Sequence[GpuFigures]
-    other_jobs: Sequence[JobListing]
-    not_measured: Sequence[str]
-    skipped: Sequence[str]
-
-    def as_dict(self) -> dict[str, Any]:
-        fields = dataclasses.asdict(self)
-        for finding in fields["findings"]:
-            for name in _FOR_RANKING_ONLY:
-                del finding[name]
-        return {"version": REPORT_VERSION, **fields}
-
-    def to_json(self) -> str:
-        return json.dumps(self.as_dict(), indent=2)
+    accounts: Sequence[UsageRow]
+    total: UsageRow

@@ -11,8 +11,8 @@ from gpumond.logs.reader import read_file
 from gpumond.model.errors import GpumondError
 from gpumond.model.points import Launch
 from gpumond.model.units import listed
-from gpumond.report.load.shelf import LogFile, Shelf
 from gpumond.report.period import Period
+from gpumond.report.read.index import LogFile, LogIndex
 
 
 @dataclass
@@ -43,7 +43,7 @@ class JobProcess:
 
 @dataclass
 class Job:
-    """One launch. Those that share a name are NAME#1, NAME#2 and so on."""
+    """One launch of a program, with all its ranks. Namesakes are NAME#1, NAME#2 and so on."""
 
     name: str
     period: Period
@@ -55,7 +55,7 @@ class Job:
         return [*self.ranks.values(), *self.workers]
 
     def takes(self, process: JobProcess) -> bool:
-        """Launchers on several hosts may share nothing but the name, so time has to tell."""
+        """Whether a process of the same name belongs to it. Across hosts, only time can tell."""
         if process.launch.worker is not None:
             return True
         return process.rank not in self.ranks and process.period.since <= self.period.until
@@ -68,29 +68,28 @@ class Job:
         self.period = Period(self.period.since, max(self.period.until, process.period.until))
 
 
-def find_jobs(shelf: Shelf) -> list[Job]:
+def find_jobs(index: LogIndex) -> list[Job]:
     """Oldest first."""
     named: dict[str, list[Job]] = defaultdict(list)
-    for process in sorted(_processes(shelf), key=lambda process: process.period.since):
+    for process in sorted(_processes(index), key=lambda process: process.period.since):
         name = process.files[0].header.job or "unnamed"
         launches = named[name]
         if not launches or not launches[-1].takes(process):
             launches.append(Job(name, process.period))
         launches[-1].add(process)
     for launches in named.values():
-        for number, job in enumerate(launches if len(launches) > 1 else [], 1):
-            job.name += f"#{number}"
+        if len(launches) > 1:
+            for number, job in enumerate(launches, 1):
+                job.name += f"#{number}"
     return sorted(itertools.chain(*named.values()), key=lambda job: job.period.since)
 
 
 def choose_job(jobs: Sequence[Job], wanted: str) -> Job:
     """By its name, as the latest of the launches that share one, or by a part of its name."""
-    for named in (
-        [job for job in jobs if job.name == wanted],
-        [job for job in jobs if job.name.rpartition("#")[0] == wanted],
-    ):
-        if named:
-            return named[-1]
+    named = [job for job in jobs if job.name == wanted]
+    named = named or [job for job in jobs if job.name.rpartition("#")[0] == wanted]
+    if named:
+        return named[-1]
     found = [job for job in jobs if wanted in job.name]
     if len(found) == 1:
         return found[0]
@@ -100,18 +99,18 @@ def choose_job(jobs: Sequence[Job], wanted: str) -> Job:
     raise GpumondError(f"No job matches --run {wanted!r}. There are: {names or 'none'}.")
 
 
-def _processes(shelf: Shelf) -> Iterable[JobProcess]:
+def _processes(index: LogIndex) -> Iterable[JobProcess]:
     found: dict[object, list[JobProcess]] = defaultdict(list)
-    for file in sorted(shelf.job_files(), key=lambda file: file.period.since):
+    for file in sorted(index.job_files(), key=lambda file: file.period.since):
         header, launch = file.header, _launch_of(file)
         if launch is None:
-            shelf.skips.add(file.path, "the record of its launch is damaged.")
+            index.skips.add(file.path, "the record of its launch is damaged.")
             continue
-        holders = found[header.job, header.host, header.pid]  # containers reuse their PIDs
-        if not holders or launch.process_began > holders[-1].period.until:
-            holders.append(JobProcess(launch))
-        holders[-1].files.append(file)
-        holders[-1].gpu_memory_mib[header.gpu_index] = launch.gpu_memory_mib
+        with_pid = found[header.job, header.host, header.pid]  # containers reuse their PIDs
+        if not with_pid or launch.process_began > with_pid[-1].period.until:
+            with_pid.append(JobProcess(launch))
+        with_pid[-1].files.append(file)
+        with_pid[-1].gpu_memory_mib[header.gpu_index] = launch.gpu_memory_mib
     return itertools.chain(*found.values())
 
 

@@ -1,4 +1,4 @@
-"""One card's samples as one stream, however many daemons watched it."""
+"""One device's samples as one stream, however many daemons watched it."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,29 +6,29 @@ from typing import NamedTuple
 
 from gpumond.logs.entries import Header
 from gpumond.model.samples import Incident, Sample
-from gpumond.report.load.reading import Reader
-from gpumond.report.load.shelf import LogFile
 from gpumond.report.period import Period
+from gpumond.report.read.index import LogFile
+from gpumond.report.read.records import LogReader
 
 _SAME_INCIDENT_S = 30.0
 
 
-class Card(NamedTuple):
-    """A GPU, or with no index a host, and the files that hold it."""
+class DeviceLog(NamedTuple):
+    """The daemons' files of one GPU, or of one host."""
 
-    header: Header  # the latest that names it best
+    header: Header  # the latest that has a UUID, else the latest
     files: list[LogFile]
 
 
-class Beat(NamedTuple):
-    """A sample, and what it adds to those before it."""
+class CountedSample(NamedTuple):
+    """A sample, with the time and the incidents that no earlier sample has covered."""
 
     sample: Sample
     span_s: float
     incidents: Sequence[Incident]
 
 
-def cards_in(files: Iterable[LogFile]) -> list[Card]:
+def devices_in(files: Iterable[LogFile]) -> list[DeviceLog]:
     """A card that has not answered since a restart counts as the last one in its directory."""
     grouped: dict[object, list[LogFile]] = defaultdict(list)
     last_uuid: dict[object, str] = {}
@@ -37,28 +37,30 @@ def cards_in(files: Iterable[LogFile]) -> list[Card]:
         if header.gpu_uuid:
             last_uuid[directory] = header.gpu_uuid
         grouped[header.host, last_uuid.get(directory, header.gpu_index)].append(file)
-    cards = [Card(_best_header(files), files) for files in grouped.values()]
-    return sorted(cards, key=lambda card: _place(card.header))
+    devices = []
+    for group in grouped.values():
+        header = next((f.header for f in reversed(group) if f.header.gpu_uuid), group[-1].header)
+        devices.append(DeviceLog(header, group))
+    return sorted(devices, key=_place)
 
 
-def _place(header: Header) -> tuple[str, int, str]:
-    return header.host, header.gpu_index or 0, header.gpu_uuid or ""
+def _place(device: DeviceLog) -> tuple[str, int, str]:
+    return device.header.host, device.header.gpu_index or 0, device.header.gpu_uuid or ""
 
 
-def _best_header(files: Sequence[LogFile]) -> Header:
-    return next((f.header for f in reversed(files) if f.header.gpu_uuid), files[-1].header)
-
-
-def beats(reader: Reader, card: Card, period: Period, *, late_s: float = 0.0) -> Iterator[Beat]:
+def samples_of(
+    reader: LogReader, device: DeviceLog, period: Period, late_s: float = 0.0
+) -> Iterator[CountedSample]:
     """Time that two daemons cover counts once, as does an incident that both report.
 
     Incidents count for `late_s` after the period: a crash ends a job before it is logged.
     """
-    longest_s = max(file.header.interval_s or 0 for file in card.files)
+    longest_s = max(file.header.interval_s or 0 for file in device.files)
     reach = Period(period.since, period.until + max(late_s, longest_s))
     covered_until, covered_by = period.since, None
     reported: dict[object, tuple[float, str]] = {}
-    for wall_time, file, sample in reader.samples(card.files, reach):
+    for file, sample in reader.samples(device.files, reach):
+        wall_time = sample.wall_time
         # One daemon's samples never overlap, though they seem to when its clock is set back.
         floor = period.since if file.run == covered_by else max(covered_until, period.since)
         span_s = min(wall_time, period.until) - max(wall_time - sample.span_s, floor)
@@ -73,4 +75,4 @@ def beats(reader: Reader, card: Card, period: Period, *, late_s: float = 0.0) ->
                 reported[key] = incident.wall_time, file.run
                 incidents.append(incident)
         if span_s > 0 or incidents:
-            yield Beat(sample, max(span_s, 0.0), incidents)
+            yield CountedSample(sample, max(span_s, 0.0), incidents)

@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 
 from gpumond.model import units
 from gpumond.model.errors import GpumondError
-from gpumond.report.build import Request, build_report
-from gpumond.report.figures import REPORT_VERSION
-from gpumond.report.job_figures import CUT_OFF, FAILED
-from gpumond.report.load.reading import Progress
+from gpumond.report.analyse.figures import REPORT_VERSION
+from gpumond.report.analyse.job_figures import CUT_OFF, FAILED
 
 _PREFERRED_COUNTS = ("tokens", "samples")
 
@@ -32,8 +30,8 @@ class Estimate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Side:
-    """As much of a report as a comparison needs."""
+class ComparedRun:
+    """One side of a comparison: the figures that it needs of a report."""
 
     name: str
     state: str
@@ -46,8 +44,8 @@ class Side:
 
 @dataclass(frozen=True)
 class Comparison:
-    a: Side
-    b: Side
+    a: ComparedRun
+    b: ComparedRun
     measure: str  # what was counted, or "step"
     ratio: Estimate  # B's time over A's, for the same work
     usual_ratio: Estimate | None  # the same without pauses, which make a mean very uncertain
@@ -97,7 +95,7 @@ class Comparison:
         return json.dumps(fields, indent=2)
 
 
-def compare(a: Side, b: Side) -> Comparison:
+def compare(a: ComparedRun, b: ComparedRun) -> Comparison:
     """By throughput where both counted one thing: a larger batch takes longer, and is faster."""
     shared = [name for name in (*_PREFERRED_COUNTS, *a.rates) if name in a.rates.keys() & b.rates]
     if shared:
@@ -114,23 +112,8 @@ def compare(a: Side, b: Side) -> Comparison:
     return Comparison(a, b, measure, ratio, usual)
 
 
-def load_side(paths: Sequence[Path], progress: Progress | None = None) -> Side:
-    """From the latest job of some log directories, or from a report that was saved as JSON."""
-    if not paths[0].is_file():
-        return _side(build_report(Request(paths), progress)[0].as_dict(), paths)
-    try:
-        report = json.loads(paths[0].read_bytes())
-        if report["version"] > REPORT_VERSION:
-            raise GpumondError(f"{paths[0]} is a report of a later version. Upgrade gpumond.")
-        return _side(report, paths)
-    except OSError as error:
-        raise GpumondError(f"Cannot read {paths[0]}: {error.strerror}.") from None
-    except (ValueError, LookupError, TypeError, AttributeError):
-        advice = "Give a log directory, or what `gpumond report --json` printed"
-        raise GpumondError(f"{paths[0]} is not a report. {advice}.") from None
-
-
-def _side(report: Mapping[str, Any], paths: Sequence[Path]) -> Side:
+def compared_run(report: Mapping[str, Any], paths: Sequence[Path]) -> ComparedRun:
+    """From a report's JSON, which was read from `paths`."""
     if (job := report["job"]) is None:
         raise GpumondError(f"{units.listed(paths)} holds no job. Time one with gpumond.client.")
     step_ms = usual_share = None
@@ -138,7 +121,7 @@ def _side(report: Mapping[str, Any], paths: Sequence[Path]) -> Side:
         step_ms = Estimate(float(steps["mean_ms"]), steps["noise"])
         if steps["p50_noise"] is not None:
             usual_share = Estimate(steps["p50_ms"] / steps["mean_ms"], steps["p50_noise"])
-    return Side(
+    return ComparedRun(
         name=job["name"],
         state=job["state"],
         step_ms=step_ms,

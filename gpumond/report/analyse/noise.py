@@ -2,37 +2,37 @@
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
 
 from gpumond.model.region_stats import EDGE_RATIO, Measure
-from gpumond.report.load.sketches import Batch
+from gpumond.report.analyse.series import StepSeries
 
-_FEWEST_BATCHES = 3
+_FEWEST_BATCHES, _MOST_BATCHES = 3, 16
 _MEDIANS_ERROR_IN_MADS = 1.86  # for one value of a normal distribution
 
 
-def noise_of(
-    batches: Sequence[Batch], amount_in: Callable[[Batch], float], step_times: Measure
-) -> float | None:
-    """The half-width of a 95% interval for the time per amount, as a share of it.
+def noise_of(series: StepSeries, step_times: Measure, name: str | None = None) -> float | None:
+    """The half-width of a 95% interval for the time per step, or per `name`, as a share of it.
 
-    Steps drift together, so it is the wider of what stretches and single steps give.
+    Steps drift together, so it is the wider of what long batches and single steps give.
     """
     widths = []
     deviation, steps = step_times.deviation(), step_times.measured
     if deviation is not None and step_times.mean and steps > 1:
         widths.append(_student(steps - 1) * deviation / math.sqrt(steps) / step_times.mean)
-    total_ms, total, count = sum(b.ms for b in batches), sum(map(amount_in, batches)), len(batches)
+    batches = series.batches(_MOST_BATCHES)
+    amounts = [batch.count if name is None else batch.counts.get(name, 0) for batch in batches]
+    total_ms, total, count = sum(batch.step.ms for batch in batches), sum(amounts), len(batches)
     if count >= _FEWEST_BATCHES and total and total_ms:
-        squares = sum((b.ms - amount_in(b) * total_ms / total) ** 2 for b in batches)
+        pairs = zip(batches, amounts, strict=True)
+        squares = sum((batch.step.ms - amount * total_ms / total) ** 2 for batch, amount in pairs)
         widths.append(_student(count - 1) * math.sqrt(squares * count / (count - 1)) / total_ms)
     return max(widths, default=None)
 
 
-def median_noise_of(batches: Sequence[Batch], step_times: Measure) -> float | None:
+def median_noise_of(series: StepSeries, step_times: Measure) -> float | None:
     """The same for the median step, which a few long pauses leave alone."""
     low, median, high = map(step_times.percentile, (25, 50, 75))
-    paces = [batch.ms / batch.steps for batch in batches]
+    paces = [batch.step_ms for batch in series.batches(_MOST_BATCHES)]
     if not (low and median and high) or len(paces) < _FEWEST_BATCHES:
         return None
     usual = statistics.median(paces)

@@ -1,0 +1,1 @@
+"""Summing records into an account, whose size does not depend on the length of the log."""

@@ -1,0 +1,56 @@
+"""The account of a job's time, or of the usage of some GPUs: all that the rules can know."""
+
+import functools
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from gpumond.report.analyse.hardware import Hardware
+from gpumond.report.analyse.ranks import Rank
+from gpumond.report.analyse.step_profile import StepProfile
+from gpumond.report.analyse.steps import Regions
+from gpumond.report.analyse.usage import By, GpuTime
+from gpumond.report.read.jobs import Job
+
+_ALIKE_SHARE = 0.01
+
+
+@dataclass
+class Account:
+    job: Job | None = None
+    ranks: list[Rank] = field(default_factory=list)
+    worker_regions: Regions = field(default_factory=dict)
+    gpus: list[Hardware] = field(default_factory=list)
+    hosts: list[Hardware] = field(default_factory=list)
+    by: By | None = None
+    usage: dict[str, GpuTime] = field(default_factory=lambda: defaultdict(GpuTime))
+    has_other_gpus: bool = False  # logged at the time, but not known to be the job's
+    command_error: str | None = None  # how the command of `gpumond run` ended, if not well
+
+    @functools.cached_property
+    def profiles(self) -> dict[Rank, StepProfile]:
+        """The mean step of each rank that has steps."""
+        return {rank: rank.profile for rank in self.ranks if rank.profile}
+
+    @functools.cached_property
+    def lead(self) -> Rank | None:
+        """The rank whose figures stand for the job: the one whose steps are the shortest.
+
+        The others' steps also hold their wait for a phase that only this rank runs.
+        """
+        times = {rank: profile.step_ms for rank, profile in self.profiles.items()}
+        limit_ms = min(times.values(), default=0.0) * (1 + _ALIKE_SHARE)
+        fastest = (rank for rank, step_ms in times.items() if step_ms <= limit_ms)
+        return next(fastest, None) or next(iter(self.ranks), None)
+
+    def gpus_of(self, rank: Rank) -> list[Hardware]:
+        return [gpu for gpu in self.gpus if rank.number in gpu.ranks]
+
+    def busy_share(self, rank: Rank) -> float | None:
+        """The share of its training in which kernels ran. Its GPUs may take turns, so they add."""
+        means = [gpu.training.mean("utilization") for gpu in self.gpus_of(rank)]
+        known = [mean for mean in means if mean is not None]
+        return min(sum(known) / 100, 1.0) if known else None
+
+    def host_of(self, rank: Rank) -> Hardware | None:
+        names = [rank.process.host, *(gpu.header.host for gpu in self.gpus_of(rank))]
+        return next((host for host in self.hosts if host.header.host in names), None)

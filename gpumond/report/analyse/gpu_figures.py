@@ -1,0 +1,61 @@
+"""The figures of each GPU, and of who used them."""
+
+from gpumond.report.analyse.account import Account
+from gpumond.report.analyse.figures import GpuFigures, IncidentFigures, Usage, UsageRow
+from gpumond.report.analyse.hardware import THROTTLED, Hardware
+from gpumond.report.analyse.usage import SHARING_RULE, GpuTime
+
+
+def gpu_figures(gpu: Hardware) -> GpuFigures:
+    header, sums, peaks = gpu.header, gpu.in_scope, gpu.peaks
+    memories = [peaks[tag] for tag in ("memory_used", "memory_used/peak") if tag in peaks]
+    return GpuFigures(
+        label=gpu.name,
+        host=header.host,
+        index=header.gpu_index,
+        uuid=header.gpu_uuid,
+        name=header.gpu_name,
+        source=header.source,
+        ranks=gpu.ranks,
+        watched_s=gpu.whole.span_s,
+        down_s=gpu.down_s,
+        during="training" if sums is gpu.training else "all",
+        utilization=sums.mean("utilization"),
+        sm_activity=sums.mean("utilization/sm"),
+        tensor_activity=sums.mean("utilization/tensor"),
+        watts=sums.mean("power/watts"),
+        throttled_percent={cause: sums.mean(tag) for cause, tag in THROTTLED.items()},
+        peak_memory_mib=max(memories, default=None),
+        total_memory_mib=peaks.get("memory/total_mib"),
+        peak_celsius=peaks.get("temperature/celsius"),
+        energy_joules=gpu.whole.integral("power/watts"),
+        incidents=[
+            IncidentFigures(each.kind, each.code, each.count, each.wall_time, each.message)
+            for each in gpu.incidents.values()
+        ],
+    )
+
+
+def usage_figures(account: Account) -> Usage | None:
+    periods = [gpu.period for gpu in account.gpus if gpu.whole.span_s]
+    if account.by is None or not periods:
+        return None
+    total, rows = GpuTime(), list(account.usage.items())
+    for _, use in rows:
+        total.add(use)
+    if account.by != "gpu":
+        rows.sort(key=lambda row: -row[1].span_s)
+    return Usage(
+        by=account.by,
+        began=min(period.since for period in periods),
+        ended=max(period.until for period in periods),
+        rule=SHARING_RULE,
+        accounts=[_row(name, use) for name, use in rows],
+        total=_row("total", total),
+    )
+
+
+def _row(name: str, use: GpuTime) -> UsageRow:
+    busy, idle = (None if s is None else s / 3600 for s in (use.busy_s, use.idle_s))
+    kwh = None if use.joules is None else use.joules / 3.6e6
+    return UsageRow(name, busy, idle, use.unknown_s / 3600, kwh)

@@ -1,0 +1,154 @@
+"""A job's figures: its state, its steps, its throughput and its regions."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+
+from gpumond.model.client_tags import rates
+from gpumond.model.region_stats import RegionStats, Site
+from gpumond.model.region_summary import summarize
+from gpumond.report.analyse.account import Account
+from gpumond.report.analyse.figures import (
+    JobFigures,
+    RankFigures,
+    RateFigures,
+    RegionFigures,
+    StepFigures,
+)
+from gpumond.report.analyse.noise import median_noise_of, noise_of
+from gpumond.report.analyse.ranks import Rank
+from gpumond.report.analyse.steps import Regions
+from gpumond.report.analyse.wall_time import region_s, seconds_by_phase, wall_time
+
+FAILED, RUNNING, CUT_OFF, FINISHED = "failed", "running", "cut off", "finished"
+
+SILENT_AFTER_S = 30.0
+
+
+def job_figures(account: Account, *, is_over: bool) -> JobFigures | None:
+    if account.job is None or (lead := account.lead) is None:
+        return None
+    wall = wall_time(lead)
+    is_over = is_over or account.command_error is not None
+    ranks = [_rank_figures(account, rank, _state_of(rank, is_over)) for rank in account.ranks]
+    states = {FAILED} if account.command_error else {rank.state for rank in ranks}
+    errors = (rank.ending.error for rank in account.ranks if rank.ending)
+    joules = [gpu.whole.integral("power/watts") for gpu in account.gpus]
+    return JobFigures(
+        name=account.job.name,
+        began=min(rank.period.since for rank in account.ranks),
+        ended=max(rank.period.until for rank in account.ranks),
+        state=next(state for state in (FAILED, RUNNING, CUT_OFF, FINISHED) if state in states),
+        error=next(filter(None, errors), account.command_error),
+        lead_rank=lead.number,
+        wall=wall,
+        steps=_steps(lead),
+        throughput=dict(_throughput(account, lead)),
+        energy_joules=sum(filter(None, joules)) if any(joules) else None,
+        regions=[*_step_regions(lead), *_other_regions(lead.outside, wall.total_s)],
+        worker_regions=list(_other_regions(account.worker_regions, None)),
+        ranks=ranks,
+    )
+
+
+def _state_of(rank: Rank, is_over: bool) -> str:
+    """At the end of the period that was asked for."""
+    if rank.ending:
+        return FAILED if rank.ending.error else FINISHED
+    ended = rank.process.period.until
+    goes_on = rank.period.until < ended or (not is_over and time.time() - ended < SILENT_AFTER_S)
+    return RUNNING if goes_on else CUT_OFF
+
+
+def _steps(rank: Rank) -> StepFigures | None:
+    if (profile := rank.profile) is None:
+        return None
+    times = profile.step.times
+    p50, p95, p99 = map(times.percentile, (50, 95, 99))
+    counts = profile.steps, sum(batch.count for batch in rank.steps.warm_up)
+    noises = noise_of(rank.steps.series, times), median_noise_of(rank.steps.series, times)
+    return StepFigures(*counts, profile.step_ms, p50, p95, p99, times.maximum, *noises)
+
+
+def _throughput(account: Account, lead: Rank) -> Iterator[tuple[str, RateFigures]]:
+    """Ranks keep in step, so each one's amount per step counts at the lead's pace."""
+    totals: dict[str, float] = defaultdict(float)
+    per_second: dict[str, float] = defaultdict(float)
+    for rank in account.ranks:
+        own = dict(rates(rank.throughput))
+        if rank.profile and lead.profile:
+            step_ms, steady = rank.profile.step_ms, rank.steps.steady
+            if rank.steps.last_step == lead.steps.last_step and seconds_by_phase(lead.outside):
+                step_ms = lead.profile.step_ms  # its own steps hold its wait for the lead's phases
+            own |= {name: n / steady.count / step_ms * 1e3 for name, n in steady.counts.items()}
+        for name, rate in own.items():
+            per_second[name] += rate
+        for phase, counted in rank.throughput.items():
+            for name, amount in counted.counts.items():
+                totals[f"{phase}/{name}" if phase else name] += amount
+    watts = _training_watts(account)
+    for name, rate in per_second.items():
+        noise = joules = None
+        if lead.profile and name in lead.steps.steady.counts and rate:
+            noise = noise_of(lead.steps.series, lead.profile.step.times, name)
+            joules = watts and watts / rate
+        yield name, RateFigures(totals[name], rate, noise, joules)
+
+
+def _training_watts(account: Account) -> float | None:
+    """Of all the job's GPUs, or None if any is missing."""
+    watts = [gpu.training.mean("power/watts") for gpu in account.gpus]
+    is_whole = all(len(account.gpus_of(rank)) >= max(len(rank.gpus), 1) for rank in account.ranks)
+    return sum(filter(None, watts)) if is_whole and all(watts) else None
+
+
+def _step_regions(rank: Rank) -> Iterator[RegionFigures]:
+    if (profile := rank.profile) is None:
+        return
+    depths = {profile.step.site.parent: -1}
+    for part in profile.parts:
+        depth = depths[part.path] = depths[part.site.parent] + 1
+        yield _region(part.site, part.stats, depth, part.ms, part.ms / (profile.step.ms or 1.0))
+
+
+def _other_regions(regions: Regions, wall_s: float | None) -> Iterator[RegionFigures]:
+    paths = {site.path for site in regions}
+    children: dict[str | None, list[Site]] = defaultdict(list)
+    for site in regions:
+        children[site.parent if site.parent in paths else None].append(site)
+
+    def below(parent: str | None, depth: int) -> Iterator[RegionFigures]:
+        for site in children.pop(parent, ()):
+            share = region_s(regions[site]) / wall_s if wall_s else None
+            yield _region(site, regions[site], depth, None, share)
+            yield from below(site.path, depth + 1)
+
+    return below(None, 0)
+
+
+def _region(
+    site: Site, stats: RegionStats, depth: int, ms_per_step: float | None, share: float | None
+) -> RegionFigures:
+    return RegionFigures(
+        **vars(summarize(site, stats)),
+        depth=depth,
+        in_steps=ms_per_step is not None,
+        ms_per_step=ms_per_step,
+        share=share,
+    )
+
+
+def _rank_figures(account: Account, rank: Rank, state: str) -> RankFigures:
+    profile = rank.profile
+    return RankFigures(
+        rank=rank.number,
+        host=rank.process.host,
+        pid=rank.process.pid,
+        gpus=[gpu.name for gpu in account.gpus_of(rank)] or list(rank.gpus),
+        state=state,
+        steps=sum(batch.count for batch in [*rank.steps.warm_up, rank.steps.steady]),
+        step_ms=profile.step_ms if profile else None,
+        regions_ms={part.path: part.ms for part in profile.step.children} if profile else {},
+        cuda_peak_mib=max((memory.peak_mib for memory in rank.cuda.values()), default=None),
+        rss_mib=rank.rss_mib,
+    )

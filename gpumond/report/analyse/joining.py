@@ -1,0 +1,154 @@
+"""Making an account: joining a job's ranks with the GPUs and hosts that they ran on."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from gpumond.report.analyse.account import Account
+from gpumond.report.analyse.hardware import HELD_FROM_MIB, Hardware
+from gpumond.report.analyse.ranks import Rank
+from gpumond.report.analyse.steps import merge_into
+from gpumond.report.analyse.usage import By, UsageSplitter, job_namer, user_of
+from gpumond.report.period import Period
+from gpumond.report.read.devices import DeviceLog, devices_in, samples_of
+from gpumond.report.read.jobs import Job
+from gpumond.report.read.records import LogReader
+
+_LOGGED_WITHIN_S = 30.0  # after a crash, the fault that caused it
+_UNWATCHED_S = 300.0  # after such a gap, a PID may be another process's
+
+
+class CandidateGpu(NamedTuple):
+    """A logged GPU that a job may have used."""
+
+    device: DeviceLog
+    timed_by: list[Rank]
+    near: list[Rank]  # on its host: they may use it without timing it, as DataParallel does
+
+
+def account_of_job(
+    reader: LogReader, job: Job, asked: Period, command_error: str | None, for_charts: bool
+) -> Account:
+    period = asked.within(job.period)
+    reader.expect(file for process in job.processes for file in process.files)
+    ranks = [Rank(job.ranks[number], period, for_charts=for_charts) for number in sorted(job.ranks)]
+    account = Account(job, [rank.read(reader, period) for rank in ranks])
+    account.command_error = command_error
+    for worker in job.workers:
+        for site, stats in Rank(worker, period).read(reader, period).outside.items():
+            merge_into(account.worker_regions, site, stats)
+    is_cut = asked.until < job.period.until
+    if not is_cut and (silent := [rank for rank in ranks if rank.ending is None]):
+        period = _with_silence(reader, silent, period, asked.until)
+    ended_well = not command_error and all(rank.ending and not rank.ending.error for rank in ranks)
+    late_s = 0.0 if ended_well or is_cut else _LOGGED_WITHIN_S
+    _add_hardware(account, reader, period, late_s, for_charts)
+    return account
+
+
+def _add_hardware(
+    account: Account, reader: LogReader, period: Period, late_s: float, for_charts: bool
+) -> None:
+    steps = account.lead.steps if account.lead else None
+
+    def read(device: DeviceLog, late_s: float) -> Hardware:
+        hardware = Hardware(device.header, steps, for_charts)
+        for sample in samples_of(reader, device, period, late_s=late_s):
+            hardware.add(sample)
+        return hardware
+
+    devices = devices_in(reader.index.daemon_files(Period(period.since, period.until + late_s)))
+    candidates = _candidates(devices, account.ranks)
+    gpus = [candidate.device for candidate in candidates]
+    names = {rank.process.host for rank in account.ranks} | {gpu.header.host for gpu in gpus}
+    hosts = [each for each in devices if each.header.role == "host" and each.header.host in names]
+    reader.expect(file for device in hosts + gpus for file in device.files)
+    for device, timed_by, near in candidates:
+        gpu = read(device, late_s)
+        users = timed_by or [rank for rank in near if _uses(rank, gpu)]
+        gpu.ranks = sorted(rank.number for rank in users)
+        if gpu.ranks and (gpu.whole.span_s or gpu.incidents):
+            account.gpus.append(gpu)
+    account.hosts = [read(host, 0.0) for host in hosts]
+    account.has_other_gpus = sum(each.header.role == "gpu" for each in devices) > len(account.gpus)
+    _make_names_unique(account)
+
+
+def account_of_usage(
+    reader: LogReader, jobs: Sequence[Job], period: Period, by: By, for_charts: bool
+) -> Account:
+    devices = [d for d in devices_in(reader.index.daemon_files(period)) if d.header.role == "gpu"]
+    devices = [device for device in devices if device.header.source != "replay"] or devices
+    reader.expect(file for device in devices for file in device.files)
+    account = Account(gpus=[Hardware(each.header, None, for_charts) for each in devices], by=by)
+    _make_names_unique(account)
+    namer = job_namer(jobs) if by == "job" else user_of
+    for device, gpu in zip(devices, account.gpus, strict=True):
+        splitter = UsageSplitter(account.usage, gpu.header.host, gpu.name if by == "gpu" else namer)
+        for sample in samples_of(reader, device, period):
+            gpu.add(sample)
+            splitter.add(sample)
+        splitter.close()
+    account.gpus = [gpu for gpu in account.gpus if gpu.whole.span_s or gpu.incidents]
+    return account
+
+
+def _candidates(devices: Sequence[DeviceLog], ranks: Iterable[Rank]) -> list[CandidateGpu]:
+    gpus = [CandidateGpu(device, [], []) for device in devices if device.header.role == "gpu"]
+    by_uuid, by_host = defaultdict(list), defaultdict(list)
+    for gpu in gpus:
+        by_uuid[gpu.device.header.gpu_uuid].append(gpu)
+        by_host[gpu.device.header.host].append(gpu)
+    for rank in ranks:
+        for gpu in by_host[rank.process.host]:
+            gpu.near.append(rank)
+        for uuid in {header.gpu_uuid for header in rank.gpus.values()} - {None}:
+            on_its_host = [g for g in by_uuid[uuid] if g.device.header.host == rank.process.host]
+            for gpu in on_its_host or by_uuid[uuid][:1]:  # a container has a host name of its own
+                gpu.timed_by.append(rank)
+    return [gpu for gpu in gpus if gpu.timed_by or gpu.near]
+
+
+def _uses(rank: Rank, gpu: Hardware) -> bool:
+    """A process that has merely opened a context on a card does not use it."""
+    process = gpu.whole.processes.get(rank.process.pid or -1)
+    if process is None:
+        return False
+    return not rank.gpus or process.busy_s > 0 or process.memory_mib >= HELD_FROM_MIB
+
+
+def _with_silence(reader: LogReader, ranks: Sequence[Rank], period: Period, until: float) -> Period:
+    """Lengthens the job, and its ranks that never ended, while they are still on their GPUs."""
+    after = Period(period.until, until)
+    for gpu in _candidates(devices_in(reader.index.daemon_files(after)), ranks):
+        period = Period(period.since, max(period.until, _last_seen(reader, gpu, after)))
+    if period.until > after.since:
+        for rank in ranks:
+            rank.period = Period(rank.period.since, period.until)
+    return period
+
+
+def _last_seen(reader: LogReader, gpu: CandidateGpu, after: Period) -> float:
+    """Until when the daemon saw a job after its last record: one that hangs logs nothing."""
+    pids = {rank.process.pid for rank in gpu.timed_by or gpu.near}
+    seen_at = after.since
+    for _, sample in reader.samples(gpu.device.files, after):
+        if sample.wall_time - sample.span_s - seen_at > _UNWATCHED_S:
+            break
+        if sample.processes is not None:
+            if pids.isdisjoint(process.pid for process in sample.processes):
+                break
+            seen_at = sample.wall_time
+    return seen_at
+
+
+def _make_names_unique(account: Account) -> None:
+    """A number alone is ambiguous among hosts, and among jobs that each saw a GPU 0."""
+    gpus = account.gpus
+    if len({gpu.header.host for gpu in gpus} | {rank.process.host for rank in account.ranks}) > 1:
+        for gpu in gpus:
+            gpu.name += f" of {gpu.header.host}"
+    names = [gpu.name for gpu in gpus]
+    for gpu in gpus:
+        if names.count(gpu.name) > 1 and gpu.header.gpu_uuid:
+            gpu.name += f" ({gpu.header.gpu_uuid[:12]})"

@@ -1,0 +1,169 @@
+"""One rank's training steps: the warm-up set apart, and the rest summed."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from gpumond.model.points import Point, Steps
+from gpumond.model.region_stats import RegionStats, Site
+from gpumond.report.analyse.series import BatchTime, StepBatch, StepSeries, merged
+from gpumond.report.period import Period
+
+RSS = ""  # in place of a GPU's name: the host memory that is the process's own
+LONG_PAUSE_MS = 50.0
+
+_WINDOWS_TO_JUDGE_BY = 16
+_SLOWER_WHILE_WARMING = 1.25
+_EARLY_STEPS = 16
+_UNBROKEN_SHARE = 0.95
+_LONGEST_SPAN_S = 600.0
+_SPANS_KEPT = 4096
+
+Regions = dict[Site, RegionStats]
+
+
+def merge_into(regions: Regions, site: Site, stats: RegionStats) -> None:
+    if site in regions:
+        regions[site].merge(stats)
+    else:
+        regions[site] = stats
+
+
+@dataclass(slots=True)
+class StepWindow:
+    """A process's points, up to and including the next one in which steps ended."""
+
+    batch: StepBatch = field(default_factory=StepBatch)
+    regions: Regions = field(default_factory=dict)
+    readings: dict[str, tuple[int | None, float]] = field(default_factory=dict)  # step, and MiB
+    gpus: set[str] = field(default_factory=set)  # that have reported on its steps
+
+    def takes(self, point: Point, gpu: str) -> bool:
+        """Once its steps have ended, it takes only the points that other GPUs have of them."""
+        if not self.batch.count:
+            return True
+        return bool(point.steps and point.steps.last == self.batch.last and gpu not in self.gpus)
+
+    def add(self, point: Point, gpu: str) -> None:
+        batch = self.batch
+        for site, stats in point.regions.items():
+            if site.in_training_step:
+                merge_into(self.regions, site, stats)
+                if site.kind == "step" and point.steps and stats.calls:
+                    self._note_steps(point.steps, stats)
+        if batch.count:
+            self.gpus.add(gpu)
+        if training := point.throughput.get(""):
+            for name, amount in training.counts.items():
+                batch.counts[name] += amount
+        if point.at_step_end and point.allocator and gpu:
+            self.readings[gpu] = point.read_after_step, point.allocator.allocated_mib
+        if point.at_step_end and point.rss_mib:  # a mapped data set grows it, and is no leak
+            self.readings[RSS] = point.read_after_step, point.rss_mib - (point.shared_mib or 0)
+        gc = point.pauses
+        if gc and gc.max_ms >= LONG_PAUSE_MS and not any(site.phase for site in point.regions):
+            batch.long_gc_ms += gc.total_ms
+            batch.longest_gc_ms = max(batch.longest_gc_ms, gc.max_ms)
+
+    def _note_steps(self, steps: Steps, stats: RegionStats) -> None:
+        batch = self.batch
+        batch.count, batch.first, batch.last = steps.count, steps.first, steps.last
+        batch.began, batch.ended = steps.began, steps.ended
+        batch.slowest, batch.slowest_ms = steps.slowest, steps.slowest_ms
+        host_ms = stats.host_ms.mean or (steps.ended - steps.began) * 1e3 / steps.count
+        ms = stats.gpu_ms.mean or host_ms
+        batch.step = BatchTime(ms * steps.count, host_ms * steps.count, ms, ms)
+
+
+def _warm_up_length(batches: Sequence[StepBatch]) -> int:
+    """The first batch, any slow one within the first few steps, and slow ones right after those."""
+    length, steps_before = min(len(batches) - 1, 1), 0
+    for number, batch in enumerate(batches[: min(len(batches) - 1, _WINDOWS_TO_JUDGE_BY // 2)]):
+        usual_ms = statistics.median(later.step_ms for later in batches[number + 1 :])
+        is_slow = batch.step_ms > _SLOWER_WHILE_WARMING * usual_ms
+        if is_slow and (number == length or steps_before < _EARLY_STEPS):
+            length = number + 1
+        steps_before += batch.count
+    return length
+
+
+class StepLog:
+    """A rank's training steps, summed from its points in order."""
+
+    def __init__(self, series: StepSeries, *, from_the_start: bool) -> None:
+        self.began: float | None = None  # the first step, of the warm-up too
+        self.last_step: int | None = None
+        self.warm_up: list[StepBatch] = []
+        self.includes_warm_up = False  # the run was too short to leave it out
+        # These leave the warm-up out.
+        self.series = series
+        self.steady = StepBatch()  # the sum of the series, once closed
+        self.regions: Regions = {}
+        self.spans: list[Period] = []  # in which there was nothing but steps
+        self._window = StepWindow()
+        self._opening: list[StepWindow] | None = [] if from_the_start else None
+        self._steady_count = 0
+
+    def add(self, point: Point, gpu: str) -> None:
+        if not self._window.takes(point, gpu):
+            self._end_window()
+        self._window.add(point, gpu)
+        if (batch := self._window.batch).count:
+            self.began, self.last_step = self.began or batch.began, batch.last
+
+    def close(self) -> Regions:
+        """Gives the regions of a first step that never ended."""
+        if self._window.batch.count:
+            self._end_window()
+        self._end_warm_up()
+        self.steady = merged(self.series.batches())
+        if self.began is None:
+            return self._window.regions
+        for site, stats in self._window.regions.items():
+            if not stats.calls:  # the histograms that a long run writes at its end
+                merge_into(self.regions, site, stats)
+        return {}
+
+    def _end_window(self) -> None:
+        window, self._window = self._window, StepWindow()
+        if self._opening is None:
+            self._add_steady(window)
+        else:
+            self._opening.append(window)
+            if len(self._opening) == _WINDOWS_TO_JUDGE_BY:
+                self._end_warm_up()
+
+    def _end_warm_up(self) -> None:
+        windows, self._opening = self._opening, None
+        if windows:
+            batches = [window.batch for window in windows]
+            self.includes_warm_up = len(windows) == 1
+            for window in windows[: _warm_up_length(batches)]:
+                window.batch.add_regions(window.regions, window.batch.count)
+                self.warm_up.append(window.batch)
+            for window in windows[len(self.warm_up) :]:
+                self._add_steady(window)
+
+    def _add_steady(self, window: StepWindow) -> None:
+        batch = window.batch
+        self._steady_count += batch.count
+        for site, stats in window.regions.items():
+            merge_into(self.regions, site, stats)
+        for name, (step, mib) in window.readings.items():
+            steps_ago = 0 if step is None else batch.last - step
+            if steps_ago < self._steady_count:
+                batch.levels[name] = self._steady_count - steps_ago, mib
+        self._extend_span(batch)
+        self.series.add(batch, window.regions)
+
+    def _extend_span(self, batch: StepBatch) -> None:
+        length_s = max(batch.ended - batch.began, 0.0)
+        if batch.step.host_ms / 1e3 < _UNBROKEN_SHARE * length_s:  # a phase, or between loops
+            return
+        began, slack_s = batch.began, (1 - _UNBROKEN_SHARE) * length_s
+        span = self.spans[-1] if self.spans else Period()
+        if abs(began - span.until) <= slack_s and span.length_s < _LONGEST_SPAN_S:
+            began = self.spans.pop().since
+        elif len(self.spans) == _SPANS_KEPT:  # the longer half holds most of the daemon's samples
+            self.spans = sorted(self.spans, key=lambda span: span.length_s)[_SPANS_KEPT // 2 :]
+        self.spans.append(Period(began, batch.ended))

@@ -1,0 +1,49 @@
+"""Splitting a rank's wall time into start-up, training, phases, other regions and the rest."""
+
+from gpumond.model.region_stats import RegionStats, Site
+from gpumond.model.region_summary import summarize
+from gpumond.report.analyse.figures import WallTime
+from gpumond.report.analyse.ranks import Rank
+from gpumond.report.analyse.series import merged
+from gpumond.report.analyse.steps import Regions
+
+
+def wall_time(rank: Rank) -> WallTime:
+    """Phases before the first step count as phases, and other regions there as start-up."""
+    log, total_s = rank.steps, rank.period.length_s
+    phases_s = seconds_by_phase(rank.outside)
+    loops = (stats for site, stats in log.regions.items() if site.kind == "step")
+    warm_up_s = merged(log.warm_up).step.host_ms / 1e3
+    training_s = warm_up_s + max(log.steady.step.host_ms / 1e3, sum(map(region_s, loops)))
+    other_s = _own_s(rank.outside)
+    startup_s = (log.began or rank.first_region_began or rank.period.until) - rank.period.since
+    if log.began:
+        startup_s -= sum(seconds_by_phase(rank.before_steps).values())
+        other_s -= _own_s(rank.before_steps)
+    startup_s = max(startup_s, 0.0) if rank.from_the_start else 0.0
+    training_s = min(training_s, total_s - startup_s)
+    left_s = max(total_s - startup_s - training_s - sum(phases_s.values()), 0.0)
+    other_s = min(max(other_s, 0.0), left_s)  # threads' regions can add up to more than there is
+    return WallTime(total_s, startup_s, training_s, warm_up_s, phases_s, other_s, left_s - other_s)
+
+
+def region_s(stats: RegionStats) -> float:
+    """The longer of its totals on the GPU and on the host."""
+    times = summarize(Site(""), stats)
+    return max((each.total for each in (times.gpu_ms, times.host_ms) if each), default=0.0) / 1e3
+
+
+def seconds_by_phase(regions: Regions) -> dict[str, float]:
+    """Of the outermost phases."""
+    phases = {site.path: stats for site, stats in regions.items() if site.kind == "phase"}
+    return {
+        path: stats.host_ms.total / 1e3
+        for path, stats in phases.items()
+        if not any(path.startswith(f"{outer}/") for outer in phases)
+    }
+
+
+def _own_s(regions: Regions) -> float:
+    """The time in regions that lie in no phase, without that of any steps and phases in them."""
+    plain = (stats for site, stats in regions.items() if site.phase is None)
+    return sum(max(stats.host_ms.total - stats.host_inner_ms, 0.0) for stats in plain) / 1e3

@@ -1,0 +1,102 @@
+"""How findings bear on one another: which are dropped, which are merged, and in what order."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gpumond.model import units
+from gpumond.report.analyse.account import Account
+from gpumond.report.findings.finding import Finding, FindingKind
+
+_OF_PACE = ("host_sync", "input_bound", "launch_bound")
+_SLOW_A_CARD = ("throttled", "shared_gpu")
+_GPUS_TOLD_APART = 4
+
+
+def ranked(found: Sequence[Finding], account: Account) -> list[Finding]:
+    """Takes all that the rules found. Gives what is worth telling, the gravest first."""
+    by_kind = defaultdict(list)
+    for finding in _without_effects_of_waiting(found):
+        by_kind[finding.kind].append(_with_causes(finding, found, account))
+    told = [each for alike in by_kind.values() for each in _merged(alike, account)]
+    told = [finding for finding in told if not any(_absorbs(other, finding) for other in told)]
+
+    def place(finding: Finding) -> tuple[float, int]:
+        effects = [_weight(other) for other in told if other.kind in _effects_of(finding)]
+        return max([_weight(finding), *effects]), len(effects)
+
+    return sorted(told, key=place, reverse=True)
+
+
+def _weight(finding: Finding) -> float:
+    if finding.weight is None:
+        return finding.cost.share or 0.0
+    return finding.weight
+
+
+def _without_effects_of_waiting(found: Sequence[Finding]) -> list[Finding]:
+    """While ranks wait for each other, their GPUs spin in a narrow kernel or stand still."""
+    late = {finding.rank for finding in found if finding.kind == "straggler"}
+    uneven = [f for f in found if f.kind == "input_bound" and f.rank is None]
+    dropped = [f for f in found if f.kind in _OF_PACE and f.rank in late]
+    if late or any(finding.kind == "stall" for finding in found):
+        dropped, uneven = dropped + uneven, []  # those make the waits for data uneven too
+    if late or uneven:
+        dropped += [f for f in found if f.kind in ("low_sm_activity", "launch_bound")]
+    if uneven:
+        dropped += [f for f in found if f.kind == "input_bound" and f.rank is not None]
+    return [finding for finding in found if finding not in dropped]
+
+
+def _with_causes(finding: Finding, found: Sequence[Finding], account: Account) -> Finding:
+    """A slow card is a straggler's evidence. A sync takes its share of a wait for data."""
+    if finding.kind == "straggler":
+        gpus = [gpu.name for gpu in account.gpus if finding.rank in gpu.ranks]
+        if causes := [f for gpu in gpus for f in found if f.kind in _SLOW_A_CARD and f.gpu == gpu]:
+            evidence = [*finding.evidence, *(f"{f.title}. {f.evidence[0]}" for f in causes)]
+            return replace(finding, evidence=evidence, advice=causes[0].advice)
+    if finding.kind == "input_bound":
+        syncs = [f for f in found if f.kind == "host_sync" and f.rank == finding.rank]
+        return replace(finding, weight=_weight(finding) - sum(map(_weight, syncs)))
+    return finding
+
+
+def _merged(alike: Sequence[Finding], account: Account) -> Sequence[Finding]:
+    """Of several findings of one kind, the worst mostly stands for all."""
+    worst, *others = sorted(alike, key=_weight, reverse=True)
+    if not others or worst.kind == "memory_pressure":
+        return [worst]
+    if worst.kind == "memory_leak":  # the fastest on a GPU, and the fastest on a host
+        places = [f for f in alike if f.gpu], [f for f in alike if not f.gpu]
+        return [max(p, key=lambda f: f.figures["mib_per_step"] or 0.0) for p in places if p]
+    if worst.kind == "straggler":
+        also = f"Also late: rank {units.listed([other.rank for other in others])}."
+        return [replace(worst, evidence=[*worst.evidence[:2], also, *worst.evidence[2:]])]
+    names: list[object]
+    if worst.kind in _OF_PACE:
+        noun, names = "ranks", [finding.rank for finding in alike]
+    elif account.job and len(alike) > _GPUS_TOLD_APART and worst.kind != "gpu_fault":
+        noun, names = "GPUs", [finding.gpu for finding in alike]
+    else:
+        return alike
+    also = f"This is the worst of {len(alike)} {noun} that have it: {units.listed(names)}."
+    return [replace(worst, evidence=[*worst.evidence, also])]
+
+
+def _absorbs(finding: Finding, other: Finding) -> bool:
+    """A rank that is late mostly because it pauses is reported for its pauses."""
+    is_pair = (finding.kind, other.kind) == ("stall", "straggler") and finding.rank == other.rank
+    return is_pair and _weight(finding) >= _weight(other) / 2
+
+
+def _effects_of(finding: Finding) -> tuple[FindingKind, ...]:
+    """The kinds that are its effects, or its details, and so come after it."""
+    if finding.kind == "straggler":
+        return "throttled", "shared_gpu"
+    if finding.kind == "shared_gpu":
+        return ("low_sm_activity",)
+    if finding.kind == "memory_leak" and finding.gpu:
+        return ("memory_pressure",)
+    if finding.kind == "memory_pressure" and finding.figures.get("retries"):
+        return ("stall",)
+    return ()

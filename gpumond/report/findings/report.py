@@ -1,0 +1,73 @@
+"""All that a report says, and its verdict."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gpumond.model import units
+from gpumond.model.text import counted
+from gpumond.report.analyse.account import Account
+from gpumond.report.analyse.figures import REPORT_VERSION, GpuFigures, JobFigures, JobListing, Usage
+from gpumond.report.analyse.job_figures import CUT_OFF, FAILED, SILENT_AFTER_S
+from gpumond.report.findings.finding import Finding
+
+_UNTIMED_SHARE = 0.3
+
+
+@dataclass(frozen=True)
+class Report:
+    verdict: str
+    findings: Sequence[Finding]
+    job: JobFigures | None
+    usage: Usage | None
+    gpus: Sequence[GpuFigures]
+    other_jobs: Sequence[JobListing]
+    not_measured: Sequence[str]
+    skipped: Sequence[str]
+
+    def as_dict(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self)
+        for finding in fields["findings"]:
+            del finding["weight"]
+        return {"version": REPORT_VERSION, **fields}
+
+    def to_json(self) -> str:
+        return json.dumps(self.as_dict(), indent=2)
+
+
+def verdict_of(found: Sequence[Finding], job: JobFigures | None, account: Account) -> str:
+    ending = _bad_ending(job, account)
+    nothing = "Nothing" if ending else "Healthy: nothing"
+    if found:
+        more = f" ({counted(len(found) - 1, 'more finding')})" if found[1:] else ""
+        verdict = f"{found[0].title}. Cost: {found[0].cost.text}.{more}"
+    elif job and job.steps:
+        pace = f"{counted(job.steps.count, 'step')} of {units.millis(job.steps.mean_ms)}"
+        verdict = f"{nothing} was found to slow its {pace}."
+        if (wall := job.wall).untimed_s > _UNTIMED_SHARE * wall.total_s:
+            verdict += f" But {units.percent(wall.untimed_s / wall.total_s)} of the run is untimed."
+    elif job:
+        verdict = "Nothing wrong was found, but no training step was timed."
+    else:
+        verdict = f"{nothing} wrong was found on {counted(len(account.gpus), 'GPU')}."
+    if ending:
+        verdict = f"{ending} {verdict}"
+    if any(gpu.header.source == "replay" for gpu in account.gpus):
+        return f"REPLAY of a recording: {verdict}"
+    return verdict
+
+
+def _bad_ending(job: JobFigures | None, account: Account) -> str:
+    if job and (failed := [rank.rank for rank in job.ranks if rank.state == FAILED]):
+        return f"{f'Rank {failed[0]}' if job.ranks[1:] else 'The run'} ended with {job.error}."
+    if account.command_error:
+        return f"The command ended with {account.command_error}."
+    if job and job.state == CUT_OFF:
+        silent_s = max(rank.period.until - rank.process.period.until for rank in account.ranks)
+        if silent_s >= SILENT_AFTER_S:
+            held = units.duration(silent_s)
+            return f"The run stayed on its GPU for {held} after its last region."
+        return "The run was killed, or hangs."
+    return ""

@@ -1,0 +1,1 @@
+"""Finding the log files, and reading them as jobs, devices and decoded records."""
