@@ -50,14 +50,13 @@ class Region:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if self._start is None or is_tracing():
+        if is_tracing() or self._start is None:
             return
         session = self._timer.session
         recorder = session.recorder
-        start = recorder.current.get()
-        if start is not None and error is None and recorder.open.get(start) is self:
+        start = recorder.latest.get()
+        if error is None and recorder.open.get(start) is self:
             self._end = recorder.end(start)
-            recorder.current.set(start.parent)
         else:
             self._end = session.leave(recorder.owned_by(self, self._start), error)
 

@@ -59,18 +59,16 @@ class PointMaker:
 
     def training_step_ended(self, region: FinishedRegion) -> None:
         """A window is a power of two of steps, aligned to that power."""
-        self.window.training_step_ended(region)
-        first, step = self.window.first_step or region, region.step or 0
+        first, step = self.window.training_step_ended(region), region.step or 0
         if self._step is None or step > self._step:
             self._step = step
         self._steps_ended += 1
         origin = self._window_origin
         if origin is None or origin > step:
             origin = self._window_origin = first.step or 0
-        seconds = region.ended - first.began
-        steps_wanted = self._spacing_s * (step + 1 - origin) / (seconds if seconds > 0 else 1e-9)
-        size = 1 << (math.ceil(steps_wanted) - 1).bit_length()
-        if (step + 1) // size > origin // size or self._steps_ended in WARM_UP_ENDS:
+        size = 1 << (origin ^ step + 1).bit_length() - 1  # the largest of which an edge was passed
+        step_s = (region.ended - first.began) / (step + 1 - origin)
+        if size * step_s >= self._spacing_s or self._steps_ended in WARM_UP_ENDS:
             self.write()
 
     def write_if_overdue(self) -> None:

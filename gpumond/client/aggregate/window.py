@@ -28,14 +28,16 @@ class Window:
     def is_empty(self) -> bool:
         return not (self.regions or self.counted or self._totals.regions or self._totals.throughput)
 
-    def training_step_ended(self, step: FinishedRegion) -> None:
-        if self._slowest_step is None:
+    def training_step_ended(self, step: FinishedRegion) -> FinishedRegion:
+        """Returns the window's first."""
+        if self.first_step is None or self._slowest_step is None:
             self.first_step = self._slowest_step = step
         elif step.host_ms > self._slowest_step.host_ms:
             self._slowest_step = step
         self._last_step = step
         self._steps += 1
         self._counted_in_whole_steps = len(self.counted)
+        return self.first_step
 
     def add_calls(self, calls: Mapping[Node, int]) -> None:
         self._totals.add_calls({n.site: count for n, count in calls.items() if n.label is not None})

@@ -14,8 +14,7 @@ def loaded_torch() -> Any:
     return sys.modules.get("torch")
 
 
-def is_tracing() -> bool:
-    """Whether torch.compile is reading this code rather than running it."""
+def _is_tracing() -> bool:
     try:
         torch = sys.modules["torch"]
         if hasattr(torch.compiler, "is_dynamo_compiling"):  # torch.compile catches no exception
@@ -23,6 +22,15 @@ def is_tracing() -> bool:
         return bool(torch._utils.is_compiling())  # before torch 2.3
     except (KeyError, AttributeError):
         return False
+
+
+is_tracing: Callable[[], bool] = getattr(
+    getattr(loaded_torch(), "compiler", None), "is_dynamo_compiling", _is_tracing
+)
+"""Whether torch.compile is reading this code rather than running it.
+
+torch's own function costs a quarter of ours. Changing over to it later would cause a recompile.
+"""
 
 
 def distributed_rank() -> tuple[int, int] | None:

@@ -42,9 +42,9 @@ class Budget:
         self._recorder = recorder
         self._block = range(0)
         self._timed = -1
-        self._steps = 0
+        self._steps = self._steps_before = self._regions_in_step = 0
         self._block_began = recorder.clock()
-        self._regions_before = recorder.regions_begun
+        self._regions_before = recorder.regions_timed
 
     def weight(self, step: int) -> int:
         """How many steps this one stands for, or 0 if it is only counted."""
@@ -63,10 +63,10 @@ class Budget:
     def _wanted_size(self) -> int:
         """Going by the regions and the time of the last block."""
         recorder, now = self._recorder, self._recorder.clock()
-        regions, self._regions_before = (
-            recorder.regions_begun - self._regions_before,
-            recorder.regions_begun,
-        )
+        if recorder.regions_timed > self._regions_before:  # unless the numbers jumped over it
+            self._regions_in_step = recorder.regions_timed - self._regions_before
+        regions = self._regions_in_step * (self._steps - self._steps_before)
+        self._regions_before, self._steps_before = recorder.regions_timed, self._steps
         allowed_s, self._block_began = (now - self._block_began) * self._share, now
         for_timing_s = max(allowed_s - regions * _COUNTED_S, allowed_s * _LEAST_SHARE_FOR_TIMING)
         timing_s = regions * (_TIMED_ON_GPU_S if recorder.streams.devices else _TIMED_ON_HOST_S)

@@ -19,7 +19,7 @@ class MarkQueue:
         """`on_backlog` is told whether an event was just recorded, which no capture allows."""
         self.marks: deque[Mark] = deque()
         self.room = 0  # regions that may end before `on_backlog` is called
-        self._system = system
+        self.limit = system.max_queued
         self._warnings = warnings
         self._on_backlog = on_backlog
         self._overflow: Counter[Node] = Counter()
@@ -27,7 +27,7 @@ class MarkQueue:
 
     @property
     def is_full(self) -> bool:
-        return len(self.marks) >= self._system.max_queued
+        return len(self.marks) >= self.limit
 
     def put_end(self, end: End, has_event: bool) -> None:
         self.room -= 1

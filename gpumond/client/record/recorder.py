@@ -32,10 +32,11 @@ class Recorder:
         self.tree = Tree(warnings)
         self.streams = Streams(lambda: system.find_cuda())
         self.memory_probe: MemoryProbe | None = None
-        self.current = contextvars.ContextVar[Start | None]("gpumond_region", default=None)
+        # The last region entered in this thread or task. It stays when that ends, to save a call.
+        self.latest = contextvars.ContextVar[Start | None]("gpumond_region", default=None)
         self.open: dict[Start, object] = {}  # each with the object that is to end it, if any
         self.step: int | None = None  # the latest training step to have begun
-        self.regions_begun = 0
+        self.regions_timed = 0
         self._warnings = warnings
         self._away_ms: dict[Start, float] = {}  # of open regions that a phase has interrupted
 
@@ -56,7 +57,10 @@ class Recorder:
 
     def innermost(self) -> Start | None:
         """The innermost region that is open in this thread or task."""
-        return next(self.open_chain(self.current.get()), None)
+        start = self.latest.get()
+        while start is not None and start not in self.open:
+            start = start.parent
+        return start
 
     def enter(
         self,
@@ -65,10 +69,10 @@ class Recorder:
         place: Place | None = None,
         just_marked: Stream | None = None,
     ) -> Start:
-        """Begin a region inside the current one, and make it current unless it has no label."""
-        parent = self.current.get()
-        if parent is not None and parent not in self.open:
-            parent = self.innermost()
+        """Begin a region in the innermost. Later ones nest in it, unless it has no label."""
+        parent = self.latest.get()
+        while parent is not None and parent not in self.open:
+            parent = parent.parent
         if label is None:
             return self.begin(self.tree.root, parent, 1, owner, place)
         if parent is None:
@@ -77,18 +81,18 @@ class Recorder:
             outer, weight = parent.node, parent.weight
         node = outer.children.get(label) or self.tree.child(outer, label)
         start = self.begin(node, parent, weight, owner, place, just_marked)
-        self.current.set(start)
+        self.latest.set(start)
         return start
 
     def leave(self, start: Start, outcome: Outcome = None) -> End:
-        """End a region that was made current, and a step that `step()` began in it."""
-        if self.current.get() is start or self._end_steps_in(start):
-            self.current.set(start.parent)  # a generator's region may stay open inside it
+        """End a region that was entered, and a step that `step()` began in it."""
+        if self.latest.get() is not start and self._end_steps_in(start):
+            self.latest.set(start.parent)  # a generator's region may stay open inside it
         return self.end(start, outcome)
 
     def owned_by(self, owner: object, latest: Start) -> Start:
         """Which region `owner` is to end: it may have several open, by recursion or in threads."""
-        for start in self.open_chain(self.current.get()):
+        for start in self.open_chain(self.latest.get()):
             if self.open.get(start) is owner:
                 return start
         if latest in self.open:
@@ -114,8 +118,8 @@ class Recorder:
         start.weight = weight
         start.stream = start.memory = start.gpu = None
         start.interrupts = ()
-        self.regions_begun += 1
         if weight:
+            self.regions_timed += 1
             try:
                 stream = self.streams.find(place)
                 node.memory_countdown -= 1
@@ -143,12 +147,12 @@ class Recorder:
         ended = self.clock()
         if self.open.pop(start, start) is start:
             return start, ended, 0.0, "abandoned", None
-        away_ms = self._away_ms.pop(start, 0.0) if self._away_ms else 0.0
+        queue, away_ms = self.queue, self._away_ms.pop(start, 0.0) if self._away_ms else 0.0
         if not start.weight and outcome is None and not start.node.is_step:
-            if self.queue.is_full:
-                self.queue.count_overflow(start.node)
+            if len(queue.marks) < queue.limit:
+                queue.marks.append(start.node)
             else:
-                self.queue.marks.append(start.node)
+                queue.count_overflow(start.node)
             return start, ended, away_ms, None, None
         stream, event, memory = start.stream, None, None
         if stream is not None and (outcome is None or outcome == "raised"):
@@ -164,7 +168,7 @@ class Recorder:
         end = start, ended, away_ms, outcome, memory
         if stream is not None:
             stream.marks += end, event
-        self.queue.put_end(end, event is not None)
+        queue.put_end(end, event is not None)
         return end
 
     def _record(self, stream: Stream) -> Event | None:
@@ -176,7 +180,7 @@ class Recorder:
 
     def _end_steps_in(self, start: Start) -> bool:
         """False if `start` is not around the current region."""
-        inner, steps = self.current.get(), []
+        inner, steps = self.latest.get(), []
         while inner is not start:
             if inner is None:
                 return False

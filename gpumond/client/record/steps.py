@@ -72,7 +72,7 @@ class Stepper:
         recorder, step = self._recorder, self.open_step()
         if step is None:
             return
-        for start in list(recorder.open_chain(recorder.current.get())):
+        for start in list(recorder.open_chain(recorder.latest.get())):
             recorder.leave(start, "abandoned")
             if start is step:
                 break
@@ -80,12 +80,12 @@ class Stepper:
     def begin_phase(self, label: str, owner: object = None) -> Start:
         """A phase hangs beside the step that it interrupts, and takes its time out of it."""
         recorder = self._recorder
-        chain = list(recorder.open_chain(recorder.current.get()))
+        chain = list(recorder.open_chain(recorder.latest.get()))
         interrupted = tuple(itertools.takewhile(lambda s: s.node.site.in_training_step, chain))
         outside = next(iter(chain[len(interrupted) :]), None)
         node = self._child(outside, label, "phase")
         phase = recorder.interrupt(interrupted, node, recorder.innermost(), owner)
-        recorder.current.set(phase)
+        recorder.latest.set(phase)
         return phase
 
     def count(self, counts: Mapping[str, float]) -> None:
@@ -135,7 +135,7 @@ class Stepper:
         recorder, parent = self._recorder, step.parent
         outer = recorder.tree.root if parent is None else parent.node
         if (
-            recorder.current.get() is step
+            recorder.latest.get() is step
             and step in recorder.open
             and (parent is None or parent in recorder.open)
             and outer.children.get(_STEP_KEY) is step.node
@@ -159,7 +159,7 @@ class Stepper:
             step.began = last_end[1]  # consecutive steps leave no gap, so rates are true
         if is_training:
             self.training_step = step
-        recorder.current.set(step)
+        recorder.latest.set(step)
         return step
 
     def _take_number(self, number: int | None) -> int:
@@ -178,7 +178,7 @@ class Stepper:
 
     def _scope(self) -> Start | None:
         """The innermost open step or phase."""
-        start, is_open = self._recorder.current.get(), self._recorder.open
+        start, is_open = self._recorder.latest.get(), self._recorder.open
         while start is not None:
             if start.node.site.kind in ("step", "phase") and start in is_open:
                 break
