@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Protocol, TypeVar, cast
 
-from gpumond.client.aggregate.finished import finish
+from gpumond.client.aggregate.finished import Finisher
 from gpumond.client.cuda.streams import Place
 from gpumond.client.cuda.torch_calls import is_tracing
 from gpumond.client.record.decorators import timed
@@ -90,7 +90,7 @@ class Region:
         thread, limit_s = session.thread, math.inf if timeout is None else timeout
         if thread is not None and not thread.wait(lambda: _has_times(end), limit_s):
             raise TimeoutError(f"The GPU has not finished this region within {timeout} s.")
-        return occurrence_of(finish(end))
+        return occurrence_of(Finisher().finish(end))
 
     def _last_end(self) -> End | None:
         """None while it is open again."""

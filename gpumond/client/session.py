@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -144,7 +145,7 @@ class Session:
             self.recorder.queue.marks.append(Reset())
             return
         with self._aggregator.lock:
-            self._aggregator.take([Reset()])
+            self._aggregator.take(deque([Reset()]))
 
     def flush(self) -> bool:
         thread, left_until = self.thread, _countdown()

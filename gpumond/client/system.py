@@ -19,8 +19,7 @@ class System:
     gc_callbacks: list[Callable[..., object]] = field(default_factory=lambda: gc.callbacks)
 
     poll_s: float = 0.3
-    # A waiting region is three objects, and 700 new ones set off a garbage collection.
-    wake_at: int = 200
+    wake_at: int = 512  # waiting regions; 700 new objects would set off a garbage collection
     max_queued: int = 32_768  # marks that our thread has not taken
     max_pending: int = 16_384  # marks that it has taken, and that wait for the GPU
     max_memory_gap: int = 256  # mean occurrences of a region from one memory reading to the next

@@ -164,7 +164,7 @@ class BareList(Contender):
 
     def __init__(self) -> None:
         super().__init__()
-        self.stream = Streams(find_cuda).find()
+        self.stream = Streams().find(find_cuda())
         self.marks: list[Any] = []
 
     def region(self, label: str) -> "BareList":

@@ -148,7 +148,7 @@ class Simulation:
 
     def __init__(self, logdir, **limits):
         system, warnings = dataclasses.replace(SYSTEM, **limits), Warnings()
-        streams = Streams(system.find_cuda)
+        streams = Streams()
         self.stream, self.tree, self.now = streams.find(), Tree(warnings), 0.0
         self.aggregator = Aggregator(PointMaker(system, streams, warnings))
         self.aggregator.points.writer = JobWriter(system, logdir, Settings(run="job"))

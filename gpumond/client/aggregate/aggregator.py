@@ -1,18 +1,18 @@
-"""Where finished regions go: into the history and the window, with messages in their turn."""
+"""Where marks go: as finished regions into the history and the window, with messages in turn."""
 
 import threading
 from collections import deque
-from collections.abc import Iterable
 
-from gpumond.client.aggregate.finished import FinishedRegion
+from gpumond.client.aggregate.finished import FinishedRegion, Finisher
 from gpumond.client.aggregate.points import PointMaker
 from gpumond.client.record.marks import (
     Barrier,
     Counts,
+    Mark,
     MemoryLevels,
-    Message,
     Reset,
     Restart,
+    StepCounts,
     StepsBegin,
 )
 from gpumond.client.record.tree import Node
@@ -29,24 +29,34 @@ class Aggregator:
         self.lock = threading.RLock()
         self.points = points
         self.history: deque[FinishedRegion] = deque(maxlen=HISTORY_LENGTH)
+        self._finisher = Finisher()
         self._counted_until: dict[str, float] = {}  # by phase
 
-    def take(self, items: Iterable[FinishedRegion | Node | Message]) -> None:
-        points, remember = self.points, self.history.append
-        for item in items:
-            if isinstance(item, Node):
-                points.window.counted.append(item)
-            elif isinstance(item, FinishedRegion):
-                points.window.regions.append(item)
-                if item.weight and item.outcome != "abandoned":
-                    remember(item)
-                if item.node.is_step:
-                    phase = item.node.site.phase
-                    self._counted_until[phase or ""] = item.ended
+    def take(self, marks: deque[Mark]) -> None:
+        """Take marks from the left, up to the first that waits for the GPU."""
+        points, finish, remember = self.points, self._finisher.finish, self.history.append
+        while marks:
+            mark = marks.popleft()
+            if type(mark) is Node:
+                points.window.counted.append(mark)
+            elif type(mark) is tuple:
+                start, ended, _, outcome, _ = mark
+                if start.stream is not None and start.gpu is None:
+                    marks.appendleft(mark)
+                    break
+                region, node = finish(mark), start.node
+                if outcome == "cancelled" or node.label is None:
+                    continue
+                points.window.regions.append(region)
+                if start.weight and outcome != "abandoned":
+                    remember(region)
+                if node.is_step:
+                    phase = node.site.phase
+                    self._counted_until[phase or ""] = ended
                     if phase is None:
-                        points.training_step_ended(item)
+                        points.training_step_ended(region)
             else:
-                self._obey(item)
+                self._obey(mark)
         if len(points.window.regions) + len(points.window.counted) >= _BATCH:
             points.window.totals()
 
@@ -54,8 +64,10 @@ class Aggregator:
         with self.lock:
             self.points.end_directory(ending)
 
-    def _obey(self, message: Message) -> None:
+    def _obey(self, message: Mark) -> None:
         match message:
+            case StepCounts():
+                self._finisher.add_counts(message)
             case MemoryLevels():
                 self.points.levels = message
             case Counts(phase, counts, since, now):

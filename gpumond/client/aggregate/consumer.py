@@ -4,14 +4,15 @@ import contextlib
 import itertools
 import math
 import threading
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 from gpumond.client.aggregate.aggregator import Aggregator
-from gpumond.client.aggregate.finished import Finisher
 from gpumond.client.aggregate.gpu_times import StreamReader
 from gpumond.client.cuda.clocks import Anchors
 from gpumond.client.cuda.streams import Device, Stream, Streams
+from gpumond.client.record.marks import Mark
 from gpumond.client.record.queue import MarkQueue
 from gpumond.client.system import System
 from gpumond.client.warnings import Warnings
@@ -35,7 +36,7 @@ class Consumer:
         self._aggregator = aggregator
         self._warnings = warnings
         self._in_use = threading.Lock()
-        self._finisher = Finisher()
+        self._pending: deque[Mark] = deque()  # taken, and held until the GPU has reached them
         self._readers: dict[Stream, StreamReader] = {}
         self._anchors: dict[Device, Anchors] = {}
 
@@ -48,7 +49,7 @@ class Consumer:
 
     def consume(self, *, program_waits: bool, is_last: bool) -> None:
         """Take all the marks so far. The last time, do without the times that the GPU owes."""
-        pending = self._finisher.pending
+        pending = self._pending
         self._queue.room = 0 if is_last or self.is_relaxed is False else self._system.wake_at
         pending += self._queue.take()
         for stream in list(self._streams.found.values()):
@@ -83,7 +84,7 @@ class Consumer:
         aggregator = self._aggregator
         with aggregator.lock:
             aggregator.points.window.add_calls(self._queue.take_overflow())
-            aggregator.take(self._finisher.ready())
+            aggregator.take(self._pending)
             if aggregator.points.writer is not None:
                 aggregator.points.writer.identity.refresh()
             aggregator.points.write_if_overdue()

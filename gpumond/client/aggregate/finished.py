@@ -1,15 +1,15 @@
 """Finished regions, made from marks in the order in which the regions ended."""
 
-from collections import deque
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from operator import itemgetter
+from typing import Any, NamedTuple
 
-from gpumond.client.aggregate.gpu_times import credited_to
 from gpumond.client.cuda.streams import Stream
-from gpumond.client.record.marks import End, Mark, MemoryUse, Message, Outcome, Start, StepCounts
+from gpumond.client.record.marks import End, MemoryUse, Outcome, Start, StepCounts
 from gpumond.client.record.tree import Node
 
 _NOT_ON_GPU = None, 0.0, 0.0, None, False
+_new_tuple = tuple.__new__  # a third of the cost of calling a named tuple's class
 
 
 class FinishedRegion(NamedTuple):
@@ -28,73 +28,47 @@ class FinishedRegion(NamedTuple):
     counts: Mapping[str, float] | None  # what `count()` was given, if it is a step
     host_ms: float
     host_inner_ms: float
-    gpu_ms: float | None
-    gpu_inner_ms: float
-    gpu_away_ms: float
+    gpu_ms: float | None  # None where it could not be read
+    gpu_inner_ms: float  # in the regions inside it
+    gpu_away_ms: float  # in the phases that interrupted it, which `gpu_ms` leaves out
     lag_ms: float | None
     overlapped: bool
 
 
-def finish(
-    end: End, inner_ms: float = 0.0, counts: Mapping[str, float] | None = None
-) -> FinishedRegion:
-    start, ended, away_ms, outcome, memory = end
-    host_ms = (ended - start.began) * 1e3 - away_ms
-    fields = (
-        start.node, start.stream, start.weight, outcome, start.step, start.occurrence, start.thread,
-        start.began, ended, memory, counts, host_ms, inner_ms,
-    )  # fmt: skip
-    # A third of the cost of calling the class.
-    return tuple.__new__(FinishedRegion, fields + (start.gpu or _NOT_ON_GPU))
+def column(regions: Iterable[FinishedRegion], field: str) -> Iterator[Any]:
+    return map(itemgetter(FinishedRegion._fields.index(field)), regions)
 
 
 class Finisher:
-    """Holds marks until the GPU has reached them. Those inside a region come out before it."""
+    """Makes each end a finished region. It must get those inside a region before that region."""
 
     def __init__(self) -> None:
-        self.pending: deque[Mark] = deque()
-        self._inner_ms: dict[Start, float] = {}  # of regions that have yet to come out
+        self._inner_ms: dict[Start, float] = {}  # of regions that have yet to be finished
         self._counts: dict[Start, dict[str, float]] = {}
         self._inner_share = 0.0  # of the latest timed step, in the regions inside it
 
-    def ready(self) -> Iterator[FinishedRegion | Node | Message]:
-        pending, inner = self.pending, self._inner_ms
-        while pending:
-            mark = pending.popleft()
-            if not isinstance(mark, tuple):
-                yield mark
-                continue
-            if isinstance(mark, StepCounts):
-                self._add_counts(mark)
-                continue
-            start, outcome = mark[0], mark[3]
-            if start.stream is not None and start.gpu is None:
-                pending.appendleft(mark)
-                return
-            if start.node.is_step:
-                region = self._finish_step(mark)
-            else:
-                region = finish(mark, inner.pop(start, 0.0))
-            if outcome == "cancelled" or start.node.label is None:
-                continue
-            around = credited_to(start)
-            if around is not None and around.weight and outcome != "abandoned":
-                inner[around] = inner.get(around, 0.0) + region.host_ms
-            yield region
-
-    def _finish_step(self, end: End) -> FinishedRegion:
-        """A step that is only counted is taken to be divided like the last one that was timed."""
-        start, ended, away_ms, _, _ = end
-        host_ms = (ended - start.began) * 1e3 - away_ms
-        if start.weight:
-            inner_ms = self._inner_ms.pop(start, 0.0)
-            if inner_ms and host_ms > 0 and start.node.site.phase is None:
+    def finish(self, end: End) -> FinishedRegion:
+        start, ended, away_ms, outcome, memory = end
+        node, inner, counts = start.node, self._inner_ms, None
+        host_ms, inner_ms = (ended - start.began) * 1e3 - away_ms, inner.pop(start, 0.0)
+        if node.is_step:
+            counts = self._counts.pop(start, None)
+            if not start.weight:  # taken to be divided like the last step that was timed
+                inner_ms = host_ms * self._inner_share
+            elif inner_ms and host_ms > 0 and node.site.phase is None:
                 self._inner_share = inner_ms / host_ms
-        else:
-            inner_ms = host_ms * self._inner_share
-        return finish(end, inner_ms, self._counts.pop(start, None))
+        around = start.interrupts[-1].parent if start.interrupts else start.parent
+        if around and around.weight and node.label and (not outcome or outcome == "raised"):
+            inner[around] = inner.get(around, 0.0) + host_ms
+        gpu_ms, gpu_inner_ms, gpu_away_ms, lag_ms, overlapped = start.gpu or _NOT_ON_GPU
+        fields = (
+            node, start.stream, start.weight, outcome, start.step, start.occurrence, start.thread,
+            start.began, ended, memory, counts, host_ms, inner_ms,
+            gpu_ms, gpu_inner_ms, gpu_away_ms, lag_ms, overlapped,
+        )  # fmt: skip
+        return _new_tuple(FinishedRegion, fields)
 
-    def _add_counts(self, mark: StepCounts) -> None:
+    def add_counts(self, mark: StepCounts) -> None:
         totals = self._counts.setdefault(mark.step, {})
         for name, amount in mark.counts.items():
             totals[name] = totals.get(name, 0) + amount

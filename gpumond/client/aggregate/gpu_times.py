@@ -62,7 +62,7 @@ class StreamReader:
         is_labelled = start.node.label is not None
         overlapped = is_labelled and self._leave(start)
         if began_ms is None or ended_ms is None:
-            return GpuTimes(None, 0.0, 0.0, None, overlapped)
+            return None, 0.0, 0.0, None, overlapped
         ms = ended_ms - began_ms - away_ms
         if ms < 0:
             ms = 0.0
@@ -76,7 +76,7 @@ class StreamReader:
         lag_ms = None
         if origin is not None:
             lag_ms = max(ended_ms + (origin - ended) * 1e3, 0.0)
-        return tuple.__new__(GpuTimes, (ms, inner_ms, away_ms, lag_ms, overlapped))
+        return ms, inner_ms, away_ms, lag_ms, overlapped
 
     def _leave(self, start: Start) -> bool:
         """Whether it shared the stream with a region that is neither inside it nor around it."""

@@ -9,7 +9,7 @@ from gpumond.client.record.marks import Barrier
 from gpumond.client.record.queue import MarkQueue
 from gpumond.client.warnings import Warnings
 
-_GIVE_WAY_EVERY = 512  # regions that end while the thread has been woken and has not run
+_GIVE_WAY_EVERY = 128  # regions that end while the thread has been woken and has not run
 _GIVE_WAY_S = 0.02
 _SHORTEST_NAP_S = 0.0005
 _LONGEST_NAP_S = 0.02

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from operator import itemgetter
 from typing import Any
 
-from gpumond.client.aggregate.finished import FinishedRegion
+from gpumond.client.aggregate.finished import FinishedRegion, column
 from gpumond.client.cuda.streams import Device
 from gpumond.model.points import Throughput
 from gpumond.model.region_stats import MEMORY, RegionStats, Site
@@ -24,15 +24,14 @@ def _statistics(regions: Sequence[FinishedRegion]) -> RegionStats:
     weight, host_weight = first.weight, 1 if first.node.is_step else first.weight
     if first.outcome == "abandoned" or not host_weight:
         return stats
-    columns: Any = FinishedRegion._make(zip(*regions, strict=True))
-    stats.host_ms.add_times(columns.host_ms, host_weight)
-    stats.host_inner_ms = sum(columns.host_inner_ms) * host_weight
+    stats.host_ms.add_times(column(regions, "host_ms"), host_weight)
+    stats.host_inner_ms = sum(column(regions, "host_inner_ms")) * host_weight
     if first.stream is not None:
-        stats.overlapped = sum(columns.overlapped)
-        stats.gpu_inner_ms = sum(columns.gpu_inner_ms) * weight
-        stats.gpu_ms.add_times([ms for ms in columns.gpu_ms if ms is not None], weight)
-        stats.lag_ms.add_times([ms for ms in columns.lag_ms if ms is not None], weight)
-    for use in filter(None, columns.memory):
+        stats.overlapped = sum(column(regions, "overlapped"))
+        stats.gpu_inner_ms = sum(column(regions, "gpu_inner_ms")) * weight
+        stats.gpu_ms.add_times([ms for ms in column(regions, "gpu_ms") if ms is not None], weight)
+        stats.lag_ms.add_times([ms for ms in column(regions, "lag_ms") if ms is not None], weight)
+    for use in filter(None, column(regions, "memory")):
         for name in MEMORY:
             if (amount_mib := getattr(use, name)) is not None:
                 getattr(stats, name).add(amount_mib, use.weight)
@@ -100,10 +99,9 @@ class Totals:
 
     def _add_throughput(self, phase: str, steps: Sequence[FinishedRegion]) -> None:
         counted = self.throughput[phase]
-        counted.seconds += sum([step.host_ms for step in steps]) / 1e3
-        for step in steps:
-            if step.counts:
-                counted.add(0.0, step.counts)
+        counted.seconds += sum(column(steps, "host_ms")) / 1e3
+        for counts in filter(None, column(steps, "counts")):
+            counted.add(0.0, counts)
 
 
 def merged(*stretches: Totals) -> Totals:

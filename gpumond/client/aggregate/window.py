@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 
-from gpumond.client.aggregate.finished import FinishedRegion
+from gpumond.client.aggregate.finished import FinishedRegion, column
 from gpumond.client.aggregate.totals import Totals
 from gpumond.client.record.tree import Node
 from gpumond.model.points import Steps
@@ -52,7 +52,7 @@ class Window:
             batch.add_calls(calls, in_open_step=in_open_step)
         self._totals.merge(batch)
         if self.regions:
-            self.began = min(self.began, min([region.began for region in self.regions]))
+            self.began = min(self.began, min(column(self.regions, "began")))
             self.ended = max(self.ended, self.regions[-1].ended)
         self.regions.clear()
         self.counted.clear()

@@ -1,6 +1,7 @@
 """CUDA as the client calls it."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -39,13 +40,11 @@ class CudaApi:
 
 def find_cuda() -> CudaApi | None:
     """None until the program has initialised CUDA, and in a forked child, where it is unusable."""
-    torch = loaded_torch()
+    cuda = sys.modules.get("torch.cuda")
     try:
-        if torch is not None and torch.cuda.is_initialized():
-            return _api()
+        return _api() if cuda is not None and cuda.is_initialized() else None
     except AttributeError:  # torch is half imported
-        pass
-    return None
+        return None
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gpumond.client.cuda.api import CudaApi
@@ -119,24 +118,17 @@ class Stream:
 class Streams:
     """Finds a region's stream. It keeps the streams and devices found, in the order of finding."""
 
-    def __init__(self, find_cuda: Callable[[], CudaApi | None]) -> None:
+    def __init__(self) -> None:
         self.devices: dict[int, Device] = {}
         self.found: dict[tuple[int, int], Stream] = {}  # by the device's index and the handle
-        self._find_cuda = find_cuda
-        self._api: CudaApi | None = None
 
     @property
     def first_device(self) -> Device | None:
         """Its run in the log also takes what belongs to no GPU."""
         return next(iter(self.devices.values()), None)
 
-    def find(self, place: Place | None = None) -> Stream | None:
+    def find(self, api: CudaApi, place: Place | None = None) -> Stream | None:
         """The given stream, else the current one of the given device or of the current device."""
-        api = self._api
-        if api is None:
-            api = self._api = self._find_cuda()
-            if api is None:
-                return None
         if place is not None:
             index, given = place
             if given is not None:

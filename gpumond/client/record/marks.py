@@ -37,14 +37,8 @@ class MemoryUse(NamedTuple):
     weight: int
 
 
-class GpuTimes(NamedTuple):
-    """A region's times on its stream. `ms` is None where they could not be read."""
-
-    ms: float | None
-    inner_ms: float  # in the regions inside it
-    away_ms: float  # in the phases that interrupted it, which `ms` leaves out
-    lag_ms: float | None
-    overlapped: bool
+GpuTimes = tuple[float | None, float, float, float | None, bool]
+"""A region's times on its stream: the last five fields of a `FinishedRegion`."""
 
 
 class Start:

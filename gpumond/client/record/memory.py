@@ -133,7 +133,7 @@ class MemoryProbe:
         if self._always or start.node.label is None:
             return 1
         if schedule.recent is not None and schedule.recent.gpu is not None:
-            schedule.gpu_ms, schedule.recent = schedule.recent.gpu.ms or 0.0, None
+            schedule.gpu_ms, schedule.recent = schedule.recent.gpu[0] or 0.0, None
         if schedule.recent is None and start.stream is not None:
             schedule.recent = start
         share = self._cost_s / max(ended - start.began, schedule.gpu_ms / 1e3, 1e-9)

@@ -3,6 +3,7 @@
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
+from itertools import repeat, starmap
 
 from gpumond.client.record.marks import End, Mark
 from gpumond.client.record.tree import Node
@@ -29,11 +30,8 @@ class MarkQueue:
     def is_full(self) -> bool:
         return len(self.marks) >= self.limit
 
-    def put_end(self, end: End, has_event: bool) -> None:
-        self.room -= 1
-        if self.room >= 0:
-            self.marks.append(end)
-        elif end[0].stream is None and self.is_full:
+    def put_without_room(self, end: End, has_event: bool) -> None:
+        if end[0].stream is None and self.is_full:
             self.count_overflow(end[0].node)
         else:
             self.marks.append(end)
@@ -46,8 +44,7 @@ class MarkQueue:
         self._warnings.begin("queue", message)
 
     def take(self) -> list[Mark]:
-        take_one = self.marks.popleft
-        return [take_one() for _ in range(len(self.marks))]
+        return list(starmap(self.marks.popleft, repeat((), len(self.marks))))
 
     def take_overflow(self) -> Counter[Node]:
         with self._overflow_lock:

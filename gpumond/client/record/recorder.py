@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from threading import get_ident
 from typing import NamedTuple
 
+from gpumond.client.cuda.api import CudaApi
 from gpumond.client.cuda.clocks import SAME_EVENT
 from gpumond.client.cuda.streams import Event, Place, Stream, Streams
 from gpumond.client.record.marks import End, Outcome, Start
@@ -30,13 +31,15 @@ class Recorder:
         self.clock = system.clock
         self.queue = queue
         self.tree = Tree(warnings)
-        self.streams = Streams(lambda: system.find_cuda())
+        self.streams = Streams()
         self.memory_probe: MemoryProbe | None = None
         # The last region entered in this thread or task. It stays when that ends, to save a call.
         self.latest = contextvars.ContextVar[Start | None]("gpumond_region", default=None)
         self.open: dict[Start, object] = {}  # each with the object that is to end it, if any
         self.step: int | None = None  # the latest training step to have begun
         self.regions_timed = 0
+        self._system = system
+        self._api: CudaApi | None = None
         self._warnings = warnings
         self._away_ms: dict[Start, float] = {}  # of open regions that a phase has interrupted
 
@@ -86,7 +89,7 @@ class Recorder:
 
     def leave(self, start: Start, outcome: Outcome = None) -> End:
         """End a region that was entered, and a step that `step()` began in it."""
-        if self.latest.get() is not start and self._end_steps_in(start):
+        if self.innermost() is not start and self._end_steps_in(start):
             self.latest.set(start.parent)  # a generator's region may stay open inside it
         return self.end(start, outcome)
 
@@ -121,7 +124,8 @@ class Recorder:
         if weight:
             self.regions_timed += 1
             try:
-                stream = self.streams.find(place)
+                api = self._api = self._api or self._system.find_cuda()
+                stream = None if api is None else self.streams.find(api, place)
                 node.memory_countdown -= 1
                 if node.memory_countdown <= 0 and self.memory_probe is not None:
                     start.memory = self.memory_probe.before(node, stream)
@@ -162,13 +166,17 @@ class Recorder:
         if start.parent is not None and start.parent not in self.open:
             # Or tasks that each outlive the one before would make a chain without end.
             start.parent = next(self.open_chain(start.parent), None)
-        for outer in start.interrupts:
-            if outer in self.open:
+        if start.interrupts:
+            for outer in filter(self.open.__contains__, start.interrupts):
                 self._away_ms[outer] = self._away_ms.get(outer, 0.0) + (ended - start.began) * 1e3
         end = start, ended, away_ms, outcome, memory
         if stream is not None:
             stream.marks += end, event
-        queue.put_end(end, event is not None)
+        queue.room -= 1
+        if queue.room >= 0:
+            queue.marks.append(end)
+        else:
+            queue.put_without_room(end, event is not None)
         return end
 
     def _record(self, stream: Stream) -> Event | None:

@@ -135,8 +135,7 @@ class Stepper:
         recorder, parent = self._recorder, step.parent
         outer = recorder.tree.root if parent is None else parent.node
         if (
-            recorder.latest.get() is step
-            and step in recorder.open
+            recorder.innermost() is step
             and (parent is None or parent in recorder.open)
             and outer.children.get(_STEP_KEY) is step.node
         ):
