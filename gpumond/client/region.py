@@ -55,7 +55,7 @@ class Region:
         session = self._timer.session
         recorder = session.recorder
         start = recorder.latest.get()
-        if error is None and recorder.open.get(start) is self:
+        if error is None and start is not None and recorder.open.get(start) is self:
             self._end = recorder.end(start)
         else:
             self._end = session.leave(recorder.owned_by(self, self._start), error)

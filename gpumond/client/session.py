@@ -176,6 +176,8 @@ class Session:
         if (step := self.stepper.open_step() or self.stepper.training_step) is not None:
             self.stepper.end_step(step)
         _stop_all([self], ending_of(failure))
+        if self.recorder.innermost() is None:
+            self.recorder.latest.set(None)  # or the context would keep the last region for ever
 
     def close_soon(self) -> None:
         """For a garbage collection, which can run on any thread, ours too, and must not wait."""

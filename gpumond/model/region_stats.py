@@ -97,23 +97,23 @@ class Measure:
         for bucket in sorted(self.buckets):
             wanted -= self.buckets[bucket]
             if wanted <= 0:
-                return self._middle(bucket)
+                return self.middle(bucket)
         return None
 
     def beyond(self, limit_ms: float) -> tuple[int, float]:
         """How many of the occurrences took longer than this, and their time in all."""
-        longer = {b: weight for b, weight in self.buckets.items() if self._middle(b) > limit_ms}
-        return sum(longer.values()), sum(self._middle(b) * weight for b, weight in longer.items())
+        longer = {b: weight for b, weight in self.buckets.items() if self.middle(b) > limit_ms}
+        return sum(longer.values()), sum(self.middle(b) * weight for b, weight in longer.items())
 
     def deviation(self) -> float | None:
         """The standard deviation of the times."""
         if (weight := sum(self.buckets.values())) < 2:
             return None
         mean = self.beyond(-1.0)[1] / weight
-        squares = sum((self._middle(b) - mean) ** 2 * each for b, each in self.buckets.items())
+        squares = sum((self.middle(b) - mean) ** 2 * each for b, each in self.buckets.items())
         return math.sqrt(squares / (weight - 1))
 
-    def _middle(self, bucket: int) -> float:
+    def middle(self, bucket: int) -> float:
         return min(FIRST_EDGE_MS * EDGE_RATIO ** (bucket - 0.5) if bucket else 0.0, self.maximum)
 
 
@@ -125,7 +125,7 @@ def mean_of_longest(measures: Sequence[Measure]) -> float:
     mean_ms, below, weight = 0.0, 0, sum(pooled.buckets.values())
     for bucket, each in sorted(pooled.buckets.items()):
         chance = ((below + each) / weight) ** len(measures) - (below / weight) ** len(measures)
-        mean_ms, below = mean_ms + chance * pooled._middle(bucket), below + each
+        mean_ms, below = mean_ms + chance * pooled.middle(bucket), below + each
     return mean_ms
 
 

@@ -10,12 +10,11 @@ import threading
 import pytest
 
 from gpumond.client import Timer
-from gpumond.client.aggregate.aggregator import Aggregator
 from gpumond.client.aggregate.finished import FinishedRegion
 from gpumond.client.aggregate.points import LATE_SPACING_S, PointMaker
 from gpumond.client.aggregate.writer import JobWriter
 from gpumond.client.cuda.streams import Streams
-from gpumond.client.record.marks import MemoryLevels, MemoryUse, StepsBegin
+from gpumond.client.record.marks import MemoryLevels, MemoryUse
 from gpumond.client.record.tree import Tree
 from gpumond.client.settings import Settings
 from gpumond.client.system import SYSTEM
@@ -144,16 +143,16 @@ def test_the_log_directory_is_fixed_at_first_use(no_cuda, tmp_path, monkeypatch)
 
 
 class Simulation:
-    """Feeds an aggregator with noisy steps, far faster than they would come."""
+    """Feeds the maker of points with noisy steps, far faster than they would come."""
 
     def __init__(self, logdir, **limits):
         system, warnings = dataclasses.replace(SYSTEM, **limits), Warnings()
         streams = Streams()
-        self.stream, self.tree, self.now = streams.find(), Tree(warnings), 0.0
-        self.aggregator = Aggregator(PointMaker(system, streams, warnings))
-        self.aggregator.points.writer = JobWriter(system, logdir, Settings(run="job"))
-        self.spool = self.aggregator.points.writer.spool
-        self.aggregator.take([StepsBegin(0)])
+        self.stream, self.tree, self.now = streams.find(system.find_cuda()), Tree(warnings), 0.0
+        self.points = PointMaker(system, streams, warnings)
+        self.points.writer = JobWriter(system, logdir, Settings(run="job"))
+        self.spool = self.points.writer.spool
+        self.points.steps_begin(0)
         self.numbers, self.random = itertools.count(), random.Random(0)
 
     def run(self, steps, step_s):
@@ -164,7 +163,9 @@ class Simulation:
             self.now += step_s
             allocator = Allocator(self.noisy(9000), self.noisy(20_000), 19_000.5, 0, 0)
             levels = MemoryLevels({self.stream.device: allocator}, self.noisy(5000), 800, number)
-            self.aggregator.take([*inner, levels, step])
+            self.points.levels = levels
+            self.points.window.regions += *inner, step
+            self.points.training_step_ended(step)
             if self.spool.held > 100:
                 assert self.spool.flush(60)
 
@@ -183,7 +184,7 @@ class Simulation:
         return value * self.random.lognormvariate(0, 0.2)
 
     def close(self):
-        self.aggregator.end_log(Ending())
+        self.points.end_directory(Ending())
         self.spool.close(60)
 
 

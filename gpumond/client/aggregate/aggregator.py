@@ -19,7 +19,7 @@ from gpumond.client.record.tree import Node
 from gpumond.model.points import Ending
 
 HISTORY_LENGTH = 10_000
-_BATCH = 1024  # regions that are summed at once
+_BATCH = 4096  # regions that are summed at once
 
 
 class Aggregator:
@@ -39,7 +39,7 @@ class Aggregator:
             mark = marks.popleft()
             if type(mark) is Node:
                 points.window.counted.append(mark)
-            elif type(mark) is tuple:
+            elif isinstance(mark, tuple):
                 start, ended, _, outcome, _ = mark
                 if start.stream is not None and start.gpu is None:
                     marks.appendleft(mark)

@@ -37,17 +37,19 @@ class ConsumerThread:
 
     def hurry(self, is_outside_capture: bool) -> None:
         """From a thread of the program that has found no room in the queue."""
-        if self._consumer.is_relaxed is False and is_outside_capture:
+        if self._consumer.is_relaxed is False:
             # Events are then safe to query only while the program stands still.
-            if time.monotonic() - self._last_forced_pass > self._poll_s:
+            if is_outside_capture and time.monotonic() - self._last_forced_pass > self._poll_s:
                 self._last_forced_pass = time.monotonic()
                 self.run_pass(self._poll_s)
-        elif self._consumer.is_relaxed is not False and not self._wake.is_set():
-            self._wake.set()
-        elif self._queue.room % _GIVE_WAY_EVERY == 0 and self._wake.is_set():
+            return
+        self._queue.room = _GIVE_WAY_EVERY
+        if self._wake.is_set():
             # A thread that lets go of the GIL only briefly starves ours, and both burn CPU on it.
             with self._passed:
                 self._passed.wait(_GIVE_WAY_S)
+        else:
+            self._wake.set()
 
     def run_pass(self, timeout_s: float) -> None:
         """Have the thread look at all that is queued now."""

@@ -73,12 +73,12 @@ class _Trial:
         self._place = Place(device)
         self._flush_l2 = flush_l2
         self._barrier = barrier
-        self._streams = Streams(SYSTEM.find_cuda)
+        self._streams = Streams()
         self._cache: Any = None
 
     def run(self, repeats: int) -> tuple[list[float], list[float]]:
         """Each call's host time and, if there is a GPU, its GPU time."""
-        stream = self._streams.find(self._place)
+        stream = self._find_stream()
         if stream is not None:
             events = [stream.record() for _ in range(2 * repeats)]  # making one takes microseconds
             stream.device.free_events.extend(filter(None, events))
@@ -90,9 +90,13 @@ class _Trial:
             self.value = self._call()
             host_ms.append((perf_counter() - began) * 1e3)
             pairs.append((start, stream and stream.record()))
-        _synchronize(stream or self._streams.find(self._place))
+        _synchronize(stream or self._find_stream())
         gpu_ms = (start.ms_until(end) for start, end in pairs if start and end)
         return host_ms, [ms for ms in gpu_ms if ms is not None]
+
+    def _find_stream(self) -> Stream | None:
+        api = SYSTEM.find_cuda()
+        return None if api is None else self._streams.find(api, self._place)
 
     def calls_in(self, seconds: float, calls: int) -> int:
         """How many calls fit, going by `calls` of them. All ranks get the same answer."""

@@ -4,10 +4,11 @@ import math
 
 from gpumond.client.record.recorder import Recorder
 
-# What a region costs in a training loop. A measured cost would differ from rank to rank.
+# What a region costs in a training loop: to count it, and on top of that to time it.
+# A measured cost would differ from rank to rank.
 _TIMED_ON_GPU_S = 20e-6
 _TIMED_ON_HOST_S = 8e-6
-_COUNTED_S = 3e-6
+_COUNTED_S = 8e-6
 
 _LEAST_SHARE_FOR_TIMING = 0.25  # of a budget that counting alone would use up
 _MAX_BLOCK = 1024

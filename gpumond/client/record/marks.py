@@ -70,7 +70,8 @@ End = tuple[Start, float, float, Outcome, MemoryUse | None]
 ended, and what it did to memory. A plain tuple costs a quarter of a named one."""
 
 
-class StepCounts(NamedTuple):
+@dataclass(slots=True)
+class StepCounts:
     """What `count()` was given within a step."""
 
     step: Start
@@ -121,6 +122,6 @@ class Barrier:
     reached: threading.Event
 
 
-Message = Counts | StepsBegin | Restart | Reset | Barrier | MemoryLevels
-Mark = End | Node | StepCounts | Message
+Message = Counts | StepCounts | StepsBegin | Restart | Reset | Barrier | MemoryLevels
+Mark = End | Node | Message
 """A Node stands for one pass through a region of a step that is only counted."""

@@ -1,9 +1,8 @@
 """The queue that takes marks from the program's threads to our own."""
 
 import threading
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
-from itertools import repeat, starmap
 
 from gpumond.client.record.marks import End, Mark
 from gpumond.client.record.tree import Node
@@ -18,7 +17,7 @@ class MarkQueue:
         self, system: System, warnings: Warnings, on_backlog: Callable[[bool], None]
     ) -> None:
         """`on_backlog` is told whether an event was just recorded, which no capture allows."""
-        self.marks: deque[Mark] = deque()
+        self.marks: list[Mark] = []
         self.room = 0  # regions that may end before `on_backlog` is called
         self.limit = system.max_queued
         self._warnings = warnings
@@ -44,7 +43,9 @@ class MarkQueue:
         self._warnings.begin("queue", message)
 
     def take(self) -> list[Mark]:
-        return list(starmap(self.marks.popleft, repeat((), len(self.marks))))
+        taken = self.marks.copy()
+        del self.marks[: len(taken)]
+        return taken
 
     def take_overflow(self) -> Counter[Node]:
         with self._overflow_lock:

@@ -89,7 +89,8 @@ class Recorder:
 
     def leave(self, start: Start, outcome: Outcome = None) -> End:
         """End a region that was entered, and a step that `step()` began in it."""
-        if self.innermost() is not start and self._end_steps_in(start):
+        is_innermost = self.latest.get() is start or self.innermost() is start
+        if not is_innermost and self._end_steps_in(start):
             self.latest.set(start.parent)  # a generator's region may stay open inside it
         return self.end(start, outcome)
 
