@@ -7,7 +7,6 @@ import os
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,15 +18,10 @@ from gpumond.client.aggregate.thread import ConsumerThread
 from gpumond.client.aggregate.writer import JobWriter
 from gpumond.client.cuda.torch_calls import is_tracing
 from gpumond.client.out_of_memory import OutOfMemoryLog
-from gpumond.client.process.endings import (
-    call_when_child_ends,
-    ending_of,
-    failure_in,
-    fatal_failure,
-)
+from gpumond.client.process import endings
 from gpumond.client.record.boundary import StepBoundary
 from gpumond.client.record.budget import Budget
-from gpumond.client.record.marks import End, Reset, Start
+from gpumond.client.record.marks import End, Restart, Start
 from gpumond.client.record.memory import MemoryProbe, read_levels
 from gpumond.client.record.queue import MarkQueue
 from gpumond.client.record.recorder import Recorder
@@ -86,7 +80,7 @@ class Session:
             if self.thread is not None:
                 return
             _running.add(self)
-            call_when_child_ends(_at_exit)
+            endings.call_when_child_ends(_at_exit)
             self.note_going_on()
             settings = Settings()
             with self.warnings.isolating("find the log directory"):
@@ -142,10 +136,10 @@ class Session:
         self._apply(self._settings)
         self.stepper.begin_log()
         if self.thread is not None:
-            self.recorder.queue.marks.append(Reset())
+            self.recorder.queue.marks.append(Restart(keep_results=False))
             return
         with self._aggregator.lock:
-            self._aggregator.take(deque([Reset()]))
+            self._aggregator.obey(Restart(keep_results=False))
 
     def flush(self) -> bool:
         thread, left_until = self.thread, _countdown()
@@ -171,11 +165,11 @@ class Session:
 
     def close(self, error: BaseException | None = None) -> None:
         """End the step that `step()` left open, write everything, and end the threads."""
-        if (failure := failure_in(error) or fatal_failure()) is not None:
+        if (failure := endings.failure_in(error) or endings.fatal_failure()) is not None:
             self.note_exit(failure)
         if (step := self.stepper.open_step() or self.stepper.training_step) is not None:
             self.stepper.end_step(step)
-        _stop_all([self], ending_of(failure))
+        _stop_all([self], endings.ending_of(failure))
         if self.recorder.innermost() is None:
             self.recorder.latest.set(None)  # or the context would keep the last region for ever
 
@@ -258,10 +252,13 @@ def _stop_all(sessions: Sequence[Session], ending: Ending) -> None:
 
 def _at_exit() -> None:
     # Before Python 3.13, a child of multiprocessing comes here with its error under way.
-    failure, sessions = failure_in(sys.exc_info()[1]) or fatal_failure(), list(_running)
+    failure, sessions = (
+        endings.failure_in(sys.exc_info()[1]) or endings.fatal_failure(),
+        list(_running),
+    )
     for session in sessions:
         session.note_exit(failure)
-    _stop_all(sessions, ending_of(failure))
+    _stop_all(sessions, endings.ending_of(failure))
 
 
 def _after_fork() -> None:

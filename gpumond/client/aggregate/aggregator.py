@@ -5,16 +5,7 @@ from collections import deque
 
 from gpumond.client.aggregate.finished import FinishedRegion, Finisher
 from gpumond.client.aggregate.points import PointMaker
-from gpumond.client.record.marks import (
-    Barrier,
-    Counts,
-    Mark,
-    MemoryLevels,
-    Reset,
-    Restart,
-    StepCounts,
-    StepsBegin,
-)
+from gpumond.client.record.marks import Counts, Mark, MemoryLevels, Restart, StepCounts, StepsBegin
 from gpumond.client.record.tree import Node
 from gpumond.model.points import Ending
 
@@ -56,7 +47,7 @@ class Aggregator:
                     if phase is None:
                         points.training_step_ended(region)
             else:
-                self._obey(mark)
+                self.obey(mark)
         if len(points.window.regions) + len(points.window.counted) >= _BATCH:
             points.window.totals()
 
@@ -64,7 +55,7 @@ class Aggregator:
         with self.lock:
             self.points.end_directory(ending)
 
-    def _obey(self, message: Mark) -> None:
+    def obey(self, message: Mark) -> None:
         match message:
             case StepCounts():
                 self._finisher.add_counts(message)
@@ -77,10 +68,9 @@ class Aggregator:
                 self._counted_until[phase] = now
             case StepsBegin(step):
                 self.points.steps_begin(step)
-            case Restart():
-                self.points.restart(keep_totals=True)
-            case Reset():
-                self.points.restart(keep_totals=False)
-                self.history.clear()
-            case Barrier(reached):
-                reached.set()
+            case Restart(keep_results):
+                self.points.restart(keep_totals=keep_results)
+                if not keep_results:
+                    self.history.clear()
+            case threading.Event():
+                message.set()

@@ -9,11 +9,6 @@ from gpumond.client.record.marks import End, GpuTimes, Start
 _OVERLAPS_CHECKED = 64  # with more open on a stream, the earlier ones have been flagged already
 
 
-def credited_to(start: Start) -> Start | None:
-    """The region of whose time this one's is a part. An interrupted one's time leaves it out."""
-    return start.interrupts[-1].parent if start.interrupts else start.parent
-
-
 class StreamReader:
     """Gives each region that has ended on a stream its `GpuTimes`."""
 
@@ -63,19 +58,15 @@ class StreamReader:
         overlapped = is_labelled and self._leave(start)
         if began_ms is None or ended_ms is None:
             return None, 0.0, 0.0, None, overlapped
-        ms = ended_ms - began_ms - away_ms
-        if ms < 0:
-            ms = 0.0
+        ms = max(ended_ms - began_ms - away_ms, 0.0)
         for outer in start.interrupts:
             if outer in self._began_ms:
                 self._away_ms[outer] = self._away_ms.get(outer, 0.0) + ms
-        around = credited_to(start)
+        around = start.interrupts[-1].parent if start.interrupts else start.parent
         if is_labelled and around is not None and around in self._began_ms:
             weighted_ms = ms * start.weight / around.weight
             self._inner_ms[around] = self._inner_ms.get(around, 0.0) + weighted_ms
-        lag_ms = None
-        if origin is not None:
-            lag_ms = max(ended_ms + (origin - ended) * 1e3, 0.0)
+        lag_ms = None if origin is None else max(ended_ms + (origin - ended) * 1e3, 0.0)
         return ms, inner_ms, away_ms, lag_ms, overlapped
 
     def _leave(self, start: Start) -> bool:

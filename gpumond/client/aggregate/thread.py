@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 
 from gpumond.client.aggregate.consumer import Consumer
-from gpumond.client.record.marks import Barrier
 from gpumond.client.record.queue import MarkQueue
 from gpumond.client.warnings import Warnings
 
@@ -75,9 +74,8 @@ class ConsumerThread:
 
     def catch_up(self, timeout_s: float) -> bool:
         """Wait until all the regions that have ended are in the results."""
-        barrier = Barrier(threading.Event())
-        self._queue.marks.append(barrier)
-        return self.wait(barrier.reached.is_set, timeout_s)
+        self._queue.marks.append(reached := threading.Event())
+        return self.wait(reached.is_set, timeout_s)
 
     def stop(self, at_end: Callable[[], None]) -> None:
         """Have the thread make a last pass, call `at_end`, and end. It does not wait."""

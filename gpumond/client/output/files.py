@@ -48,16 +48,16 @@ def dataframe(results: Summary | Sequence[Occurrence]) -> Any:
 
 
 def save(path: Path, summary: Summary, history: Sequence[Occurrence]) -> None:
-    encoders = {".json": _json, ".pt": _torch}
-    suffix = path.suffix.lower()
-    if suffix == ".csv":
-        _replace(path, _csv(summary))
-    elif suffix in encoders:
-        _replace(path, encoders[suffix](_document(summary, history)))
-    else:
-        raise SettingError(
-            f"Cannot tell a format from {path.name!r}. End it in .json, .csv or .pt."
-        )
+    match path.suffix.lower():
+        case ".csv":
+            _replace(path, _csv(summary))
+        case ".json":
+            _replace(path, json.dumps(_document(summary, history)).encode())
+        case ".pt":
+            _replace(path, _torch(_document(summary, history)))
+        case _:
+            hint = "End it in .json, .csv or .pt."
+            raise SettingError(f"Cannot tell a format from {path.name!r}. {hint}")
 
 
 def _document(summary: Summary, history: Sequence[Occurrence]) -> dict[str, Any]:
@@ -70,10 +70,6 @@ def _document(summary: Summary, history: Sequence[Occurrence]) -> dict[str, Any]
         "regions": {path: dataclasses.asdict(region) for path, region in summary.items()},
         "history": [dict(vars(occurrence)) for occurrence in history],
     }
-
-
-def _json(document: dict[str, Any]) -> bytes:
-    return json.dumps(document).encode()
 
 
 def _torch(document: dict[str, Any]) -> bytes:
@@ -96,7 +92,7 @@ def _csv(summary: Summary) -> bytes:
 
 def save_trace(path: Path, regions: Sequence[FinishedRegion]) -> None:
     events = list(trace_events(regions))
-    _replace(path, _json({"displayTimeUnit": "ms", "traceEvents": events}))
+    _replace(path, json.dumps({"displayTimeUnit": "ms", "traceEvents": events}).encode())
 
 
 def _replace(path: Path, content: bytes) -> None:

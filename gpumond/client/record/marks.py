@@ -107,21 +107,10 @@ class StepsBegin:
 
 @dataclass(frozen=True)
 class Restart:
-    """The step number has fallen, so the log goes on in a new directory."""
+    """The log goes on in a new directory: the step number has fallen, or all is to be forgotten."""
+
+    keep_results: bool
 
 
-@dataclass(frozen=True)
-class Reset:
-    """All results so far are to be forgotten."""
-
-
-@dataclass(frozen=True)
-class Barrier:
-    """Someone waits for all earlier marks to be summed."""
-
-    reached: threading.Event
-
-
-Message = Counts | StepCounts | StepsBegin | Restart | Reset | Barrier | MemoryLevels
-Mark = End | Node | Message
-"""A Node stands for one pass through a region of a step that is only counted."""
+Mark = End | Node | Counts | StepCounts | MemoryLevels | StepsBegin | Restart | threading.Event
+"""A Node is one pass through a region that is only counted. An Event is set once it is reached."""

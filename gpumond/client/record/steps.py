@@ -167,7 +167,7 @@ class Stepper:
         if number is None:
             number = following
         elif number < following:
-            self._send(Restart())
+            self._send(Restart(keep_results=True))
             self._is_first_of_log = True
         if self._is_first_of_log:
             self._is_first_of_log = False

@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
 
 from gpumond.client.warnings import Warnings
 from gpumond.model.region_stats import DATA_LABEL, STEP_LABEL, Kind, Site, path_part
@@ -14,29 +15,18 @@ MAX_LABEL_LENGTH = 200
 OTHER_LABEL = "(other)"
 
 
+@dataclass(slots=True, eq=False)
 class Node:
     """A site, with what the recorder needs to mark its next occurrence quickly."""
 
-    __slots__ = (
-        "children", "depth", "is_step", "label", "memory_countdown", "occurrences", "prefix", "site"
-    )  # fmt: skip
-
-    def __init__(
-        self,
-        site: Site,
-        label: str | None,
-        occurrences: Iterator[int] | None = None,
-        prefix: str = "",
-        depth: int = 0,
-    ) -> None:
-        self.site = site
-        self.label = label  # None for regions that are not logged
-        self.occurrences = occurrences or itertools.count()
-        self.prefix = prefix  # of its children's paths
-        self.depth = depth
-        self.is_step = site.kind == "step"
-        self.children: dict[Hashable, Node] = {}  # by label; steps and phases by (kind, label)
-        self.memory_countdown = 0  # timed occurrences until memory is next read
+    site: Site
+    label: str | None  # None for regions that are not logged
+    occurrences: Iterator[int] = field(default_factory=itertools.count)
+    prefix: str = ""  # of its children's paths
+    depth: int = 0
+    is_step: bool = False
+    children: "dict[Hashable, Node]" = field(default_factory=dict)  # by label, or (kind, label)
+    memory_countdown: int = 0  # timed occurrences until memory is next read
 
 
 class Tree:
@@ -73,5 +63,5 @@ class Tree:
             phase=path if kind == "phase" else outer.site.phase,
             role=role_of_path(path),
         )
-        inner_prefix = prefix if kind == "step" else f"{path}/"
-        return Node(site, label, self._occurrences[path], inner_prefix, outer.depth + 1)
+        prefix = prefix if kind == "step" else f"{path}/"
+        return Node(site, label, self._occurrences[path], prefix, outer.depth + 1, kind == "step")
