@@ -252,10 +252,8 @@ def _stop_all(sessions: Sequence[Session], ending: Ending) -> None:
 
 def _at_exit() -> None:
     # Before Python 3.13, a child of multiprocessing comes here with its error under way.
-    failure, sessions = (
-        endings.failure_in(sys.exc_info()[1]) or endings.fatal_failure(),
-        list(_running),
-    )
+    failure = endings.failure_in(sys.exc_info()[1]) or endings.fatal_failure()
+    sessions = list(_running)
     for session in sessions:
         session.note_exit(failure)
     _stop_all(sessions, endings.ending_of(failure))

@@ -157,7 +157,7 @@ def slowdowns(turns: Mapping[str, list[Turn]], steps: int) -> Rows:
 
 
 def bench_mlp(contenders: Contenders, length_s: float) -> Rows:
-    steps = 512
+    steps = 128
     layers = [m for _ in range(8) for m in (torch.nn.Linear(512, 512), torch.nn.ReLU())]
     batch = torch.randn(256, 512, device=DEVICE), torch.randint(512, (256,), device=DEVICE)
     train = training(torch.nn.Sequential(*layers), [batch] * steps, bf16=False)
