@@ -153,10 +153,10 @@ def export(
     from gpumond.report.views.progress import ReadProgress
 
     with ReadProgress() as progress:
-        scalars, index = read_scalars(_request(directories, run, since, until), progress)
+        entries, reader = read_scalars(_request(directories, run, since, until), progress)
         with _output(csv) as file:
-            rows = write_csv(scalars, file)
-    for note in index.skips.notes():
+            rows = write_csv(entries, file)
+    for note in reader.skip_notes():
         click.echo(f"Skipped {printable(note)}", err=True)
     if csv != "-":
         click.echo(f"Wrote {counted(rows, 'row')} to {printable(csv)}", err=True)

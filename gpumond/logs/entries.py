@@ -1,6 +1,5 @@
 """What a log holds: a header, then entries of scalars and notes."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
@@ -77,8 +76,3 @@ class Entry:
 
     def records(self, kind: str) -> list[Mapping[str, Any]]:
         return [n.data for n in self.notes if isinstance(n, Record) and n.kind == kind]
-
-
-def known_fields(kind: Any, record: Mapping[str, Any]) -> dict[str, Any]:
-    """The record's values for the fields of the dataclass `kind`. Unknown keys are ignored."""
-    return {f.name: record[f.name] for f in dataclasses.fields(kind) if f.name in record}

@@ -5,9 +5,10 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
-from gpumond.logs.entries import Entry, Record, known_fields
+from gpumond.logs.entries import Entry, Record
+from gpumond.model.parsing import from_fields
 from gpumond.model.points import (
     Allocator,
     Ending,
@@ -24,7 +25,6 @@ from gpumond.model.roles import role_of_path
 JobValue = Launch | Point | OutOfMemory | Ending
 
 _KINDS = {Launch: "launch", OutOfMemory: "oom", Ending: "ending"}
-_T = TypeVar("_T")
 
 
 def encode(value: JobValue, wall_time: float) -> Record:
@@ -40,21 +40,18 @@ def decode(entry: Entry) -> Iterator[JobValue]:
         for record in entry.notes:
             if not isinstance(record, Record):
                 continue
-            if record.kind == "point":
-                yield _point(record.data, entry.wall_time)
-            elif record.kind == "oom":
-                allocator = record.data["allocator"] and _known(Allocator, record.data["allocator"])
-                yield _known(OutOfMemory, {**record.data, "allocator": allocator})
-            elif record.kind == "launch":
-                yield _known(Launch, record.data)
-            elif record.kind == "ending":
-                yield _known(Ending, record.data)
+            kind, data = record.kind, record.data
+            if kind == "point":
+                yield _point(data, entry.wall_time)
+            elif kind == "oom":
+                allocator = data["allocator"] and from_fields(Allocator, data["allocator"])
+                yield from_fields(OutOfMemory, data, allocator=allocator)
+            elif kind == "launch":
+                yield from_fields(Launch, data)
+            elif kind == "ending":
+                yield from_fields(Ending, data)
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"a record of the client is malformed: {error!r}") from error
-
-
-def _known(kind: type[_T], fields: Mapping[str, Any]) -> _T:
-    return kind(**known_fields(kind, fields))
 
 
 def _short(number: float, digits: int = 5) -> float:
@@ -118,17 +115,12 @@ def _region_row(site: Site, stats: RegionStats) -> list[Any]:
 
 
 def _region(row: list[Any]) -> tuple[Site, RegionStats]:
-    calls, raised, overlapped, host_inner_ms, gpu_inner_ms = row[1][: len(SUMS)]
-    stats = RegionStats(
-        calls, raised, overlapped, host_inner_ms, gpu_inner_ms,
-        _measure(row[2]), _measure(row[3]), _measure(row[4]),  # TIMES
-        _measure(row[5]), _measure(row[6]), _measure(row[7]),  # MEMORY
-    )  # fmt: skip
-    return decode_site(tuple(row[0])), stats
+    measures = [Measure(*each) if len(each) <= 4 else _with_histogram(each) for each in row[2:8]]
+    return _site(*row[0]), RegionStats(*row[1][: len(SUMS)], *measures)
 
 
 @functools.lru_cache(maxsize=4096)
-def decode_site(row: tuple[Any, ...]) -> Site:
+def _site(*row: Any) -> Site:
     """The first release logged no role."""
     path, kind, parent, step, phase, *later = row
     return Site(path, kind, parent, step, phase, later[0] if later else role_of_path(path))
@@ -145,11 +137,6 @@ def _measure_row(measure: Measure) -> list[Any]:
     return row
 
 
-def _measure(row: Sequence[Any]) -> Measure:
-    if len(row) == 4:
-        measured, weight, total, maximum = row
-        return Measure(measured, weight, total, maximum, {})
-    if not row:
-        return Measure()
+def _with_histogram(row: Sequence[Any]) -> Measure:
     buckets = dict(zip(itertools.accumulate(row[4]), row[5], strict=True))
     return Measure(row[0], row[1], row[2], row[3] if row[0] else -math.inf, buckets)

@@ -1,22 +1,28 @@
 """Reading event files back, in constant memory, past any damage."""
 
 import contextlib
+import json
 import math
 import os
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto import event_pb2
+
 from gpumond.logs import layout
-from gpumond.logs.decoding import decode, packed_records, parse_event
-from gpumond.logs.entries import FORMAT_VERSION, Entry, Header, known_fields
-from gpumond.logs.events import HEADER_KIND
+from gpumond.logs.entries import FORMAT_VERSION, Entry, Header, Record
+from gpumond.logs.events import HEADER_KIND, RECORD_PREFIX
 from gpumond.logs.framing import Skipped, unframe
 from gpumond.model.errors import GpumondError
+from gpumond.model.parsing import from_fields
 
 OnSkip = Callable[[Path, Skipped], None]
 
-_TAIL_BYTES = 1 << 16
+_TAIL_BYTES = 1 << 13
+_MAX_RECORD_BYTES = 64 << 20
 
 
 class NewerFormatError(GpumondError):
@@ -41,7 +47,7 @@ def read_header(path: Path) -> Header | None:
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise NewerFormatError(f"{path} is in log format {version}. Upgrade gpumond.")
         if {"format", "role", "host"} <= fields.keys():
-            return Header(**known_fields(Header, fields))
+            return from_fields(Header, fields)
     return None
 
 
@@ -75,31 +81,41 @@ def read_between(
             if on_read:
                 on_read(len(payload))
             try:
-                event = parse_event(payload)
-                if event.HasField("summary") and _is_wanted(event, since, until):
-                    yield decode(event, with_scalars=with_scalars)
-            except ValueError as error:
-                on_skip(path, Skipped(offset, len(payload), str(error)))
+                event = event_pb2.Event.FromString(payload)
+                packed = _packed_records(event)
+                is_wanted = event.wall_time >= since or "process" in dict(packed)
+                if event.HasField("summary") and is_wanted and event.wall_time <= until:
+                    records = [Record(kind, _unpack(content)) for kind, content in packed]
+                    scalars = _scalars(event) if with_scalars else {}
+                    yield Entry(event.step, event.wall_time, scalars, records)
+            except DecodeError:
+                on_skip(path, Skipped(offset, len(payload), "not an Event"))
+            except (zlib.error, ValueError, RecursionError):
+                on_skip(path, Skipped(offset, len(payload), "a record is not a JSON object"))
 
 
-def _is_wanted(event: Any, since: float, until: float) -> bool:
-    if event.wall_time < since:
-        return "process" in dict(packed_records(event))
-    return bool(event.wall_time <= until)
+def _scalars(event: Any) -> dict[str, float]:
+    return {v.tag: v.simple_value for v in event.summary.value if v.HasField("simple_value")}
 
 
-def dropped_before(entry: Entry) -> int:
-    """How many entries before this one its writer could not get onto the disk."""
-    return sum(int(record["entries"]) for record in entry.records("dropped"))
+def _packed_records(event: Any) -> list[tuple[str, bytes]]:
+    """The kind and the content of each record of an Event. They come after its scalars."""
+    found = []
+    for value in reversed(event.summary.value):
+        if value.HasField("simple_value"):
+            break
+        if (tag := value.tag).startswith(RECORD_PREFIX) and (strings := value.tensor.string_val):
+            found.append((tag.removeprefix(RECORD_PREFIX), strings[0]))
+    return found[::-1]
 
 
-def time_range(path: Path) -> list[float]:
-    """The times of a file's first and last intact entries. Empty if it has none."""
-    first = next(_wall_times(path, 0), None)
-    for start in _tails(path):
-        if first and (times := list(_wall_times(path, start))):
-            return [first, times[-1]]
-    return []
+def _unpack(content: bytes) -> dict[str, Any]:
+    if not content.startswith(b"{"):
+        content = zlib.decompressobj().decompress(content, _MAX_RECORD_BYTES)
+    # Stricter parsers refuse the lone surrogates that stand for a name that was not UTF-8.
+    if not isinstance(data := json.loads(content.decode()), dict):
+        raise ValueError(data)
+    return data
 
 
 def read_run(directory: Path, on_skip: OnSkip = _ignore) -> Iterator[Entry]:
@@ -108,11 +124,16 @@ def read_run(directory: Path, on_skip: OnSkip = _ignore) -> Iterator[Entry]:
 
 
 def last_entry(directory: Path) -> Entry | None:
-    """The newest intact entry of a run, found by reading as little of its end as will do."""
-    for path in reversed(layout.event_files(directory)):
-        for start in _tails(path):
-            if entries := list(read_between(path, start=start)):
-                return entries[-1]
+    return next(filter(None, map(last_in_file, reversed(layout.event_files(directory)))), None)
+
+
+def last_in_file(path: Path) -> Entry | None:
+    """The newest intact entry, found by reading as little of the file's end as will do."""
+    start, tail_bytes = path.stat().st_size, _TAIL_BYTES
+    while start > 0:
+        start, tail_bytes = max(0, start - tail_bytes), tail_bytes * 4
+        if entries := list(read_between(path, start=start)):
+            return entries[-1]
     return None
 
 
@@ -131,20 +152,3 @@ def last_gpu_uuids(logdir: Path) -> dict[int, str]:
 def gpu_numbers(logdir: Path) -> dict[str, int]:
     """The number that the daemon last gave to each GPU of this log directory, by UUID."""
     return {uuid: index for index, uuid in last_gpu_uuids(logdir).items()}
-
-
-def _tails(path: Path) -> Iterator[int]:
-    """Where ever longer ends of a file start."""
-    start, tail_bytes = path.stat().st_size, _TAIL_BYTES
-    while start > 0:
-        start, tail_bytes = max(0, start - tail_bytes), tail_bytes * 4
-        yield start
-
-
-def _wall_times(path: Path, start: int) -> Iterator[float]:
-    with path.open("rb") as file:
-        file.seek(start)
-        for item in unframe(file):
-            if not isinstance(item, Skipped):
-                with contextlib.suppress(ValueError):
-                    yield parse_event(item[1]).wall_time

@@ -1,4 +1,4 @@
-"""The daemon's Samples as log entries."""
+"""The daemon's Samples as log entries, and back."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,8 @@ from typing import Any
 from gpumond.logs import layout
 from gpumond.logs.entries import Entry, Header, Record, Run
 from gpumond.logs.reader import last_entry
-from gpumond.model.samples import Process, Sample
+from gpumond.model.parsing import from_fields
+from gpumond.model.samples import Gpu, Incident, Owner, Process, Sample
 
 
 def run_of(sample: Sample, interval_s: float) -> Run:
@@ -49,6 +50,44 @@ def process_record(process: Process) -> Record:
     facts: dict[str, Any] = {"pid": process.pid, "compute": process.compute, "slot": process.slot}
     facts["first_seen"] = process.first_seen
     return Record("process", _known(facts | dataclasses.asdict(process.owner)))
+
+
+class SampleDecoder:
+    """The decoder of one file's entries, in order: a file says only once whose a process is."""
+
+    def __init__(self, header: Header) -> None:
+        self._source = header.source or ""
+        self._gpu = None
+        if header.gpu_index is not None:
+            self._gpu = Gpu(header.gpu_index, header.gpu_uuid, header.gpu_name)
+        self._known: dict[int, Process] = {}
+
+    def decode(self, entry: Entry) -> Sample | None:
+        """None for an entry that is no sample."""
+        for data in entry.records("process"):
+            self._known[data["pid"]] = from_fields(Process, data, owner=from_fields(Owner, data))
+        facts = next(iter(entry.records("sample")), None)
+        if facts is None:
+            return None
+        processes = tuple(self._process(*row[:3]) for row in facts.get("processes", ()))
+        exited = tuple(self._process(row[0], None, row[2]) for row in facts.get("exited", ()))
+        for pid in {process.pid for process in exited} - {process.pid for process in processes}:
+            self._known.pop(pid, None)
+        return Sample(
+            self._gpu,
+            entry.step,
+            entry.wall_time,
+            facts["span_s"],
+            self._source,
+            entry.scalars,
+            processes=processes if "processes" in facts else None,
+            exited=exited,
+            incidents=tuple(from_fields(Incident, data) for data in entry.records("incident")),
+        )
+
+    def _process(self, pid: int, memory_mib: float | None, utilization: float | None) -> Process:
+        known = self._known.get(pid) or Process(pid)
+        return Process(pid, memory_mib, utilization, known.compute, known.owner, known.slot)
 
 
 def next_step(logdir: Path, wall_time: float, interval_s: float) -> int:

@@ -3,17 +3,16 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any
 
+from gpumond.model.parsing import from_fields
 from gpumond.model.samples import Gpu, Incident, Owner, Process
 
 STATUS_VERSION = 1
 
 _FREE_BELOW_UTILIZATION = 5.0
 _FREE_BELOW_MIB = 256.0  # less than any CUDA context, which a container may hide from the list
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -90,32 +89,27 @@ class Status:
         """Raises ValueError. Keys that a later version has added are ignored."""
         try:
             data = json.loads(text)
-            return _build(
+            return from_fields(
                 cls,
                 data,
                 wall_time=float(data["wall_time"]),
                 daemon=data["daemon"] and _daemon_status(data["daemon"]),
                 gpus=[_gpu_status(gpu) for gpu in data["gpus"]],
-                incidents=[_build(Incident, incident) for incident in data["incidents"]],
-                alerts=[_build(Incident, alert) for alert in data.get("alerts", ())],
+                incidents=[from_fields(Incident, incident) for incident in data["incidents"]],
+                alerts=[from_fields(Incident, alert) for alert in data.get("alerts", ())],
             )
         except (KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"not a status: {error!r}") from error
 
 
 def _daemon_status(data: dict[str, Any]) -> DaemonStatus:
-    identity = _build(ProcessIdentity, data["identity"])
-    return _build(DaemonStatus, data, pid=int(data["pid"]), identity=identity)
+    identity = from_fields(ProcessIdentity, data["identity"])
+    return from_fields(DaemonStatus, data, pid=int(data["pid"]), identity=identity)
 
 
 def _gpu_status(data: dict[str, Any]) -> GpuStatus:
     processes = data["processes"] and [
-        _build(Process, process, owner=_build(Owner, process["owner"]))
+        from_fields(Process, process, owner=from_fields(Owner, process["owner"]))
         for process in data["processes"]
     ]
-    return _build(GpuStatus, data, gpu=_build(Gpu, data["gpu"]), processes=processes)
-
-
-def _build(kind: type[T], data: dict[str, Any], **parts: object) -> T:
-    names = {known.name for known in fields(kind)}  # type: ignore[arg-type]
-    return kind(**{key: value for key, value in data.items() if key in names} | parts)
+    return from_fields(GpuStatus, data, gpu=from_fields(Gpu, data["gpu"]), processes=processes)

@@ -1,7 +1,7 @@
 """The report's entry points. Each chooses what to read, and takes it through the stages."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,10 +19,8 @@ from gpumond.report.findings.ranking import ranked
 from gpumond.report.findings.report import Report, verdict_of
 from gpumond.report.findings.rules import RULES
 from gpumond.report.period import Period
-from gpumond.report.read.commands import command_error
-from gpumond.report.read.index import LogIndex
-from gpumond.report.read.jobs import choose_job, find_jobs
-from gpumond.report.read.records import LogReader, Progress, Scalars, Stream
+from gpumond.report.read.jobs import choose_job, command_error, find_jobs
+from gpumond.report.read.records import Decoded, LogReader, Progress
 
 
 @dataclass(frozen=True)
@@ -39,17 +37,18 @@ def build_report(
     request: Request, progress: Progress | None = None, *, for_charts: bool = False
 ) -> tuple[Report, Account]:
     """With `for_charts`, the account keeps curves, and finer series."""
-    index, period = LogIndex(request.directories), request.period
-    reader = LogReader(index, progress)
-    all_jobs = [job for job in find_jobs(index) if job.ranks]
+    reader, period = LogReader(request.directories, progress), request.period
+    all_jobs = [job for job in find_jobs(reader) if job.ranks]
     jobs = [job for job in all_jobs if job.period.meets(period)]
     job = next(reversed(jobs), None)
     if request.run is not None:
         job = choose_job(jobs or all_jobs, request.run)
         if not job.period.meets(period):
-            raise _nothing_error(index, request)
+            raise _nothing_error(reader, request)
     if job and request.by is None:
-        error = request.command_error or command_error(reader, job, all_jobs, period)
+        error = request.command_error
+        if error is None and job.period.until <= period.until:
+            error = command_error(reader, job, all_jobs)
         account = account_of_job(reader, job, period, error, for_charts)
     else:
         if job and request.run is not None:
@@ -57,7 +56,7 @@ def build_report(
         account = account_of_usage(reader, jobs, period, request.by or "gpu", for_charts)
         account.command_error = request.command_error
         if not account.gpus:
-            raise _nothing_error(index, request)
+            raise _nothing_error(reader, request)
     figures = job_figures(account, is_over=request.is_over)
     findings = ranked([finding for rule in RULES for finding in rule(account)], account)
     others = [other for other in reversed(jobs) if other is not account.job]
@@ -69,23 +68,25 @@ def build_report(
         gpus=[gpu_figures(gpu) for gpu in account.gpus],
         other_jobs=[JobListing(other.name, *other.period, len(other.ranks)) for other in others],
         not_measured=not_measured(account, reader.dropped),
-        skipped=index.skips.notes(),
+        skipped=reader.skip_notes(),
     )
     return report, account
 
 
-def read_scalars(request: Request, progress: Progress) -> tuple[Stream[Scalars], LogIndex]:
+def read_scalars(request: Request, progress: Progress) -> tuple[Iterator[Decoded], LogReader]:
     """All that `export` writes. If there is nothing, it raises before anything is read."""
-    index, period = LogIndex(request.directories), request.period
-    files = index.job_files()
+    reader, period = LogReader(request.directories, progress), request.period
+    files = reader.job_files()
     if request.run is not None:
-        job = choose_job(find_jobs(index), request.run)
+        job = choose_job(find_jobs(reader), request.run)
         files = [file for process in job.processes for file in process.files]
         period = period.within(job.period)
-    files = [file for file in files + index.daemon_files(period) if file.period.meets(period)]
+    files = [file for file in files + reader.daemon_files(period) if file.period.meets(period)]
     if not files:
-        raise _nothing_error(index, request)
-    return LogReader(index, progress).scalars(files, period), index
+        raise _nothing_error(reader, request)
+    reader.expect(files)
+    files.sort(key=lambda file: (file.run, file.path.name))
+    return (each for file in files for each in reader.read([file], period, of_job=False)), reader
 
 
 def load_compared_run(paths: Sequence[Path], progress: Progress | None = None) -> ComparedRun:
@@ -104,10 +105,10 @@ def load_compared_run(paths: Sequence[Path], progress: Progress | None = None) -
         raise GpumondError(f"{paths[0]} is not a report. {advice}.") from None
 
 
-def _nothing_error(index: LogIndex, request: Request) -> GpumondError:
+def _nothing_error(reader: LogReader, request: Request) -> GpumondError:
     where = units.listed(request.directories)
     if request.period != Period():
         return GpumondError(f"{where} holds nothing of that time. Widen --since and --until.")
     if request.by:
         return GpumondError(f"--by needs a daemon's logs, and {where} holds none. Leave it out.")
-    return index.nothing_error()
+    return reader.nothing_error()

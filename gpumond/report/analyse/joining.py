@@ -57,7 +57,7 @@ def _add_hardware(
             hardware.add(sample)
         return hardware
 
-    devices = devices_in(reader.index.daemon_files(Period(period.since, period.until + late_s)))
+    devices = devices_in(reader.daemon_files(Period(period.since, period.until + late_s)))
     candidates = _candidates(devices, account.ranks)
     gpus = [candidate.device for candidate in candidates]
     names = {rank.process.host for rank in account.ranks} | {gpu.header.host for gpu in gpus}
@@ -77,7 +77,7 @@ def _add_hardware(
 def account_of_usage(
     reader: LogReader, jobs: Sequence[Job], period: Period, by: By, for_charts: bool
 ) -> Account:
-    devices = [d for d in devices_in(reader.index.daemon_files(period)) if d.header.role == "gpu"]
+    devices = [d for d in devices_in(reader.daemon_files(period)) if d.header.role == "gpu"]
     devices = [device for device in devices if device.header.source != "replay"] or devices
     reader.expect(file for device in devices for file in device.files)
     account = Account(gpus=[Hardware(each.header, None, for_charts) for each in devices], by=by)
@@ -120,7 +120,7 @@ def _uses(rank: Rank, gpu: Hardware) -> bool:
 def _with_silence(reader: LogReader, ranks: Sequence[Rank], period: Period, until: float) -> Period:
     """Lengthens the job, and its ranks that never ended, while they are still on their GPUs."""
     after = Period(period.until, until)
-    for gpu in _candidates(devices_in(reader.index.daemon_files(after)), ranks):
+    for gpu in _candidates(devices_in(reader.daemon_files(after)), ranks):
         period = Period(period.since, max(period.until, _last_seen(reader, gpu, after)))
     if period.until > after.since:
         for rank in ranks:
@@ -132,13 +132,13 @@ def _last_seen(reader: LogReader, gpu: CandidateGpu, after: Period) -> float:
     """Until when the daemon saw a job after its last record: one that hangs logs nothing."""
     pids = {rank.process.pid for rank in gpu.timed_by or gpu.near}
     seen_at = after.since
-    for _, sample in reader.samples(gpu.device.files, after):
+    for sample, _, _ in samples_of(reader, gpu.device, after):
         if sample.wall_time - sample.span_s - seen_at > _UNWATCHED_S:
             break
         if sample.processes is not None:
             if pids.isdisjoint(process.pid for process in sample.processes):
                 break
-            seen_at = sample.wall_time
+            seen_at = min(sample.wall_time, after.until)
     return seen_at
 
 

@@ -73,13 +73,14 @@ class Rank:
         return StepProfile.of(self.steps)
 
     def read(self, reader: LogReader, period: Period) -> "Rank":
-        for file, value in reader.job_values(self.process.files, period):
-            if isinstance(value, Point):
-                self._add(value, file.header)
-            elif isinstance(value, OutOfMemory):
-                self.oom, self.oom_count = value, self.oom_count + 1
-            elif isinstance(value, Ending):
-                self.ending = value
+        for file, _, _, values in reader.read(self.process.files, period, of_job=True):
+            for value in values:
+                if isinstance(value, Point):
+                    self._add(value, file.header)
+                elif isinstance(value, OutOfMemory):
+                    self.oom, self.oom_count = value, self.oom_count + 1
+                elif isinstance(value, Ending):
+                    self.ending = value
         for site, stats in self.steps.close().items():
             merge_into(self.outside, site, stats)
         return self

@@ -59,7 +59,9 @@ def samples_of(
     reach = Period(period.since, period.until + max(late_s, longest_s))
     covered_until, covered_by = period.since, None
     reported: dict[object, tuple[float, str]] = {}
-    for file, sample in reader.samples(device.files, reach):
+    for file, _, sample, _ in reader.read(device.files, reach, of_job=False):
+        if sample is None:
+            continue
         wall_time = sample.wall_time
         # One daemon's samples never overlap, though they seem to when its clock is set back.
         floor = period.since if file.run == covered_by else max(covered_until, period.since)

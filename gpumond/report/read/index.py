@@ -1,5 +1,6 @@
 """Finding event files, with the header and the period of each."""
 
+import contextlib
 import itertools
 import os
 from collections.abc import Iterable, Iterator
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from gpumond.logs import layout
 from gpumond.logs.entries import Header
-from gpumond.logs.reader import NewerFormatError, read_header, time_range
+from gpumond.logs.reader import NewerFormatError, last_in_file, read_between, read_header
 from gpumond.model.errors import GpumondError
 from gpumond.model.text import counted
 from gpumond.model.units import listed
@@ -26,27 +27,11 @@ class LogFile:
     size: int
 
 
-class SkippedFiles:
-    """The files that could not be read, with the first reason for each."""
-
-    def __init__(self) -> None:
-        self._reasons: dict[Path, str] = {}
-
-    def add(self, path: Path, reason: str) -> None:
-        self._reasons.setdefault(path, reason)
-
-    def notes(self) -> list[str]:
-        notes = [f"{path}: {reason}" for path, reason in self._reasons.items()]
-        if more := len(notes[_NOTES_KEPT:]):
-            notes[_NOTES_KEPT:] = [f"And {counted(more, 'more file')}."]
-        return notes
-
-
 class LogIndex:
     """The event files below some directories. It opens only those that a question needs."""
 
     def __init__(self, directories: Iterable[Path]) -> None:
-        self.skips = SkippedFiles()
+        self._skipped: dict[Path, str] = {}
         self.directories = list(directories)
         self._runs: dict[Path, tuple[str, list[Path]]] = {}
         self._opened: dict[Path, LogFile | None] = {}
@@ -55,8 +40,27 @@ class LogIndex:
         if not self._runs:
             raise self.nothing_error()
 
+    def skip(self, path: Path, reason: str) -> None:
+        self._skipped.setdefault(path, reason)
+
+    def skip_notes(self) -> list[str]:
+        """The files that could not be read, with the first reason for each."""
+        notes = [f"{path}: {reason}" for path, reason in self._skipped.items()]
+        if more := len(notes[_NOTES_KEPT:]):
+            notes[_NOTES_KEPT:] = [f"And {counted(more, 'more file')}."]
+        return notes
+
+    @contextlib.contextmanager
+    def skipping_errors(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except NewerFormatError:
+            self.skip(path, "it is in a newer log format. Upgrade gpumond.")
+        except OSError as error:  # retention may have deleted it
+            self.skip(path, f"{error.strerror}.")
+
     def nothing_error(self) -> GpumondError:
-        skipped = "".join(f" Skipped {note}" for note in self.skips.notes()[:1])
+        skipped = "".join(f" Skipped {note}" for note in self.skip_notes()[:1])
         return GpumondError(
             f"There are no gpumond logs in {listed(self.directories)}. Make some with "
             f"`gpumond run -- python train.py`, or name another directory.{skipped}"
@@ -92,27 +96,23 @@ class LogIndex:
             raise GpumondError(f"{top} {problem}. Name a log directory, such as runs/.")
 
         def note(error: OSError) -> None:
-            self.skips.add(Path(error.filename), f"{error.strerror}.")
+            self.skip(Path(error.filename), f"{error.strerror}.")
 
         for root, _, names in os.walk(top, onerror=note):
             paths = [Path(root, name) for name in sorted(names) if "tfevents" in name]
             # A pipe under such a name would never open.
             ours = [path for path in paths if layout.is_event_file(path.name) and path.is_file()]
             for path in sorted(set(paths) - set(ours)):
-                self.skips.add(path, "gpumond did not write it.")
+                self.skip(path, "gpumond did not write it.")
             if ours:
                 name = Path(root) if len(self.directories) > 1 else Path(root).relative_to(top)
                 self._runs.setdefault(Path(root).resolve(), (name.as_posix(), ours))
 
     def _open(self, path: Path, run: str) -> LogFile | None:
-        try:
-            header, times = read_header(path), time_range(path)
-            if header and times:
-                period = Period(*sorted(times))  # the clock may have been set back
-                return LogFile(path, run, header, period, path.stat().st_size)
-            self.skips.add(path, "its header is damaged or missing.")
-        except NewerFormatError:
-            self.skips.add(path, "it is in a newer log format. Upgrade gpumond.")
-        except OSError as error:
-            self.skips.add(path, f"{error.strerror}.")
+        with self.skipping_errors(path):
+            header, first = read_header(path), next(read_between(path), None)
+            if header and first and (last := last_in_file(path)):
+                times = sorted([first.wall_time, last.wall_time])  # a clock can be set back
+                return LogFile(path, run, header, Period(*times), path.stat().st_size)
+            self.skip(path, "its header is damaged or missing.")
         return None

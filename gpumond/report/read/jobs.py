@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from gpumond.logs import job_records
 from gpumond.logs.reader import read_file
 from gpumond.model.errors import GpumondError
-from gpumond.model.points import Launch
+from gpumond.model.points import Ending, Launch
 from gpumond.model.units import listed
 from gpumond.report.period import Period
 from gpumond.report.read.index import LogFile, LogIndex
+from gpumond.report.read.records import LogReader
 
 
 @dataclass
@@ -99,12 +100,27 @@ def choose_job(jobs: Sequence[Job], wanted: str) -> Job:
     raise GpumondError(f"No job matches --run {wanted!r}. There are: {names or 'none'}.")
 
 
+def command_error(reader: LogReader, job: Job, jobs: Sequence[Job]) -> str | None:
+    """How its `gpumond run` failed. If that ran several jobs, the failure is the last one's."""
+    files = [file for file in reader.command_files() if _last_job_of(file, jobs) is job]
+    values = (value for each in reader.read(files, Period(), of_job=True) for value in each.values)
+    return next((value.error for value in values if isinstance(value, Ending)), None)
+
+
+def _last_job_of(command: LogFile, jobs: Sequence[Job]) -> Job | None:
+    directory = command.path.resolve().parent.parent
+    for job in sorted(jobs, key=lambda job: job.period.until, reverse=True):
+        if any(directory in rank.files[0].path.resolve().parents for rank in job.ranks.values()):
+            return job if job.period.since <= command.period.until else None
+    return None
+
+
 def _processes(index: LogIndex) -> Iterable[JobProcess]:
     found: dict[object, list[JobProcess]] = defaultdict(list)
     for file in sorted(index.job_files(), key=lambda file: file.period.since):
         header, launch = file.header, _launch_of(file)
         if launch is None:
-            index.skips.add(file.path, "the record of its launch is damaged.")
+            index.skip(file.path, "the record of its launch is damaged.")
             continue
         with_pid = found[header.job, header.host, header.pid]  # containers reuse their PIDs
         if not with_pid or launch.process_began > with_pid[-1].period.until:

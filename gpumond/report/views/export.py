@@ -2,12 +2,13 @@
 
 import csv
 import functools
+from collections.abc import Iterable
 from datetime import datetime, timezone
 from typing import IO
 
 from gpumond.model.catalogue import SLOT_METRICS, slot_tag
 from gpumond.model.text import csv_literal, printable
-from gpumond.report.read.records import Scalars, Stream
+from gpumond.report.read.records import Decoded
 
 COLUMNS = (
     "time", "step", "directory", "host", "job", "rank", "gpu", "gpu_uuid", "tag", "value",
@@ -17,11 +18,11 @@ COLUMNS = (
 _NO_PROCESS = (None, None, None)
 
 
-def write_csv(scalars: Stream[Scalars], out: IO[str]) -> int:
+def write_csv(entries: Iterable[Decoded], out: IO[str]) -> int:
     """Gives the number of rows."""
     writer, count = csv.writer(out, lineterminator="\n"), 0
     writer.writerow(COLUMNS)
-    for file, (entry, sample) in scalars:
+    for file, entry, sample, _ in entries:
         moment = datetime.fromtimestamp(entry.wall_time, timezone.utc)
         when = moment.isoformat(timespec="milliseconds").replace("+00:00", "Z"), entry.step
         run = file.header
