@@ -1,9 +1,4 @@
 """The command line. Each command imports what it needs, so that the daemon stays small."""
 
-from gpumond.cli import reporting
-from gpumond.cli.commands import main
-
-for _command in reporting.COMMANDS:
-    main.add_command(_command)
-
-__all__ = ["main"]
+from gpumond.cli import reporting as reporting  # it adds its commands
+from gpumond.cli.commands import main as main

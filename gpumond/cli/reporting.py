@@ -7,16 +7,15 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, TextIO
+from typing import IO, TYPE_CHECKING, Any, TextIO
 
 import click
 
-from gpumond.cli.commands import logdir_option
+from gpumond.cli.commands import logdir_option, main
 from gpumond.model.errors import GpumondError, SettingError
 from gpumond.model.text import counted, printable
 
 if TYPE_CHECKING:
-    from gpumond.report.analyse.usage import By
     from gpumond.report.build import Request
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -34,11 +33,7 @@ def _choice_of_logs(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _request(
-    directories: Sequence[str],
-    run: str | None,
-    since: str | None,
-    until: str | None,
-    by: "By | None" = None,
+    directories: Sequence[str], since: str | None, until: str | None, **rest: Any
 ) -> "Request":
     from gpumond.logs.layout import DEFAULT_LOGDIR, matching_logdirs
     from gpumond.report.build import Request
@@ -46,7 +41,7 @@ def _request(
 
     typed = directories or [os.environ.get("GPUMOND_LOGDIR") or DEFAULT_LOGDIR]
     paths = [path for text in typed for path in matching_logdirs(text)]
-    return Request(paths, run, parse_period(since, until), by)
+    return Request(paths, period=parse_period(since, until), **rest)
 
 
 @contextlib.contextmanager
@@ -85,7 +80,7 @@ def _output(name: str) -> Iterator[IO[str]]:
         text.detach()
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@main.command(context_settings={"allow_interspersed_args": False})
 @logdir_option
 @click.option("--interval", metavar="TIME", help="5, 0.5, 500ms or 1m. [default: 1]")
 @click.argument("command", nargs=-1, required=True)
@@ -99,35 +94,25 @@ def run(command: Sequence[str], **flags: object) -> None:
     run_monitored(command, settings_for(flags))
 
 
-@click.command()
+@main.command()
 @_choice_of_logs
 @click.option("--by", type=click.Choice(["user", "job", "gpu"]), help="Report usage instead.")
 @_json_option
 @click.option("--html", metavar="FILE", help="Also write a page with charts.")
-def report(
-    directories: Sequence[str],
-    run: str | None,
-    since: str | None,
-    until: str | None,
-    by: "By | None",
-    as_json: bool,
-    html: str | None,
-) -> None:
+def report(as_json: bool, html: str | None, **choice: Any) -> None:
     """Say why the latest job is slow, and what it cost.
 
     Without a job, or with --by, it gives the usage of the GPUs. DIR is runs/ by default.
     """
     from gpumond.report.build import build_report
-    from gpumond.report.views import charts, page, terminal
+    from gpumond.report.views import charts, page, sections, terminal
     from gpumond.report.views.progress import ReadProgress
-    from gpumond.report.views.sections import report_document
 
     if as_json and html == "-":
         raise SettingError("--json and --html - would both go to the output. Name a file.")
-    request = _request(directories, run, since, until, by)
     with ReadProgress() as progress:
-        result, account = build_report(request, progress, for_charts=html is not None)
-    document = report_document(result)
+        result, account = build_report(_request(**choice), progress, for_charts=html is not None)
+    document = sections.report_document(result)
     if html != "-":
         with _standard_output() as out:
             if as_json:
@@ -141,19 +126,17 @@ def report(
             click.echo(f"Wrote {printable(html)}", err=True)
 
 
-@click.command()
+@main.command()
 @_choice_of_logs
 @click.option("--csv", metavar="FILE", required=True, help="The file to write, or - to print.")
-def export(
-    directories: Sequence[str], run: str | None, since: str | None, until: str | None, csv: str
-) -> None:
+def export(csv: str, **choice: Any) -> None:
     """Write every logged value as a row of CSV."""
     from gpumond.report.build import read_scalars
     from gpumond.report.views.export import write_csv
     from gpumond.report.views.progress import ReadProgress
 
     with ReadProgress() as progress:
-        entries, reader = read_scalars(_request(directories, run, since, until), progress)
+        entries, reader = read_scalars(_request(**choice), progress)
         with _output(csv) as file:
             rows = write_csv(entries, file)
     for note in reader.skip_notes():
@@ -162,7 +145,7 @@ def export(
         click.echo(f"Wrote {counted(rows, 'row')} to {printable(csv)}", err=True)
 
 
-@click.command()
+@main.command()
 @click.argument("a")
 @click.argument("b")
 @click.option("--fail-above", metavar="PERCENT", help="Exit 1 if B is surely this much slower.")
@@ -173,11 +156,10 @@ def compare(a: str, b: str, fail_above: str | None, as_json: bool) -> None:
     Each is a log directory, of which the latest job counts, or what `report --json` printed.
     """
     from gpumond.logs.layout import matching_logdirs
-    from gpumond.report.analyse import comparison as comparing
     from gpumond.report.build import load_compared_run
-    from gpumond.report.views import terminal
+    from gpumond.report.findings import comparison as comparing
+    from gpumond.report.views import sections, terminal
     from gpumond.report.views.progress import ReadProgress
-    from gpumond.report.views.sections import comparison_document
 
     limit = None if fail_above is None else _share(fail_above)
     with ReadProgress() as progress:
@@ -187,7 +169,7 @@ def compare(a: str, b: str, fail_above: str | None, as_json: bool) -> None:
         if as_json:
             click.echo(comparison.to_json(limit))
         else:
-            terminal.show(comparison_document(comparison), out)
+            terminal.show(sections.comparison_document(comparison), out)
     if failure := comparison.failure(limit):
         raise GpumondError(failure)
     if limit is not None and comparison.slowdown > limit:
@@ -199,6 +181,3 @@ def _share(percent: str) -> float:
         if 0 <= (value := float(percent.strip().removesuffix("%"))) < math.inf:
             return value / 100
     raise SettingError(f"--fail-above {percent!r} is not a percentage. Write it like 5.")
-
-
-COMMANDS = (run, report, export, compare)

@@ -13,7 +13,7 @@ from gpumond.model.samples import SOURCE_TITLES, Incident, Process
 from gpumond.model.status import GpuStatus, Status
 from gpumond.model.tables import Cell, table_lines
 from gpumond.model.text import printable
-from gpumond.model.units import MISSING, clock, duration, exact_seconds, whole
+from gpumond.model.units import MISSING, dated, duration, exact_seconds, whole
 
 _REFRESH_S = 1.0
 _BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", "_.:-=+*#"
@@ -23,7 +23,7 @@ _UNLIMITED_WIDTH = 1000
 Row = Sequence[str | Cell]
 
 
-def make_console() -> Console:
+def _console() -> Console:
     """In a pipe nothing is wrapped, so that grep finds whole lines."""
     console = Console()
     return console if console.is_terminal else Console(width=_UNLIMITED_WIDTH)
@@ -33,12 +33,12 @@ def show(status: Status, as_json: bool) -> None:
     if as_json:
         click.echo(status.to_public_json(indent=2))
     else:
-        console = make_console()
+        console = _console()
         console.print(render(status, width=console.width))
 
 
 def watch(read: Callable[[], Status], as_json: bool) -> None:
-    console = make_console()
+    console = _console()
     bars = _BARS if console.encoding.startswith("utf") else _PLAIN_BARS
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         display: Callable[[RenderableType], None] = console.print
@@ -71,8 +71,7 @@ def render(status: Status, bars: str | None = None, width: int | None = None) ->
 
 
 def _dated(incident: Incident, style: str = "") -> Text:
-    repeats = f" ({incident.count} times)" if incident.count > 1 else ""
-    return _plain(f"{clock(incident.wall_time)}  {incident.message}{repeats}", style)
+    return _plain(dated(incident.wall_time, incident.message, incident.count), style)
 
 
 def _heading(status: Status) -> str:

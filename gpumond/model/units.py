@@ -45,7 +45,9 @@ def exact_seconds(seconds: float) -> str:
     return f"{seconds:g} s"
 
 
-def memory(mib: float) -> str:
+def memory(mib: float | None) -> str:
+    if mib is None:
+        return MISSING
     if abs(mib) < 0.1:
         return f"{number(mib * 1024)} KiB"
     return f"{number(mib)} MiB" if abs(mib) < 1024 else f"{number(mib / 1024)} GiB"
@@ -55,7 +57,9 @@ def disk_space(size_bytes: float) -> str:
     return f"{size_bytes / 1e9:.1f} GB"
 
 
-def energy(joules: float) -> str:
+def energy(joules: float | None) -> str:
+    if joules is None:
+        return MISSING
     if joules >= 3600:
         return f"{number(joules / 3.6e6)} kWh" if joules >= 3.6e6 else f"{number(joules / 3600)} Wh"
     return f"{number(joules)} J" if joules >= 0.1 else f"{number(joules * 1e3)} mJ"
@@ -63,6 +67,11 @@ def energy(joules: float) -> str:
 
 def clock(unix_time: float, *, date: bool = True) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S" if date else "%H:%M:%S", time.localtime(unix_time))
+
+
+def dated(unix_time: float, message: str, count: int) -> str:
+    """An incident, which may have come more than once."""
+    return f"{clock(unix_time)}: {message}" + (f" ({count:,} times)" if count > 1 else "")
 
 
 def listed(names: Sequence[object], limit: int = 6) -> str:

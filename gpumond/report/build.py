@@ -8,15 +8,14 @@ from pathlib import Path
 from gpumond.model import units
 from gpumond.model.errors import GpumondError
 from gpumond.report.analyse.account import Account
-from gpumond.report.analyse.comparison import ComparedRun, compared_run
-from gpumond.report.analyse.figures import REPORT_VERSION, JobListing
 from gpumond.report.analyse.gpu_figures import gpu_figures, usage_figures
 from gpumond.report.analyse.job_figures import job_figures
 from gpumond.report.analyse.joining import account_of_job, account_of_usage
 from gpumond.report.analyse.usage import By
+from gpumond.report.findings.comparison import ComparedRun, compared_run
 from gpumond.report.findings.gaps import not_measured
 from gpumond.report.findings.ranking import ranked
-from gpumond.report.findings.report import Report, verdict_of
+from gpumond.report.findings.report import REPORT_VERSION, JobListing, Report, verdict_of
 from gpumond.report.findings.rules import RULES
 from gpumond.report.period import Period
 from gpumond.report.read.jobs import choose_job, command_error, find_jobs

@@ -1,9 +1,63 @@
-"""The figures of each GPU, and of who used them."""
+"""The figures of each GPU, and of who used them. Their fields are keys of the JSON."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from gpumond.report.analyse.account import Account
-from gpumond.report.analyse.figures import GpuFigures, IncidentFigures, Usage, UsageRow
 from gpumond.report.analyse.hardware import THROTTLED, Hardware
 from gpumond.report.analyse.usage import SHARING_RULE, GpuTime
+
+
+@dataclass(frozen=True)
+class IncidentFigures:
+    kind: str
+    code: int | None
+    count: int
+    wall_time: float  # of the first
+    message: str
+
+
+@dataclass(frozen=True)
+class GpuFigures:
+    label: str
+    host: str
+    index: int | None
+    uuid: str | None
+    name: str | None
+    source: str | None
+    ranks: Sequence[int]
+    watched_s: float
+    down_s: float
+    during: str  # what the means are of: "training" or "all"
+    utilization: float | None
+    sm_activity: float | None
+    tensor_activity: float | None
+    watts: float | None
+    throttled_percent: Mapping[str, float | None]
+    peak_memory_mib: float | None
+    total_memory_mib: float | None
+    peak_celsius: float | None
+    energy_joules: float | None
+    incidents: Sequence[IncidentFigures]
+
+
+@dataclass(frozen=True)
+class UsageRow:
+    name: str
+    busy_gpu_hours: float | None
+    idle_gpu_hours: float | None
+    unknown_gpu_hours: float
+    kwh: float | None
+
+
+@dataclass(frozen=True)
+class Usage:
+    by: str
+    began: float
+    ended: float
+    rule: str
+    accounts: Sequence[UsageRow]
+    total: UsageRow
 
 
 def gpu_figures(gpu: Hardware) -> GpuFigures:

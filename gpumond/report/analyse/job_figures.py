@@ -1,28 +1,83 @@
-"""A job's figures: its state, its steps, its throughput and its regions."""
+"""A job's figures. Their fields are keys of the JSON, which docs/report.md defines."""
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from gpumond.model.client_tags import rates
 from gpumond.model.region_stats import RegionStats, Site
-from gpumond.model.region_summary import summarize
+from gpumond.model.region_summary import RegionSummary, summarize
 from gpumond.report.analyse.account import Account
-from gpumond.report.analyse.figures import (
-    JobFigures,
-    RankFigures,
-    RateFigures,
-    RegionFigures,
-    StepFigures,
-)
 from gpumond.report.analyse.noise import median_noise_of, noise_of
 from gpumond.report.analyse.ranks import Rank
 from gpumond.report.analyse.steps import Regions
-from gpumond.report.analyse.wall_time import region_s, seconds_by_phase, wall_time
+from gpumond.report.analyse.wall_time import WallTime, region_s, seconds_by_phase, wall_time
 
 FAILED, RUNNING, CUT_OFF, FINISHED = "failed", "running", "cut off", "finished"
-
 SILENT_AFTER_S = 30.0
+
+
+@dataclass(frozen=True)
+class StepFigures:
+    count: int
+    warm_up_count: int
+    mean_ms: float
+    p50_ms: float | None
+    p95_ms: float | None
+    p99_ms: float | None
+    max_ms: float
+    noise: float | None  # the half-width of a 95% interval for the mean, as a share of it
+    p50_noise: float | None  # the same for the median
+
+
+@dataclass(frozen=True)
+class RateFigures:
+    """The throughput of something that the program counted, over all ranks."""
+
+    total: float
+    per_second: float
+    noise: float | None = None
+    joules_each: float | None = None
+
+
+@dataclass(frozen=True)
+class RegionFigures(RegionSummary):
+    depth: int
+    in_steps: bool
+    ms_per_step: float | None
+    share: float | None  # of a step or, outside steps, of the wall time
+
+
+@dataclass(frozen=True)
+class RankFigures:
+    rank: int
+    host: str
+    pid: int | None
+    gpus: Sequence[str]
+    state: str
+    steps: int
+    step_ms: float | None
+    regions_ms: Mapping[str, float]  # per step, of those that lie directly in it
+    cuda_peak_mib: float | None
+    rss_mib: float | None
+
+
+@dataclass(frozen=True)
+class JobFigures:
+    name: str
+    began: float
+    ended: float
+    state: str
+    error: str | None
+    lead_rank: int
+    wall: WallTime
+    steps: StepFigures | None
+    throughput: Mapping[str, RateFigures]
+    energy_joules: float | None
+    regions: Sequence[RegionFigures]
+    worker_regions: Sequence[RegionFigures]
+    ranks: Sequence[RankFigures]
 
 
 def job_figures(account: Account, *, is_over: bool) -> JobFigures | None:
@@ -45,7 +100,7 @@ def job_figures(account: Account, *, is_over: bool) -> JobFigures | None:
         steps=_steps(lead),
         throughput=dict(_throughput(account, lead)),
         energy_joules=sum(filter(None, joules)) if any(joules) else None,
-        regions=[*_step_regions(lead), *_other_regions(lead.outside, wall.total_s)],
+        regions=[*_step_regions(lead), *_other_regions(lead.steps.outside, wall.total_s)],
         worker_regions=list(_other_regions(account.worker_regions, None)),
         ranks=ranks,
     )
@@ -78,7 +133,9 @@ def _throughput(account: Account, lead: Rank) -> Iterator[tuple[str, RateFigures
         own = dict(rates(rank.throughput))
         if rank.profile and lead.profile:
             step_ms, steady = rank.profile.step_ms, rank.steps.steady
-            if rank.steps.last_step == lead.steps.last_step and seconds_by_phase(lead.outside):
+            if rank.steps.last_step == lead.steps.last_step and seconds_by_phase(
+                lead.steps.outside
+            ):
                 step_ms = lead.profile.step_ms  # its own steps hold its wait for the lead's phases
             own |= {name: n / steady.count / step_ms * 1e3 for name, n in steady.counts.items()}
         for name, rate in own.items():

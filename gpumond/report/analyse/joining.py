@@ -35,7 +35,7 @@ def account_of_job(
     account = Account(job, [rank.read(reader, period) for rank in ranks])
     account.command_error = command_error
     for worker in job.workers:
-        for site, stats in Rank(worker, period).read(reader, period).outside.items():
+        for site, stats in Rank(worker, period).read(reader, period).steps.outside.items():
             merge_into(account.worker_regions, site, stats)
     is_cut = asked.until < job.period.until
     if not is_cut and (silent := [rank for rank in ranks if rank.ending is None]):

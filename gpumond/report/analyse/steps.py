@@ -23,10 +23,8 @@ Regions = dict[Site, RegionStats]
 
 
 def merge_into(regions: Regions, site: Site, stats: RegionStats) -> None:
-    if site in regions:
-        regions[site].merge(stats)
-    else:
-        regions[site] = stats
+    if (known := regions.setdefault(site, stats)) is not stats:
+        known.merge(stats)
 
 
 @dataclass(slots=True)
@@ -45,12 +43,8 @@ class StepWindow:
         return bool(point.steps and point.steps.last == self.batch.last and gpu not in self.gpus)
 
     def add(self, point: Point, gpu: str) -> None:
+        """All but its regions."""
         batch = self.batch
-        for site, stats in point.regions.items():
-            if site.in_training_step:
-                merge_into(self.regions, site, stats)
-                if site.kind == "step" and point.steps and stats.calls:
-                    self._note_steps(point.steps, stats)
         if batch.count:
             self.gpus.add(gpu)
         if training := point.throughput.get(""):
@@ -65,7 +59,7 @@ class StepWindow:
             batch.long_gc_ms += gc.total_ms
             batch.longest_gc_ms = max(batch.longest_gc_ms, gc.max_ms)
 
-    def _note_steps(self, steps: Steps, stats: RegionStats) -> None:
+    def note_steps(self, steps: Steps, stats: RegionStats) -> None:
         batch = self.batch
         batch.count, batch.first, batch.last = steps.count, steps.first, steps.last
         batch.began, batch.ended = steps.began, steps.ended
@@ -88,13 +82,15 @@ def _warm_up_length(batches: Sequence[StepBatch]) -> int:
 
 
 class StepLog:
-    """A rank's training steps, summed from its points in order."""
+    """A rank's training steps and its other regions, summed from its points in order."""
 
     def __init__(self, series: StepSeries, *, from_the_start: bool) -> None:
         self.began: float | None = None  # the first step, of the warm-up too
         self.last_step: int | None = None
         self.warm_up: list[StepBatch] = []
         self.includes_warm_up = False  # the run was too short to leave it out
+        self.outside: Regions = {}  # those of phases, and those that lie in no step
+        self.before_steps: Regions = {}  # those of them that ended before the first step did
         # These leave the warm-up out.
         self.series = series
         self.steady = StepBatch()  # the sum of the series, once closed
@@ -107,22 +103,30 @@ class StepLog:
     def add(self, point: Point, gpu: str) -> None:
         if not self._window.takes(point, gpu):
             self._end_window()
-        self._window.add(point, gpu)
-        if (batch := self._window.batch).count:
+        window = self._window
+        for site, stats in point.regions.items():
+            if site.in_training_step:
+                merge_into(window.regions, site, stats)
+                if site.kind == "step" and point.steps and stats.calls:
+                    window.note_steps(point.steps, stats)
+            else:
+                if self.began is None:
+                    self.before_steps.setdefault(site, RegionStats()).merge(stats)
+                merge_into(self.outside, site, stats)
+        window.add(point, gpu)
+        if (batch := window.batch).count:
             self.began, self.last_step = self.began or batch.began, batch.last
 
-    def close(self) -> Regions:
-        """Gives the regions of a first step that never ended."""
+    def close(self) -> None:
         if self._window.batch.count:
             self._end_window()
         self._end_warm_up()
         self.steady = merged(self.series.batches())
-        if self.began is None:
-            return self._window.regions
         for site, stats in self._window.regions.items():
-            if not stats.calls:  # the histograms that a long run writes at its end
+            if self.began is None:  # a first step that never ended
+                merge_into(self.outside, site, stats)
+            elif not stats.calls:  # the histograms that a long run writes at its end
                 merge_into(self.regions, site, stats)
-        return {}
 
     def _end_window(self) -> None:
         window, self._window = self._window, StepWindow()

@@ -1,25 +1,40 @@
 """Splitting a rank's wall time into start-up, training, phases, other regions and the rest."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+
 from gpumond.model.region_stats import RegionStats, Site
 from gpumond.model.region_summary import summarize
-from gpumond.report.analyse.figures import WallTime
 from gpumond.report.analyse.ranks import Rank
 from gpumond.report.analyse.series import merged
 from gpumond.report.analyse.steps import Regions
 
 
+@dataclass(frozen=True)
+class WallTime:
+    """Where a rank's time went. All but `warm_up_s` add up to `total_s`."""
+
+    total_s: float
+    startup_s: float
+    training_s: float
+    warm_up_s: float  # the part of the training that its statistics leave out
+    phases_s: Mapping[str, float]
+    other_regions_s: float
+    untimed_s: float
+
+
 def wall_time(rank: Rank) -> WallTime:
     """Phases before the first step count as phases, and other regions there as start-up."""
     log, total_s = rank.steps, rank.period.length_s
-    phases_s = seconds_by_phase(rank.outside)
+    phases_s = seconds_by_phase(log.outside)
     loops = (stats for site, stats in log.regions.items() if site.kind == "step")
     warm_up_s = merged(log.warm_up).step.host_ms / 1e3
     training_s = warm_up_s + max(log.steady.step.host_ms / 1e3, sum(map(region_s, loops)))
-    other_s = _own_s(rank.outside)
+    other_s = _own_s(log.outside)
     startup_s = (log.began or rank.first_region_began or rank.period.until) - rank.period.since
     if log.began:
-        startup_s -= sum(seconds_by_phase(rank.before_steps).values())
-        other_s -= _own_s(rank.before_steps)
+        startup_s -= sum(seconds_by_phase(log.before_steps).values())
+        other_s -= _own_s(log.before_steps)
     startup_s = max(startup_s, 0.0) if rank.from_the_start else 0.0
     training_s = min(training_s, total_s - startup_s)
     left_s = max(total_s - startup_s - training_s - sum(phases_s.values()), 0.0)

@@ -38,7 +38,7 @@ def _of_job(account: Account, lead: Rank) -> Iterator[str]:
         yield f"Rank {units.listed(missing)} of {world_size}: no logs. Name their directories too."
     if not any(rank.gpus for rank in account.ranks):
         yield "GPU time and CUDA memory: the timer saw no CUDA, and has host time and RSS only."
-    if profile is None and any(site.kind == "step" for site in lead.outside):
+    if profile is None and any(site.kind == "step" for site in lead.steps.outside):
         yield "Training steps, on which most findings rest: all steps lay inside a timer.phase()."
     elif profile is None:
         yield "Steps, on which most findings rest: none ended. Loop over timer.steps(loader)."
@@ -55,7 +55,9 @@ def _of_job(account: Account, lead: Rank) -> Iterator[str]:
             "The parts of this run, apart: reset(), a falling step or a second Timer began a new "
             "one, and the figures are of all. --since and --until can choose."
         )
-    if any(stats.overlapped for stats in [*lead.steps.regions.values(), *lead.outside.values()]):
+    if any(
+        stats.overlapped for stats in [*lead.steps.regions.values(), *lead.steps.outside.values()]
+    ):
         yield "Some regions overlapped on their stream, and include each other's GPU time."
     unwatched = [rank.number for rank in account.ranks if not account.gpus_of(rank)]
     if account.gpus and unwatched:

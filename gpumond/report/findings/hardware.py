@@ -128,11 +128,7 @@ def gpu_fault(account: Account, gpu: Hardware) -> Finding | None:
     faults = [incident for incident in gpu.incidents.values() if incident.kind not in _NO_FAULTS]
     if not faults and not gpu.down_s:
         return None
-    evidence = [
-        f"{units.clock(fault.wall_time)}: {fault.message}"
-        + (f" This came {fault.count:,} times." if fault.count > 1 else "")
-        for fault in faults[:_INCIDENTS_SHOWN]
-    ]
+    evidence = [units.dated(f.wall_time, f.message, f.count) for f in faults[:_INCIDENTS_SHOWN]]
     cost = "results from then on may be wrong, or the run may have died of it"
     if gpu.down_s:
         evidence.append(f"It did not answer for {units.duration(gpu.down_s)}.")
@@ -188,7 +184,7 @@ def idle_allocation(account: Account, gpu: Hardware) -> Finding | None:
 
 def _phase_lasting(account: Account, length_s: float) -> str | None:
     for rank in account.ranks:
-        for site, stats in rank.outside.items():
+        for site, stats in rank.steps.outside.items():
             if site.kind == "phase" and stats.host_ms.maximum >= length_s * 1e3:
                 return site.path
     return None

@@ -9,11 +9,20 @@ from typing import Any
 from gpumond.model import units
 from gpumond.model.text import counted
 from gpumond.report.analyse.account import Account
-from gpumond.report.analyse.figures import REPORT_VERSION, GpuFigures, JobFigures, JobListing, Usage
-from gpumond.report.analyse.job_figures import CUT_OFF, FAILED, SILENT_AFTER_S
+from gpumond.report.analyse.gpu_figures import GpuFigures, Usage
+from gpumond.report.analyse.job_figures import CUT_OFF, FAILED, SILENT_AFTER_S, JobFigures
 from gpumond.report.findings.finding import Finding
 
+REPORT_VERSION = 1
 _UNTIMED_SHARE = 0.3
+
+
+@dataclass(frozen=True)
+class JobListing:
+    name: str
+    began: float
+    ended: float
+    rank_count: int
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """A report as headings, text and tables, which the terminal and the page both lay out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from gpumond.model.units import MISSING
@@ -30,21 +30,11 @@ class Card:
 
     title: str
     kind: str
-    fields: Sequence[tuple[str, str]]
+    fields: Mapping[str, str]
 
 
-@dataclass(frozen=True)
-class Points:
-    items: Sequence[str]
-
-
-Block = str | Table | Card | Points
-
-
-@dataclass(frozen=True)
-class Section:
-    title: str
-    blocks: Sequence[Block]
+Block = str | list[str] | Table | Card
+"""A string is a paragraph, and a list has bullets."""
 
 
 @dataclass(frozen=True)
@@ -53,4 +43,4 @@ class Document:
     is_well: bool
     subject: str
     findings: Sequence[Card]
-    sections: Sequence[Section]
+    sections: Mapping[str, Sequence[Block]]  # by title

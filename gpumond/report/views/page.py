@@ -8,7 +8,7 @@ from string import Template
 from typing import Any
 
 from gpumond.model.text import printable
-from gpumond.report.views.document import Block, Card, Document, Points, Table
+from gpumond.report.views.document import Block, Card, Document, Table
 
 _CHART_HELP = (
     "Drag to zoom, and double-click to go back. Each line keeps the highest and lowest values of "
@@ -17,15 +17,15 @@ _CHART_HELP = (
 
 
 def render(document: Document, figure: dict[str, Any] | None) -> str:
-    body = [*(part for card in document.findings for part in _block(card))]
+    body = [part for card in document.findings for part in _block(card)]
     scripts = ""
     if figure:
         body += ["<h2>Over time</h2>", _tag("p", figure["note"] + _CHART_HELP)]
         body.append('<div id="charts"></div>')
         scripts = _scripts(figure)
-    for section in document.sections:
-        body.append(_tag("h2", section.title))
-        body += (part for block in section.blocks for part in _block(block))
+    for title, blocks in document.sections.items():
+        body.append(_tag("h2", title))
+        body += (part for block in blocks for part in _block(block))
     template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
     return Template(template).substitute(
         verdict=_text(document.verdict),
@@ -51,10 +51,10 @@ def _block(block: Block) -> Iterator[str]:
         case Card():
             yield '<section class="finding">'
             yield f"<h3>{_text(block.title)} {_tag('code', block.kind)}</h3>"
-            fields = (_tag("dt", name) + _tag("dd", text) for name, text in block.fields)
+            fields = (_tag("dt", name) + _tag("dd", text) for name, text in block.fields.items())
             yield f"<dl>{''.join(fields)}</dl></section>"
-        case Points():
-            yield f"<ul>{''.join(_tag('li', item) for item in block.items)}</ul>"
+        case list():
+            yield f"<ul>{''.join(_tag('li', item) for item in block)}</ul>"
         case Table():
             yield from _table(block.without_empty_columns())
         case _:

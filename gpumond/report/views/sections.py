@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 
 from gpumond.model import units
 from gpumond.model.text import counted
-from gpumond.model.units import MISSING, number
-from gpumond.report.analyse.comparison import Comparison
-from gpumond.report.analyse.figures import GpuFigures, JobFigures, JobListing, Usage
-from gpumond.report.analyse.job_figures import CUT_OFF, FAILED
+from gpumond.model.units import MISSING, number, whole
+from gpumond.report.analyse.gpu_figures import GpuFigures, Usage
+from gpumond.report.analyse.job_figures import CUT_OFF, FAILED, JobFigures
+from gpumond.report.findings.comparison import Comparison
 from gpumond.report.findings.finding import Finding
-from gpumond.report.findings.report import Report
-from gpumond.report.views.document import Block, Card, Document, Points, Section, Table
-from gpumond.report.views.region_tables import other_regions_table, step_table
+from gpumond.report.findings.report import JobListing, Report
+from gpumond.report.views.document import Block, Card, Document, Table
+from gpumond.report.views.region_tables import region_table
 
 _JOBS_LISTED = 10
 _RANK_COLUMNS = 6
@@ -19,20 +19,18 @@ _RANK_COLUMNS = 6
 
 def report_document(report: Report) -> Document:
     job = report.job
-    sections = [
-        *(_job_sections(job) if job else ()),
-        Section("Usage", list(_usage(report.usage)) if report.usage else []),
-        Section("GPUs", list(_gpus(report.gpus))),
-        Section("Other jobs" if job else "Jobs", list(_jobs(report.other_jobs))),
-        Section("Skipped", [Points(report.skipped)] if report.skipped else []),
-        Section("Not measured", [Points(report.not_measured)] if report.not_measured else []),
-    ]
+    sections = _job_sections(job) if job else {}
+    sections["Usage"] = _usage(report.usage) if report.usage else []
+    sections["GPUs"] = list(_gpus(report.gpus))
+    sections["Other jobs" if job else "Jobs"] = _jobs(report.other_jobs)
+    sections["Skipped"] = [list(report.skipped)]
+    sections["Not measured"] = [list(report.not_measured)]
     return Document(
         verdict=report.verdict,
         is_well=not report.findings and not (job and job.state in (FAILED, CUT_OFF)),
         subject=_subject(report),
         findings=[_card(finding, job) for finding in report.findings],
-        sections=[section for section in sections if section.blocks],
+        sections={title: blocks for title, blocks in sections.items() if any(blocks)},
     )
 
 
@@ -51,32 +49,26 @@ def _card(finding: Finding, job: JobFigures | None) -> Card:
     title, cost = finding.title, finding.cost.text
     if job and len(job.ranks) > 1 and finding.rank is not None and finding.kind != "straggler":
         title += f", on rank {finding.rank}"
-    evidence = " ".join(finding.evidence)
-    fields = [
-        ("Evidence", evidence),
-        ("Cost", f"{cost[0].upper()}{cost[1:]}."),
-        ("Try", finding.advice),
-    ]
-    return Card(title, finding.kind, fields)
+    fields = {"Evidence": " ".join(finding.evidence), "Cost": f"{cost[0].upper()}{cost[1:]}."}
+    return Card(title, finding.kind, fields | {"Try": finding.advice})
 
 
-def _job_sections(job: JobFigures) -> Iterator[Section]:
+def _job_sections(job: JobFigures) -> dict[str, list[Block]]:
     whose = f" of rank {job.lead_rank}" if len(job.ranks) > 1 else ""
-    in_steps = [region for region in job.regions if region.in_steps]
-    outside = [region for region in job.regions if not region.in_steps]
-    yield Section(f"Wall time{whose}", [_wall_time(job)])
-    if job.steps:
-        steps = job.steps
+    sections: dict[str, list[Block]] = {f"Wall time{whose}": [_wall_time(job)]}
+    if steps := job.steps:
         left_out = f", after {steps.warm_up_count:,} of warm-up" if steps.warm_up_count else ""
         about = f"{counted(steps.count, 'step')}{left_out}. Times are in ms, and memory in MiB."
-        yield Section(f"The training step{whose}", [about, step_table(in_steps)])
-    if outside:
+        in_steps = [region for region in job.regions if region.in_steps]
+        sections[f"The training step{whose}"] = [about, region_table(in_steps)]
+    if outside := [region for region in job.regions if not region.in_steps]:
         title = "Outside the training step" if job.steps else "Regions"
-        yield Section(title + whose, [other_regions_table(outside)])
+        sections[title + whose] = [region_table(outside)]
     if job.worker_regions:
-        yield Section("In DataLoader workers", [other_regions_table(job.worker_regions)])
-    yield Section("Throughput and energy", list(_throughput(job)))
-    yield Section("Ranks", [_ranks(job)] if len(job.ranks) > 1 else [])
+        sections["In DataLoader workers"] = [region_table(job.worker_regions)]
+    sections["Throughput and energy"] = list(_throughput(job))
+    sections["Ranks"] = [_ranks(job)] if len(job.ranks) > 1 else []
+    return sections
 
 
 def _wall_time(job: JobFigures) -> Table:
@@ -98,12 +90,7 @@ def _wall_time(job: JobFigures) -> Table:
 
 def _throughput(job: JobFigures) -> Iterator[Block]:
     rows = [
-        [
-            name,
-            number(rate.per_second),
-            number(rate.total),
-            units.energy(rate.joules_each) if rate.joules_each else MISSING,
-        ]
+        [name, number(rate.per_second), number(rate.total), units.energy(rate.joules_each or None)]
         for name, rate in job.throughput.items()
     ]
     if rows:
@@ -129,24 +116,13 @@ def _ranks(job: JobFigures) -> Table:
 
 
 def _gpus(gpus: Sequence[GpuFigures]) -> Iterator[Block]:
-    def percent(value: float | None) -> str:
-        return MISSING if value is None else f"{value:.0f}%"
-
     rows = []
     for gpu in gpus:
-        causes = {cause: p for cause, p in gpu.throttled_percent.items() if p is not None}
-        slowed = ", ".join(f"{cause} {percent(p)}" for cause, p in causes.items() if p >= 0.5)
-        rows.append(
-            [
-                *(gpu.label, gpu.name or MISSING),
-                *map(percent, [gpu.utilization, gpu.sm_activity, gpu.tensor_activity]),
-                MISSING if gpu.peak_memory_mib is None else units.memory(gpu.peak_memory_mib),
-                MISSING if gpu.watts is None else f"{gpu.watts:.0f} W",
-                MISSING if gpu.energy_joules is None else units.energy(gpu.energy_joules),
-                slowed or ("no" if causes else MISSING),
-                str(sum(incident.count for incident in gpu.incidents)),
-            ]
-        )
+        means = [whole(p, "%") for p in (gpu.utilization, gpu.sm_activity, gpu.tensor_activity)]
+        memory, power = units.memory(gpu.peak_memory_mib), whole(gpu.watts, " W")
+        figures = [*means, memory, power, units.energy(gpu.energy_joules), _throttling(gpu)]
+        count = sum(incident.count for incident in gpu.incidents)
+        rows.append([gpu.label, gpu.name or MISSING, *figures, str(count)])
     heading = ["", "card", "busy", "SM", "tensor", "peak memory", "power", "energy", "throttled"]
     if rows:
         yield Table([*heading, "incidents"], rows, text_columns=2)
@@ -154,38 +130,32 @@ def _gpus(gpus: Sequence[GpuFigures]) -> Iterator[Block]:
         yield "Means are of the training steps; peak memory and energy are of the whole job."
     incidents = sorted((i for gpu in gpus for i in gpu.incidents), key=lambda i: i.wall_time)
     if incidents:
-        times = [f" ({i.count:,} times)" if i.count > 1 else "" for i in incidents]
-        lines = zip(incidents, times, strict=True)
-        yield Points([f"{units.clock(i.wall_time)}: {i.message}{n}" for i, n in lines])
+        yield [units.dated(each.wall_time, each.message, each.count) for each in incidents]
 
 
-def _usage(usage: Usage) -> Iterator[Block]:
-    rows = [
-        [
-            row.name,
-            *map(number, [row.busy_gpu_hours, row.idle_gpu_hours]),
-            *map(number, [row.unknown_gpu_hours or None, row.kwh]),
-        ]
-        for row in [*usage.accounts, usage.total]
-    ]
-    yield Table([usage.by, "busy GPU-hours", "idle GPU-hours", "not measured", "kWh"], rows)
-    yield usage.rule
+def _throttling(gpu: GpuFigures) -> str:
+    causes = {cause: p for cause, p in gpu.throttled_percent.items() if p is not None}
+    slowed = ", ".join(f"{cause} {p:.0f}%" for cause, p in causes.items() if p >= 0.5)
+    return slowed or ("no" if causes else MISSING)
 
 
-def _jobs(jobs: Sequence[JobListing]) -> Iterator[Block]:
-    rows = [
-        [
-            job.name,
-            units.clock(job.began),
-            units.duration(job.ended - job.began),
-            str(job.rank_count),
-        ]
-        for job in jobs[:_JOBS_LISTED]
-    ]
-    if rows:
-        yield Table(["name", "began", "took", "ranks"], rows, text_columns=2)
-        more = f"{len(jobs) - len(rows):,} more are in --json. " if len(jobs) > len(rows) else ""
-        yield f"{more}Choose one with --run NAME."
+def _usage(usage: Usage) -> list[Block]:
+    rows = []
+    for row in [*usage.accounts, usage.total]:
+        figures = row.busy_gpu_hours, row.idle_gpu_hours, row.unknown_gpu_hours or None, row.kwh
+        rows.append([row.name, *map(number, figures)])
+    heading = [usage.by, "busy GPU-hours", "idle GPU-hours", "not measured", "kWh"]
+    return [Table(heading, rows), usage.rule]
+
+
+def _jobs(jobs: Sequence[JobListing]) -> list[Block]:
+    rows = []
+    for job in jobs[:_JOBS_LISTED]:
+        took = units.duration(job.ended - job.began)
+        rows.append([job.name, units.clock(job.began), took, str(job.rank_count)])
+    more = f"{len(jobs) - len(rows):,} more are in --json. " if len(jobs) > len(rows) else ""
+    table = Table(["name", "began", "took", "ranks"], rows, text_columns=2)
+    return [table, f"{more}Choose one with --run NAME."] if jobs else []
 
 
 def comparison_document(comparison: Comparison) -> Document:
@@ -209,4 +179,4 @@ def comparison_document(comparison: Comparison) -> Document:
             blocks.append(f"{title}: {units.listed(kinds)}.")
     subject = f"A is {a.name} ({a.state}), and B is {b.name} ({b.state})."
     is_well = not comparison.failure(0)
-    return Document(comparison.verdict, is_well, subject, [], [Section("", blocks)])
+    return Document(comparison.verdict, is_well, subject, [], {"": blocks})

@@ -9,7 +9,7 @@ import click
 
 from gpumond.model.tables import table_lines
 from gpumond.model.text import printable
-from gpumond.report.views.document import Block, Card, Document, Points, Table
+from gpumond.report.views.document import Block, Card, Document, Table
 
 _WIDEST = 100
 _INDENT = "  "
@@ -31,20 +31,21 @@ def _lines(document: Document, width: int | None) -> Iterator[str]:
         yield ""
         yield click.style(printable(f"{number}. {card.title}"), bold=True) + f" [{card.kind}]"
         yield from _block(card, width)
-    for section in document.sections:
+    for title, blocks in document.sections.items():
         yield ""
-        if section.title:
-            yield click.style(printable(section.title), bold=True)
-        for block in section.blocks:
+        if title:
+            yield click.style(printable(title), bold=True)
+        for block in blocks:
             yield from _block(block, width)
 
 
 def _block(block: Block, width: int | None) -> Iterator[str]:
     match block:
         case Card():
-            yield from (_paragraph(text, width, f"   {name:<10}") for name, text in block.fields)
-        case Points():
-            yield from (_paragraph(item, width, f"{_INDENT}- ") for item in block.items)
+            for name, text in block.fields.items():
+                yield _paragraph(text, width, f"   {name:<10}")
+        case list():
+            yield from (_paragraph(item, width, f"{_INDENT}- ") for item in block)
         case Table():
             table = block.without_empty_columns()
             heading, *rows = table_lines([table.heading, *table.rows], range(table.text_columns))

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from gpumond.model import units
 from gpumond.model.errors import GpumondError
-from gpumond.report.analyse.figures import REPORT_VERSION
 from gpumond.report.analyse.job_figures import CUT_OFF, FAILED
+from gpumond.report.findings.report import REPORT_VERSION
 
 _PREFERRED_COUNTS = ("tokens", "samples")
 
