@@ -20,7 +20,7 @@ _BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", "_.:-=+*#"
 _INCIDENTS_SHOWN = 8
 _UNLIMITED_WIDTH = 1000
 
-Row = Sequence[str | Cell]
+_StatusRow = Sequence[str | Cell]
 
 
 def _console() -> Console:
@@ -86,13 +86,13 @@ def _heading(status: Status) -> str:
     return heading
 
 
-def _table(rows: Iterator[Row], left: Sequence[int], width: int | None) -> Text:
+def _table(rows: Iterator[_StatusRow], left: Sequence[int], width: int | None) -> Text:
     heading = [Cell(str(title), "bold") for title in next(rows)]
     lines = ["", *table_lines([heading, *rows], left, width)]
     return Text.from_ansi("\n".join(lines), no_wrap=True, overflow="ellipsis")
 
 
-def _gpu_rows(gpus: Sequence[GpuStatus]) -> Iterator[Row]:
+def _gpu_rows(gpus: Sequence[GpuStatus]) -> Iterator[_StatusRow]:
     yield "GPU", "Name", "Util", "SM", "Memory MiB", "Power W", "Temp", "State"
     for gpu in gpus:
         values = gpu.values
@@ -119,7 +119,7 @@ def _state(gpu: GpuStatus) -> Cell:
     return Cell("free", "green") if gpu.free else Cell("in use")
 
 
-def _history_rows(gpus: Sequence[GpuStatus], bars: str) -> Iterator[Row]:
+def _history_rows(gpus: Sequence[GpuStatus], bars: str) -> Iterator[_StatusRow]:
     yield "GPU", "Utilization".ljust(30), "Memory"
     for gpu in gpus:
         memory = _sparkline(gpu.history["memory_used"], gpu.values.get("memory/total_mib"), bars)
@@ -132,7 +132,7 @@ def _sparkline(history: Sequence[float | None], full: float | None, bars: str) -
     return Cell("".join(" " if level is None else bars[level] for level in levels), "cyan")
 
 
-def _process_rows(gpus: Sequence[GpuStatus]) -> Iterator[Row]:
+def _process_rows(gpus: Sequence[GpuStatus]) -> Iterator[_StatusRow]:
     yield "GPU", "PID", "User", "Program", "Memory MiB", "Util", "Idle for", "In"
     for gpu in gpus:
         for process in gpu.processes or ():

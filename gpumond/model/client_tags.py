@@ -23,7 +23,7 @@ _MEANINGS = {
 }
 _DETAILS = ("calls/", "lag_ms/", "memory_")
 
-Scalars = Iterator[tuple[str, float]]
+TaggedValues = Iterator[tuple[str, float]]
 
 
 def describe(tag: str) -> str:
@@ -35,7 +35,7 @@ def is_detail(tag: str) -> bool:
     return tag.startswith(_DETAILS)
 
 
-def region_scalars(site: Site, stats: RegionStats, steps: int | None) -> Scalars:
+def region_scalars(site: Site, stats: RegionStats, steps: int | None) -> TaggedValues:
     """`steps` is how many steps the calls were spread over, or None if they lay outside steps."""
     path = site.path
     for group, times in (("gpu_ms", stats.gpu_ms), ("host_ms", stats.host_ms)):
@@ -57,20 +57,20 @@ def region_scalars(site: Site, stats: RegionStats, steps: int | None) -> Scalars
         yield f"memory_cuda_peak_mib/{path}", stats.cuda_peak_mib.maximum
 
 
-def rates(throughput: Mapping[str, Throughput]) -> Scalars:
+def rates(throughput: Mapping[str, Throughput]) -> TaggedValues:
     """Each count per second, under its name, which a phase prefixes."""
     for phase, counted in throughput.items():
         for name, amount in counted.counts.items() if counted.seconds > 0 else ():
             yield f"{phase}/{name}" if phase else name, amount / counted.seconds
 
 
-def throughput_scalars(throughput: Mapping[str, Throughput]) -> Scalars:
+def throughput_scalars(throughput: Mapping[str, Throughput]) -> TaggedValues:
     return ((f"per_second/{name}", rate) for name, rate in rates(throughput))
 
 
 def level_scalars(
     allocator: Allocator | None, rss_mib: float | None, pauses: Pauses | None
-) -> Scalars:
+) -> TaggedValues:
     if allocator is not None:
         yield "cuda/allocated_mib", allocator.allocated_mib
         yield "cuda/reserved_mib", allocator.reserved_mib

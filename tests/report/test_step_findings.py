@@ -281,3 +281,44 @@ def test_a_slight_leak_comes_after_a_slow_loader(train):
         rank.rss_mib += 0.06
 
     assert kinds(train(step, wait_ms=200, steps=1000)) == ["input_bound", "memory_leak"]
+
+
+TIGHT_BUDGET = 1e-4  # about one step in 32 is timed
+
+
+@pytest.mark.parametrize(("on_gpu", "watched"), [(True, True), (True, False), (False, False)])
+@pytest.mark.parametrize(("every", "pause_ms"), [(25, 500), (100, 4000), (37, 900)])
+@pytest.mark.parametrize("label", ["save", None])
+def test_a_budget_hides_no_pause(train, every, pause_ms, label, on_gpu, watched):
+    def unlabelled(rank, number):
+        rank.cnn_step()
+        rank.wait(pause_ms * (number % every == every - 1))
+
+    options = {"on_gpu": on_gpu, "watched": watched, "budget": TIGHT_BUDGET, "steps": 600}
+    planted = train(pausing(every, pause_ms, label) if label else unlabelled, **options)
+    forward = next(region for region in planted.job.regions if region.path == "forward")
+    assert forward.host_ms.measured < forward.count / 4
+    assert [(f.kind, f.region) for f in planted.findings] == [("stall", label or "step")]
+    assert_top(planted, "stall", fixed=train(**options))
+    assert planted.findings[0].figures["every_steps"] == pytest.approx(every, rel=0.1)
+
+
+@pytest.mark.parametrize("watched", [True, False])
+def test_under_a_budget_a_host_that_waits_for_the_gpu_is_no_stall(train, watched):
+    def step(rank, number):
+        rank.cnn_step()
+        if number % 5 == 0:
+            rank.item()
+
+    assert train(step, watched=watched, budget=TIGHT_BUDGET, steps=600).findings == []
+
+
+def test_under_a_budget_accumulating_by_hand_is_no_stall(train):
+    def step(rank, number):
+        with rank.timer("backward"):
+            rank.wait(60)
+        if number % 25 == 24:
+            with rank.timer("optimizer"):
+                rank.wait(300)
+
+    assert train(step, on_gpu=False, budget=TIGHT_BUDGET, steps=600).findings == []

@@ -22,6 +22,7 @@ class LongSteps:
     count: int
     each_ms: float  # beyond a usual step
     usual_ms: float
+    is_sampled: bool  # the regions may not have been timed in them
 
     @classmethod
     def of(cls, profile: StepProfile) -> "LongSteps":
@@ -30,8 +31,12 @@ class LongSteps:
         fence_ms = max(
             high + _FENCE_IQRS * (high - low), usual + max(_LONGER_BY * usual, LONG_PAUSE_MS)
         )
-        count, total_ms = times.beyond(fence_ms)
-        return cls(profile.steps, count, total_ms / count - usual if count else 0.0, usual)
+        every_step = profile.step.stats.host_ms if profile.is_sampled else times
+        count, total_ms = every_step.beyond(fence_ms)
+        lost_ms = total_ms - count * usual
+        if every_step is not times:  # a host that has run ahead waits long, and loses nothing
+            lost_ms = min(lost_ms, max(profile.step_ms - usual, 0.0) * profile.steps)
+        return cls(profile.steps, count, lost_ms / max(count, 1), usual, profile.is_sampled)
 
     @property
     def ms(self) -> float:
@@ -47,7 +52,12 @@ class LongSteps:
         return self.count < _FEW_PAUSES and self.each_ms < _FEW_PAUSES_MS
 
     def ms_in(self, part: Part) -> float:
-        """How much of them, per step, is in a region's long calls."""
+        """How much of them, per step, is in a region's long calls.
+
+        Under a budget, a region that runs as often as they come holds them, unless it was short.
+        """
+        if self.is_sampled and abs(part.stats.calls - self.count) <= self.count / 4:
+            return self.ms if (part.times.mean or self.each_ms) > self.each_ms / 2 else 0.0
         usual_ms = median_ms(part.times) if part.calls > _USUAL_CALLS else 0.0
         count, total_ms = part.times.beyond(usual_ms + self.each_ms / 4)
         if not self.count or count > 4 * self.count:  # then those calls are its ordinary ones

@@ -122,9 +122,15 @@ class StepProfile:
     def steps(self) -> int:
         return self.step.steps
 
+    @functools.cached_property
+    def is_sampled(self) -> bool:
+        """Whether a budget left some steps with their own host time alone."""
+        is_whole = not self.step.stats.host_ms.is_sampled  # the first release sampled that too
+        return is_whole and any(part.times.is_sampled for part in self.parts)
+
     @property
     def step_ms(self) -> float:
-        return max(self.step.ms, self.step.host_ms)
+        return self.step.host_ms if self.is_sampled else max(self.step.ms, self.step.host_ms)
 
     @functools.cached_property
     def parts(self) -> list[Part]:

@@ -65,7 +65,7 @@ class StepWindow:
         batch.began, batch.ended = steps.began, steps.ended
         batch.slowest, batch.slowest_ms = steps.slowest, steps.slowest_ms
         host_ms = stats.host_ms.mean or (steps.ended - steps.began) * 1e3 / steps.count
-        ms = stats.gpu_ms.mean or host_ms
+        ms = host_ms if stats.gpu_ms.is_sampled else stats.gpu_ms.mean or host_ms
         batch.step = BatchTime(ms * steps.count, host_ms * steps.count, ms, ms)
 
 

@@ -86,6 +86,8 @@ def _of_steps(log: StepLog, profile: StepProfile) -> Iterator[str]:
         yield "Memory growth: it takes some seconds of steps after the warm-up."
     if (timed := profile.step.stats.host_ms.measured) < _COVERED_SHARE * profile.steps:
         yield f"Only {timed:,} of {profile.steps:,} steps were timed, so rare pauses may be missed."
+    elif profile.is_sampled:
+        yield "The regions of some steps: a budget left them untimed, so their times are estimates."
 
 
 def _of_gpus(account: Account) -> Iterator[str]:

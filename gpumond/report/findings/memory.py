@@ -3,7 +3,7 @@
 import itertools
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from gpumond.model import units
 from gpumond.model.points import Ending
@@ -31,8 +31,7 @@ _PRESSURE_ADVICE = (
 )
 
 
-@dataclass(frozen=True)
-class Growth:
+class Growth(NamedTuple):
     mib_per_step: float
     first_mib: float
     last_mib: float
@@ -81,7 +80,7 @@ def _leak(account: Account, rank: Rank, name: str, growth: Growth) -> Finding | 
     on_host, rate = name == RSS, growth.mib_per_step
     if rate * growth.steps < (LEAK_FROM_RSS_MIB if on_host else LEAK_FROM_CUDA_MIB):
         return None
-    room_mib = _host_room_mib(account, rank) if on_host else _cuda_room_mib(account, rank, name)
+    room_mib = _room_mib(account, rank, name)
     steps_left = None if room_mib is None else max(room_mib, 0.0) / rate
     seconds_left = (steps_left or 0.0) * profile.step_ms / 1e3
     if seconds_left > LEAK_FILLS_WITHIN_S:
@@ -127,17 +126,14 @@ def _growing_region(profile: StepProfile, figure: str, rate: float) -> tuple[Par
     return min(growing, key=lambda each: max(each[1] / rate, rate / each[1]), default=None)
 
 
-def _host_room_mib(account: Account, rank: Rank) -> float | None:
+def _room_mib(account: Account, rank: Rank, name: str) -> float | None:
+    if memory := rank.cuda.get(name):
+        return memory.total_mib and memory.total_mib - _needed_mib(account, rank, memory)
     host = account.host_of(rank)
     if host and {"ram/total_mib", "ram/used_mib"} <= host.peaks.keys():
         return host.peaks["ram/total_mib"] - host.peaks["ram/used_mib"]
     total_mib = rank.process.launch.ram_mib
     return total_mib and total_mib - (rank.rss_mib or 0.0)
-
-
-def _cuda_room_mib(account: Account, rank: Rank, name: str) -> float | None:
-    memory = rank.cuda[name]
-    return memory.total_mib and memory.total_mib - _needed_mib(account, rank, memory)
 
 
 def _needed_mib(account: Account, rank: Rank, memory: CudaMemory) -> float:

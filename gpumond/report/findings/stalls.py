@@ -29,7 +29,7 @@ def stall(account: Account) -> Iterator[Finding]:
     elif pauses.ms >= STALL_SHARE * profile.step_ms and not pauses.may_be_chance:
         rank, part = _place_of(pauses, [lead, *account.ranks], profile.step_ms)
         is_pause = not _is_ordinary(part, account.profiles[rank], pauses)
-        if is_pause and not _gpu_worked_on(account, rank, pauses):
+        if is_pause and not _gpu_worked_on(account, rank, part, pauses):
             yield _long_steps(pauses, profile, rank, part)
 
 
@@ -44,13 +44,15 @@ def _is_ordinary(part: Part, profile: StepProfile, pauses: LongSteps) -> bool:
     return part.calls < _MOST and (reduces or "optimizer" in roles)
 
 
-def _gpu_worked_on(account: Account, rank: Rank, pauses: LongSteps) -> bool:
+def _gpu_worked_on(account: Account, rank: Rank, part: Part, pauses: LongSteps) -> bool:
     """Long steps that keep the GPU busy have more to do, and are no pauses."""
     profile = account.profiles[rank]
     if not profile.step.on_gpu:
         return False
     if (busy := account.busy_share(rank)) is not None:
         return (1 - busy) * profile.step_ms < _MOST * pauses.ms
+    if pauses.is_sampled:  # only the lag of a rare region is surely that of a long step
+        return part.calls < _MOST and (part.lag_ms or 0.0) > _SOME_LAG_MS
     rarely = 100 * _MOST * pauses.count / pauses.steps
     lags = [(p.stats.lag_ms.percentile(rarely), median_ms(p.stats.lag_ms)) for p in profile.parts]
     return all((low or 0.0) > max(_MOST * usual, _SOME_LAG_MS) for low, usual in lags)
@@ -90,9 +92,10 @@ def _long_steps(pauses: LongSteps, profile: StepProfile, rank: Rank, part: Part)
             "If that is where an epoch or a shard begins, use persistent_workers=True, and a "
             "larger prefetch_factor."
         )
+    place = "some steps" if pauses.is_sampled and part.site.kind == "step" else own_code_of(part)
     return Finding(
         "stall",
-        f"Training pauses in {own_code_of(part)}",
+        f"Training pauses in {place}",
         evidence,
         Cost.of_step(pauses.ms, profile.step_ms),
         advice,

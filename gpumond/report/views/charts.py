@@ -2,9 +2,8 @@
 
 import html
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpumond.model.text import printable
 from gpumond.report.analyse.account import Account
@@ -20,16 +19,14 @@ _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#
 _GRID, _INCIDENT = "#e6e6e6", "#c62828"
 
 
-@dataclass(frozen=True)
-class Line:
+class Line(NamedTuple):
     name: str
-    curve: Curve | None
+    curve: Curve
     colour: int
     dotted: bool = False
 
 
-@dataclass(frozen=True)
-class Panel:
+class Panel(NamedTuple):
     title: str
     lines: Sequence[Line]
     logarithmic: bool = False
@@ -45,12 +42,7 @@ def figure(report: Report, account: Account) -> dict[str, Any] | None:
     panels = [panel for panel in panels if any(line.curve for line in panel.lines)]
     if not panels:
         return None
-    data = [
-        _plotted(line, number)
-        for number, panel in enumerate(panels, 1)
-        for line in panel.lines
-        if line.curve
-    ]
+    data = [_plotted(line, n) for n, p in enumerate(panels, 1) for line in p.lines if line.curve]
     note = ""
     for noun, count, limit in ("GPUs", len(gpus), _GPUS_DRAWN), ("ranks", len(ranks), _RANKS_DRAWN):
         if count > limit:
@@ -66,11 +58,11 @@ def _panels(
     def of_ranks(name: str, *, dotted: bool = False) -> Iterator[Line]:
         for colour, rank in enumerate(ranks):
             whose = f", rank {rank.number}" if len(ranks) > 1 else ""
-            yield Line(name + whose, curves[colour].get(name), colour, dotted)
+            yield Line(name + whose, curves[colour].get(name, Curve()), colour, dotted)
 
     def of_gpus(tag: str, suffix: str = "", *, dotted: bool = False) -> Iterator[Line]:
         for colour, gpu in enumerate(gpus):
-            yield Line(gpu.name + suffix, gpu.curves.get(tag), colour, dotted)
+            yield Line(gpu.name + suffix, gpu.curves[tag], colour, dotted)
 
     slowest = of_ranks("longest on the host", dotted=True)
     yield Panel("Step, ms", [*of_ranks("mean"), *slowest], logarithmic=True)
@@ -85,7 +77,7 @@ def _panels(
     yield Panel("GPU memory, MiB", [*of_gpus("memory_used/peak", ", peak"), *tensors])
     yield Panel("Power, W", [*of_gpus("power/watts")])
     yield Panel("Temperature, °C", [*of_gpus("temperature/celsius")])
-    cpus = [Line(h.header.host, h.curves.get("cpu/percent"), n) for n, h in enumerate(hosts)]
+    cpus = [Line(h.header.host, h.curves["cpu/percent"], n) for n, h in enumerate(hosts)]
     yield Panel("Host CPU, %", cpus, top=105)
     yield Panel("RSS, MiB", [*of_ranks("RSS")])
 
@@ -112,7 +104,6 @@ def _region_curves(rank: Rank) -> dict[str, Curve]:
 
 
 def _plotted(line: Line, panel: int) -> dict[str, Any]:
-    assert line.curve
     dots = list(line.curve.dots())
     return {
         "name": _literal(line.name),
