@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 
-class Kind(Enum):
+class MetricKind(Enum):
     """How a value summarizes its interval."""
 
     MEAN = "mean"
@@ -19,13 +19,13 @@ class Kind(Enum):
 class Metric:
     tag: str
     unit: str
-    kind: Kind
+    kind: MetricKind
     meaning: str
     highest: float = math.inf
     """A reading above this, or below zero, is impossible."""
 
 
-MEAN, PEAK, END, TOTAL = Kind
+MEAN, PEAK, END, TOTAL = MetricKind
 
 PROCESS_SLOTS = 8
 """How many of a GPU's processes get charts, which bounds the tags. The records list them all."""
@@ -103,7 +103,7 @@ METRICS = {metric.tag: metric for metric in (*GPU_METRICS, *HOST_METRICS)} | {
 }
 
 
-def only(values: Mapping[str, float], *kinds: Kind) -> dict[str, float]:
+def only(values: Mapping[str, float], *kinds: MetricKind) -> dict[str, float]:
     return {tag: value for tag, value in values.items() if METRICS[tag].kind in kinds}
 
 

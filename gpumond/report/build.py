@@ -10,7 +10,7 @@ from gpumond.model.errors import GpumondError
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.gpu_figures import gpu_figures, usage_figures
 from gpumond.report.analyse.job_figures import job_figures
-from gpumond.report.analyse.joining import account_of_job, account_of_usage
+from gpumond.report.analyse.joining import read_job, read_usage
 from gpumond.report.analyse.usage import By
 from gpumond.report.findings.comparison import ComparedRun, compared_run
 from gpumond.report.findings.gaps import not_measured
@@ -35,7 +35,6 @@ class Request:
 def build_report(
     request: Request, progress: Progress | None = None, *, for_charts: bool = False
 ) -> tuple[Report, Account]:
-    """With `for_charts`, the account keeps curves, and finer series."""
     reader, period = LogReader(request.directories, progress), request.period
     all_jobs = [job for job in find_jobs(reader) if job.ranks]
     jobs = [job for job in all_jobs if job.period.meets(period)]
@@ -44,16 +43,15 @@ def build_report(
         job = choose_job(jobs or all_jobs, request.run)
         if not job.period.meets(period):
             raise _nothing_error(reader, request)
+    account = Account(request.by, request.command_error, for_charts)
     if job and request.by is None:
-        error = request.command_error
-        if error is None and job.period.until <= period.until:
-            error = command_error(reader, job, all_jobs)
-        account = account_of_job(reader, job, period, error, for_charts)
+        if request.command_error is None and job.period.until <= period.until:
+            account.command_error = command_error(reader, job, all_jobs)
+        read_job(account, reader, job, period)
     else:
         if job and request.run is not None:
             period = period.within(job.period)
-        account = account_of_usage(reader, jobs, period, request.by or "gpu", for_charts)
-        account.command_error = request.command_error
+        read_usage(account, reader, jobs, period)
         if not account.gpus:
             raise _nothing_error(reader, request)
     figures = job_figures(account, is_over=request.is_over)

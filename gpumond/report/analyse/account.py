@@ -16,15 +16,16 @@ _ALIKE_SHARE = 0.01
 
 @dataclass
 class Account:
+    by: By | None = None  # set in a report on usage
+    command_error: str | None = None  # how the command of `gpumond run` ended, if not well
+    for_charts: bool = False  # whether to keep curves, and finer series
     job: Job | None = None
     ranks: list[Rank] = field(default_factory=list)
     worker_regions: Regions = field(default_factory=dict)
     gpus: list[Hardware] = field(default_factory=list)
     hosts: list[Hardware] = field(default_factory=list)
-    by: By | None = None
     usage: dict[str, GpuTime] = field(default_factory=lambda: defaultdict(GpuTime))
     has_other_gpus: bool = False  # logged at the time, but not known to be the job's
-    command_error: str | None = None  # how the command of `gpumond run` ended, if not well
 
     @functools.cached_property
     def profiles(self) -> dict[Rank, StepProfile]:

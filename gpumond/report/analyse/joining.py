@@ -1,14 +1,15 @@
-"""Making an account: joining a job's ranks with the GPUs and hosts that they ran on."""
+"""Filling an account: joining a job's ranks with the GPUs and hosts that they ran on."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from gpumond.model.points import Ending
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.hardware import HELD_FROM_MIB, Hardware
 from gpumond.report.analyse.ranks import Rank
 from gpumond.report.analyse.steps import merge_into
-from gpumond.report.analyse.usage import By, UsageSplitter, job_namer, user_of
+from gpumond.report.analyse.usage import UsageSplitter, job_namer, user_of
 from gpumond.report.period import Period
 from gpumond.report.read.devices import DeviceLog, devices_in, samples_of
 from gpumond.report.read.jobs import Job
@@ -26,33 +27,26 @@ class CandidateGpu(NamedTuple):
     near: list[Rank]  # on its host: they may use it without timing it, as DataParallel does
 
 
-def account_of_job(
-    reader: LogReader, job: Job, asked: Period, command_error: str | None, for_charts: bool
-) -> Account:
+def read_job(account: Account, reader: LogReader, job: Job, asked: Period) -> None:
     period = asked.within(job.period)
     reader.expect(file for process in job.processes for file in process.files)
-    ranks = [Rank(job.ranks[number], period, for_charts=for_charts) for number in sorted(job.ranks)]
-    account = Account(job, [rank.read(reader, period) for rank in ranks])
-    account.command_error = command_error
+    ranks = [Rank(job.ranks[number], period, account.for_charts) for number in sorted(job.ranks)]
+    account.job, account.ranks = job, [rank.read(reader) for rank in ranks]
     for worker in job.workers:
-        for site, stats in Rank(worker, period).read(reader, period).steps.outside.items():
+        for site, stats in Rank(worker, period).read(reader).steps.outside.items():
             merge_into(account.worker_regions, site, stats)
     is_cut = asked.until < job.period.until
     if not is_cut and (silent := [rank for rank in ranks if rank.ending is None]):
         period = _with_silence(reader, silent, period, asked.until)
-    ended_well = not command_error and all(rank.ending and not rank.ending.error for rank in ranks)
-    late_s = 0.0 if ended_well or is_cut else _LOGGED_WITHIN_S
-    _add_hardware(account, reader, period, late_s, for_charts)
-    return account
+    ended_well = not account.command_error and all(rank.ending == Ending() for rank in ranks)
+    _add_hardware(account, reader, period, 0.0 if ended_well or is_cut else _LOGGED_WITHIN_S)
 
 
-def _add_hardware(
-    account: Account, reader: LogReader, period: Period, late_s: float, for_charts: bool
-) -> None:
+def _add_hardware(account: Account, reader: LogReader, period: Period, late_s: float) -> None:
     steps = account.lead.steps if account.lead else None
 
     def read(device: DeviceLog, late_s: float) -> Hardware:
-        hardware = Hardware(device.header, steps, for_charts)
+        hardware = Hardware(device.header, steps, account.for_charts)
         for sample in samples_of(reader, device, period, late_s=late_s):
             hardware.add(sample)
         return hardware
@@ -74,23 +68,21 @@ def _add_hardware(
     _make_names_unique(account)
 
 
-def account_of_usage(
-    reader: LogReader, jobs: Sequence[Job], period: Period, by: By, for_charts: bool
-) -> Account:
+def read_usage(account: Account, reader: LogReader, jobs: Sequence[Job], period: Period) -> None:
+    by = account.by = account.by or "gpu"
     devices = [d for d in devices_in(reader.daemon_files(period)) if d.header.role == "gpu"]
     devices = [device for device in devices if device.header.source != "replay"] or devices
     reader.expect(file for device in devices for file in device.files)
-    account = Account(gpus=[Hardware(each.header, None, for_charts) for each in devices], by=by)
+    account.gpus = [Hardware(each.header, None, account.for_charts) for each in devices]
     _make_names_unique(account)
-    namer = job_namer(jobs) if by == "job" else user_of
+    namers = {"job": job_namer(jobs), "user": user_of}
     for device, gpu in zip(devices, account.gpus, strict=True):
-        splitter = UsageSplitter(account.usage, gpu.header.host, gpu.name if by == "gpu" else namer)
+        splitter = UsageSplitter(account.usage, gpu.header.host, namers.get(by, gpu.name))
         for sample in samples_of(reader, device, period):
             gpu.add(sample)
             splitter.add(sample)
         splitter.close()
     account.gpus = [gpu for gpu in account.gpus if gpu.whole.span_s or gpu.incidents]
-    return account
 
 
 def _candidates(devices: Sequence[DeviceLog], ranks: Iterable[Rank]) -> list[CandidateGpu]:

@@ -11,6 +11,7 @@ from gpumond.report.analyse.series import BATCHES_CHARTED, BATCHES_KEPT, StepSer
 from gpumond.report.analyse.step_profile import StepProfile
 from gpumond.report.analyse.steps import StepLog
 from gpumond.report.period import Period
+from gpumond.report.read.index import LogFile
 from gpumond.report.read.jobs import JobProcess
 from gpumond.report.read.records import LogReader
 
@@ -42,7 +43,7 @@ class CudaMemory:
 
 
 class Rank:
-    def __init__(self, process: JobProcess, period: Period, *, for_charts: bool = False) -> None:
+    def __init__(self, process: JobProcess, period: Period, for_charts: bool = False) -> None:
         self.process = process
         self.number = process.rank
         self.period = process.period.within(period)
@@ -59,17 +60,17 @@ class Rank:
         self.ending: Ending | None = None
         self.memory_curves: dict[str, Curve] = defaultdict(Curve)  # "tensors" and "RSS"
         self.call_curves: dict[str, Curve] = {}  # of the outermost regions, until there are steps
-        self._for_charts = for_charts
+        self._asked, self._for_charts = period, for_charts
 
     @functools.cached_property
     def profile(self) -> StepProfile | None:
         return StepProfile.of(self.steps)
 
-    def read(self, reader: LogReader, period: Period) -> "Rank":
-        for file, _, _, values in reader.read(self.process.files, period, of_job=True):
+    def read(self, reader: LogReader) -> "Rank":
+        for file, _, _, values in reader.read(self.process.files, self._asked, of_job=True):
             for value in values:
                 if isinstance(value, Point):
-                    self._add(value, file.header)
+                    self._add(value, file)
                 elif isinstance(value, OutOfMemory):
                     self.oom, self.oom_count = value, self.oom_count + 1
                 elif isinstance(value, Ending):
@@ -77,19 +78,19 @@ class Rank:
         self.steps.close()
         return self
 
-    def _add(self, point: Point, header: Header) -> None:
+    def _add(self, point: Point, file: LogFile) -> None:
         self.ending = None  # a reset ends a run, but not the process
         self.first_region_began = self.first_region_began or point.began
         for phase, counted in point.throughput.items():
             self.throughput[phase].add(counted.seconds, counted.counts)
         if point.rss_mib:
             self.rss_mib = max(self.rss_mib or 0, point.rss_mib)
-        gpu = gpu_name(header)
+        gpu = gpu_name(file.header)
         if (allocator := point.allocator) and gpu:
             if gpu not in self.cuda:
-                total_mib = self.process.gpu_memory_mib[header.gpu_index]
+                total_mib = file.launch.gpu_memory_mib if file.launch else None
                 earlier = 0 if self.from_the_start else allocator.retries
-                self.cuda[gpu] = CudaMemory(header, total_mib, retries_before=earlier)
+                self.cuda[gpu] = CudaMemory(file.header, total_mib, retries_before=earlier)
             self.cuda[gpu].add(allocator, is_first_step=bool(point.steps and not self.steps.began))
         self.steps.add(point, gpu)
         if self._for_charts:

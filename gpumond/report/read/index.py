@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpumond.logs import layout
-from gpumond.logs.entries import Header
+from gpumond.logs import job_records, layout
+from gpumond.logs.entries import Entry, Header
 from gpumond.logs.reader import NewerFormatError, last_in_file, read_between, read_header
 from gpumond.model.errors import GpumondError
+from gpumond.model.points import Launch
 from gpumond.model.text import counted
 from gpumond.model.units import listed
 from gpumond.report.period import Period
@@ -25,6 +26,7 @@ class LogFile:
     header: Header
     period: Period
     size: int
+    launch: Launch | None  # of a job
 
 
 class LogIndex:
@@ -110,9 +112,15 @@ class LogIndex:
 
     def _open(self, path: Path, run: str) -> LogFile | None:
         with self.skipping_errors(path):
-            header, first = read_header(path), next(read_between(path), None)
-            if header and first and (last := last_in_file(path)):
-                times = sorted([first.wall_time, last.wall_time])  # a clock can be set back
-                return LogFile(path, run, header, Period(*times), path.stat().st_size)
+            header, opening = read_header(path), list(itertools.islice(read_between(path), 2))
+            if header and (last := last_in_file(path)):
+                period = Period(*sorted([opening[0].wall_time, last.wall_time]))  # clocks jump back
+                return LogFile(path, run, header, period, path.stat().st_size, _launch(opening[-1]))
             self.skip(path, "its header is damaged or missing.")
         return None
+
+
+def _launch(entry: Entry) -> Launch | None:
+    with contextlib.suppress(ValueError):
+        return next((each for each in job_records.decode(entry) if isinstance(each, Launch)), None)
+    return None

@@ -1,13 +1,10 @@
 """Which files make a process, which processes make a job, and which job is meant."""
 
-import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from gpumond.logs import job_records
-from gpumond.logs.reader import read_file
 from gpumond.model.errors import GpumondError
 from gpumond.model.points import Ending, Launch
 from gpumond.model.units import listed
@@ -22,7 +19,6 @@ class JobProcess:
 
     launch: Launch
     files: list[LogFile] = field(default_factory=list)
-    gpu_memory_mib: dict[int | None, float | None] = field(default_factory=dict)  # by GPU number
 
     @property
     def host(self) -> str:
@@ -118,7 +114,7 @@ def _last_job_of(command: LogFile, jobs: Sequence[Job]) -> Job | None:
 def _processes(index: LogIndex) -> Iterable[JobProcess]:
     found: dict[object, list[JobProcess]] = defaultdict(list)
     for file in sorted(index.job_files(), key=lambda file: file.period.since):
-        header, launch = file.header, _launch_of(file)
+        header, launch = file.header, file.launch
         if launch is None:
             index.skip(file.path, "the record of its launch is damaged.")
             continue
@@ -126,12 +122,4 @@ def _processes(index: LogIndex) -> Iterable[JobProcess]:
         if not with_pid or launch.process_began > with_pid[-1].period.until:
             with_pid.append(JobProcess(launch))
         with_pid[-1].files.append(file)
-        with_pid[-1].gpu_memory_mib[header.gpu_index] = launch.gpu_memory_mib
     return itertools.chain(*found.values())
-
-
-def _launch_of(file: LogFile) -> Launch | None:
-    with contextlib.suppress(OSError, ValueError):
-        for entry in itertools.islice(read_file(file.path), 1):
-            return next((v for v in job_records.decode(entry) if isinstance(v, Launch)), None)
-    return None
