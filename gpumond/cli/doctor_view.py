@@ -1,12 +1,11 @@
 """The doctor's findings on the terminal."""
 
 import shutil
-import textwrap
 from collections.abc import Sequence
 
 import click
 
-from gpumond.model.text import printable
+from gpumond.model.text import paragraph
 from gpumond.workflows.doctor import Check, Outcome
 
 _COLOURS = {Outcome.WORKS: "green", Outcome.LIMITED: "yellow", Outcome.BROKEN: "red"}
@@ -19,11 +18,6 @@ def show(checks: Sequence[Check]) -> None:
         lines = [f"{check.subject}: {check.finding}", *check.details]
         if check.fix:
             lines.append(f"Fix: {check.fix}")
-        text = "\n".join(
-            textwrap.fill(
-                printable(line), width, initial_indent=_INDENT, subsequent_indent=_INDENT + "  "
-            )
-            for line in lines
-        )
+        text = "\n".join(paragraph(line, width, _INDENT, hang=2) for line in lines)
         outcome = click.style(check.outcome.value.ljust(len(_INDENT)), _COLOURS[check.outcome])
         click.echo(outcome + text.lstrip())

@@ -58,6 +58,11 @@ def read_file(path: Path, on_skip: OnSkip = _ignore) -> Iterator[Entry]:
     return (entry for entry in entries if not entry.records(HEADER_KIND))
 
 
+def read_run(directory: Path, on_skip: OnSkip = _ignore) -> Iterator[Entry]:
+    for path in layout.event_files(directory):
+        yield from read_file(path, on_skip)
+
+
 def read_between(
     path: Path,
     since: float = -math.inf,
@@ -116,11 +121,6 @@ def _unpack(content: bytes) -> dict[str, Any]:
     if not isinstance(data := json.loads(content.decode()), dict):
         raise ValueError(data)
     return data
-
-
-def read_run(directory: Path, on_skip: OnSkip = _ignore) -> Iterator[Entry]:
-    for path in layout.event_files(directory):
-        yield from read_file(path, on_skip)
 
 
 def last_entry(directory: Path) -> Entry | None:

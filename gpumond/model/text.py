@@ -1,6 +1,8 @@
 """Text for people. Labels, process names and the like are escaped, so they stay plain text."""
 
+import html
 import re
+import textwrap
 
 _MARKDOWN_SYNTAX = re.compile(r"[^\w ]|_")
 
@@ -16,9 +18,23 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def paragraph(text: str, width: int | None, lead: str = "", hang: int = 0) -> str:
+    """Printable, and wrapped between words if there is a `width`. It stands beside `lead`."""
+    if width is None:
+        return lead + printable(text)
+    wrapper = textwrap.TextWrapper(max(width, 2 * len(lead), 1), lead, " " * (len(lead) + hang))
+    wrapper.break_long_words = wrapper.break_on_hyphens = False
+    return wrapper.fill(printable(text))
+
+
 def markdown_literal(text: str) -> str:
     """Markdown that shows `text` as it is. Entities work in tables too, unlike backslashes."""
     return _MARKDOWN_SYNTAX.sub(lambda match: f"&#{ord(match[0])};", printable(text))
+
+
+def html_literal(text: str) -> str:
+    """For the content of an element, not for an attribute."""
+    return html.escape(printable(text), quote=False)
 
 
 def csv_literal(cell: object) -> object:

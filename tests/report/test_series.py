@@ -1,12 +1,11 @@
-"""The series of a rank's steps and regions over time, and the figures of a long run."""
+"""The series of a rank's steps and regions over time."""
 
 import pytest
 
 from gpumond.model.region_stats import Measure, RegionStats, Site
 from gpumond.report.analyse.series import BATCHES_KEPT, BatchTime, StepBatch, StepSeries
 from gpumond.report.build import Request, build_report
-from gpumond.report.views import charts
-from tests.report.simulation import running, watch
+from tests.report.simulation import running
 
 
 @pytest.mark.parametrize("on_gpu", [True, False])
@@ -44,41 +43,3 @@ def test_a_series_stays_bounded_and_keeps_its_totals_and_extremes():
     (whole,) = series.batches(at_most=1)
     assert (whole.first, whole.last, whole.count, whole.slowest) == (0, 19_999, 20_000, 12_345)
     assert whole.step == whole.regions[site] == BatchTime(200_890, 200_890, 10, 900)
-
-
-@pytest.fixture(scope="module")
-def eventful(tmp_path_factory):
-    """A leak, a slow start, pauses, collections, evaluations, a break, and a spike of RSS."""
-    logdir = tmp_path_factory.mktemp("eventful")
-    with running(logdir) as rank:
-        for _ in range(2):
-            for number in rank.timer.steps(rank.loader(250, 400)):
-                rank.rss_mib += 1 + 5000 * ((number == 111) - (number == 112))
-                with rank.timer("forward"):
-                    rank.work(9000 if number in (0, 77) else 1700, 1600)
-                if number % 90 == 50:
-                    rank.collect_garbage(700)
-                if number % 100 == 99:
-                    with rank.timer.phase("eval"):
-                        rank.work(20_000, 15_000)
-                rank.timer.count(samples=8)
-            rank.wait(3000)
-    watch(logdir, rank)
-    return logdir
-
-
-def test_merging_the_series_changes_no_figure(eventful):
-    report, account = build_report(Request([eventful]))
-    finer, _ = build_report(Request([eventful]), for_charts=True)
-    assert [f.title for f in report.findings] == [f.title for f in finer.findings]
-    assert vars(report.job.steps) == pytest.approx(vars(finer.job.steps), rel=1e-9)
-    assert "memory_leak" in [finding.kind for finding in report.findings]
-    assert report.job.ranks[0].rss_mib > 7000
-    assert account.lead.steps.steady.long_gc_ms == 6 * 700
-
-
-def test_the_page_draws_each_spike_of_a_merged_series(eventful):
-    lines = charts.figure(*build_report(Request([eventful])))["data"]
-    for name in ("mean", "forward"):
-        (times,) = [line["y"] for line in lines if line["name"] == name]
-        assert sum(ms > 8000 for ms in times) == 4

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from gpumond.model.parsing import from_fields
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.hardware import THROTTLED, Hardware
 from gpumond.report.analyse.usage import SHARING_RULE, GpuTime
@@ -83,10 +84,7 @@ def gpu_figures(gpu: Hardware) -> GpuFigures:
         total_memory_mib=peaks.get("memory/total_mib"),
         peak_celsius=peaks.get("temperature/celsius"),
         energy_joules=gpu.whole.integral("power/watts"),
-        incidents=[
-            IncidentFigures(each.kind, each.code, each.count, each.wall_time, each.message)
-            for each in gpu.incidents.values()
-        ],
+        incidents=[from_fields(IncidentFigures, vars(each)) for each in gpu.incidents.values()],
     )
 
 

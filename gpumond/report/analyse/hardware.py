@@ -78,7 +78,10 @@ class SampleSums:
         self.listed_s += span_s
         self.seconds_by_count[len(processes)] += span_s
         for process in processes:
-            sums = self.processes.get(process.pid) or self._admit(process)
+            if (sums := self.processes.get(process.pid)) is None:
+                if len(self.processes) >= _PROCESSES_KEPT:
+                    del self.processes[min(self.processes.values(), key=lambda p: p.present_s).pid]
+                sums = self.processes[process.pid] = ProcessSums(process.pid, process.owner)
             sums.present_s += span_s
             sums.memory_mib = max(sums.memory_mib, process.memory_mib or 0.0)
             if process.utilization is not None:
@@ -93,11 +96,6 @@ class SampleSums:
         """Over the seconds in which it was measured."""
         total, span_s = self._sums[tag]
         return total if span_s else None
-
-    def _admit(self, process: Process) -> ProcessSums:
-        if len(self.processes) >= _PROCESSES_KEPT:
-            del self.processes[min(self.processes.values(), key=lambda p: p.present_s).pid]
-        return self.processes.setdefault(process.pid, ProcessSums(process.pid, process.owner))
 
 
 @dataclass

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpumond.model.client_tags import rates
-from gpumond.model.region_stats import RegionStats, Site
+from gpumond.model.region_stats import Site
 from gpumond.model.region_summary import RegionSummary, summarize
 from gpumond.report.analyse.account import Account
-from gpumond.report.analyse.noise import median_noise_of, noise_of
 from gpumond.report.analyse.ranks import Rank
 from gpumond.report.analyse.steps import Regions
 from gpumond.report.analyse.wall_time import WallTime, region_s, seconds_by_phase, wall_time
@@ -44,9 +43,9 @@ class RateFigures:
 @dataclass(frozen=True)
 class RegionFigures(RegionSummary):
     depth: int
-    in_steps: bool
-    ms_per_step: float | None
-    share: float | None  # of a step or, outside steps, of the wall time
+    in_steps: bool = False
+    ms_per_step: float | None = None
+    share: float | None = None  # of a step or, outside steps, of the wall time
 
 
 @dataclass(frozen=True)
@@ -121,7 +120,7 @@ def _steps(rank: Rank) -> StepFigures | None:
     times = profile.step.times
     p50, p95, p99 = map(times.percentile, (50, 95, 99))
     counts = profile.steps, sum(batch.count for batch in rank.steps.warm_up)
-    noises = noise_of(rank.steps.series, times), median_noise_of(rank.steps.series, times)
+    noises = rank.steps.series.noise(times), rank.steps.series.median_noise(times)
     return StepFigures(*counts, profile.step_ms, p50, p95, p99, times.maximum, *noises)
 
 
@@ -147,7 +146,7 @@ def _throughput(account: Account, lead: Rank) -> Iterator[tuple[str, RateFigures
     for name, rate in per_second.items():
         noise = joules = None
         if lead.profile and name in lead.steps.steady.counts and rate:
-            noise = noise_of(lead.steps.series, lead.profile.step.times, name)
+            noise = lead.steps.series.noise(lead.profile.step.times, name)
             joules = watts and watts / rate
         yield name, RateFigures(totals[name], rate, noise, joules)
 
@@ -165,7 +164,8 @@ def _step_regions(rank: Rank) -> Iterator[RegionFigures]:
     depths = {profile.step.site.parent: -1}
     for part in profile.parts:
         depth = depths[part.path] = depths[part.site.parent] + 1
-        yield _region(part.site, part.stats, depth, part.ms, part.ms / (profile.step.ms or 1.0))
+        summary, share = vars(summarize(part.site, part.stats)), part.ms / (profile.step.ms or 1.0)
+        yield RegionFigures(**summary, depth=depth, in_steps=True, ms_per_step=part.ms, share=share)
 
 
 def _other_regions(regions: Regions, wall_s: float | None) -> Iterator[RegionFigures]:
@@ -177,22 +177,10 @@ def _other_regions(regions: Regions, wall_s: float | None) -> Iterator[RegionFig
     def below(parent: str | None, depth: int) -> Iterator[RegionFigures]:
         for site in children.pop(parent, ()):
             share = region_s(regions[site]) / wall_s if wall_s else None
-            yield _region(site, regions[site], depth, None, share)
+            yield RegionFigures(**vars(summarize(site, regions[site])), depth=depth, share=share)
             yield from below(site.path, depth + 1)
 
     return below(None, 0)
-
-
-def _region(
-    site: Site, stats: RegionStats, depth: int, ms_per_step: float | None, share: float | None
-) -> RegionFigures:
-    return RegionFigures(
-        **vars(summarize(site, stats)),
-        depth=depth,
-        in_steps=ms_per_step is not None,
-        ms_per_step=ms_per_step,
-        share=share,
-    )
 
 
 def _rank_figures(account: Account, rank: Rank, state: str) -> RankFigures:

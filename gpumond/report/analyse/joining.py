@@ -30,10 +30,10 @@ class CandidateGpu(NamedTuple):
 def read_job(account: Account, reader: LogReader, job: Job, asked: Period) -> None:
     period = asked.within(job.period)
     reader.expect(file for process in job.processes for file in process.files)
-    ranks = [Rank(job.ranks[number], period, account.for_charts) for number in sorted(job.ranks)]
-    account.job, account.ranks = job, [rank.read(reader) for rank in ranks]
+    ranks = [Rank(reader, job.ranks[n], period, account.for_charts) for n in sorted(job.ranks)]
+    account.job, account.ranks = job, ranks
     for worker in job.workers:
-        for site, stats in Rank(worker, period).read(reader).steps.outside.items():
+        for site, stats in Rank(reader, worker, period, for_charts=False).steps.outside.items():
             merge_into(account.worker_regions, site, stats)
     is_cut = asked.until < job.period.until
     if not is_cut and (silent := [rank for rank in ranks if rank.ending is None]):

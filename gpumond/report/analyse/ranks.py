@@ -1,6 +1,5 @@
 """One process of a job, with the sums of all that it has logged."""
 
-import functools
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -43,7 +42,7 @@ class CudaMemory:
 
 
 class Rank:
-    def __init__(self, process: JobProcess, period: Period, for_charts: bool = False) -> None:
+    def __init__(self, reader: LogReader, process: JobProcess, period: Period, for_charts: bool):
         self.process = process
         self.number = process.rank
         self.period = process.period.within(period)
@@ -60,14 +59,12 @@ class Rank:
         self.ending: Ending | None = None
         self.memory_curves: dict[str, Curve] = defaultdict(Curve)  # "tensors" and "RSS"
         self.call_curves: dict[str, Curve] = {}  # of the outermost regions, until there are steps
-        self._asked, self._for_charts = period, for_charts
+        self._for_charts = for_charts
+        self._read(reader, period)
+        self.profile = StepProfile.of(self.steps)
 
-    @functools.cached_property
-    def profile(self) -> StepProfile | None:
-        return StepProfile.of(self.steps)
-
-    def read(self, reader: LogReader) -> "Rank":
-        for file, _, _, values in reader.read(self.process.files, self._asked, of_job=True):
+    def _read(self, reader: LogReader, period: Period) -> None:
+        for file, _, _, values in reader.read(self.process.files, period, of_job=True):
             for value in values:
                 if isinstance(value, Point):
                     self._add(value, file)
@@ -76,7 +73,6 @@ class Rank:
                 elif isinstance(value, Ending):
                     self.ending = value
         self.steps.close()
-        return self
 
     def _add(self, point: Point, file: LogFile) -> None:
         self.ending = None  # a reset ends a run, but not the process

@@ -1,13 +1,17 @@
 """A rank's steps and regions over time, in a bounded number of batches."""
 
+import math
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from gpumond.model.region_stats import RegionStats, Site
+from gpumond.model.region_stats import EDGE_RATIO, Measure, RegionStats, Site
 
 BATCHES_KEPT = 256
 BATCHES_CHARTED = 1024
+_FEWEST_BATCHES, _MOST_BATCHES = 3, 16  # for the noise
+_MEDIANS_ERROR_IN_MADS = 1.86  # for one value of a normal distribution
 
 Level = tuple[int, float]
 """How many steps had ended since the warm-up, and the MiB of memory in use then."""
@@ -19,7 +23,7 @@ class BatchTime:
 
     ms: float = 0.0  # in all: on the GPU where it was timed there, else on the host
     host_ms: float = 0.0  # in all
-    least_ms: float = float("inf")  # per step, in the fastest of the logged points
+    least_ms: float = math.inf  # per step, in the fastest of the logged points
     most_ms: float = 0.0  # and in the slowest, so that merging hides no spike
 
     def add(self, ms: float, host_ms: float, least_ms: float, most_ms: float) -> None:
@@ -120,3 +124,38 @@ class StepSeries:
             for name, level in batch.levels.items():
                 levels[name].append(level)
         return levels
+
+    def noise(self, step_times: Measure, name: str | None = None) -> float | None:
+        """Half of a 95% interval for the time per step, or per `name`, as a share of it.
+
+        Steps drift together, so it is the wider of what long batches and single steps give.
+        """
+        widths = []
+        deviation, steps = step_times.deviation(), step_times.measured
+        if deviation is not None and step_times.mean and steps > 1:
+            widths.append(_student(steps - 1) * deviation / math.sqrt(steps) / step_times.mean)
+        batches = self.batches(_MOST_BATCHES)
+        amounts = [batch.count if name is None else batch.counts.get(name, 0) for batch in batches]
+        total_ms, total, count = sum(batch.step.ms for batch in batches), sum(amounts), len(batches)
+        if count >= _FEWEST_BATCHES and total and total_ms:
+            expected_ms = [amount * total_ms / total for amount in amounts]
+            distance = math.dist([batch.step.ms for batch in batches], expected_ms)
+            widths.append(_student(count - 1) * distance * (count / (count - 1)) ** 0.5 / total_ms)
+        return max(widths, default=None)
+
+    def median_noise(self, step_times: Measure) -> float | None:
+        """The same for the median step, which a few long pauses leave alone."""
+        low, median, high = map(step_times.percentile, (25, 50, 75))
+        paces = [batch.step_ms for batch in self.batches(_MOST_BATCHES)]
+        if not (low and median and high) or len(paces) < _FEWEST_BATCHES:
+            return None
+        usual = statistics.median(paces)
+        of_batches = statistics.median(abs(p / usual - 1) for p in paces) / math.sqrt(len(paces))
+        of_steps = (high - low) / 2 / median / math.sqrt(step_times.measured)
+        error = _MEDIANS_ERROR_IN_MADS * max(of_batches, of_steps)
+        return _student(len(paces) - 1) * error + (EDGE_RATIO - 1) / 2
+
+
+def _student(freedom: int) -> float:
+    """Student's t for 95%, to within 2%."""
+    return 12.71 if freedom == 1 else 1.96 + 2.4 / freedom + 4.4 / freedom**2

@@ -41,7 +41,11 @@ def devices_in(files: Iterable[LogFile]) -> list[DeviceLog]:
     for group in grouped.values():
         header = next((f.header for f in reversed(group) if f.header.gpu_uuid), group[-1].header)
         devices.append(DeviceLog(header, group))
-    return sorted(devices, key=lambda d: (d.header.host, d.header.gpu_index or 0))
+    return sorted(devices, key=_place)
+
+
+def _place(device: DeviceLog) -> tuple[str, int, str]:
+    return device.header.host, device.header.gpu_index or 0, device.header.gpu_uuid or ""
 
 
 def samples_of(

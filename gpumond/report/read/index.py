@@ -68,18 +68,14 @@ class LogIndex:
             f"`gpumond run -- python train.py`, or name another directory.{skipped}"
         )
 
-    def job_files(self) -> list[LogFile]:
-        """All of them, since a job's first file tells when it began."""
+    def job_files(self, role: str = "job") -> list[LogFile]:
+        """All the jobs' or commands' files, since the first of a job tells when it began."""
         runs = (run for run in self._runs if not layout.is_daemon_run(run))
-        return [file for file in self._files(runs, Period()) if file.header.role == "job"]
+        return [file for file in self._files(runs, Period()) if file.header.role == role]
 
     def daemon_files(self, period: Period) -> list[LogFile]:
         files = self._files(self._runs, period)
         return [file for file in files if file.header.role in ("gpu", "host")]
-
-    def command_files(self) -> list[LogFile]:
-        runs = (run for run in self._runs if run.name == layout.COMMAND_RUN.name)
-        return [file for file in self._files(runs, Period()) if file.header.role == "command"]
 
     def _files(self, runs: Iterable[Path], period: Period) -> Iterator[LogFile]:
         for run in runs:

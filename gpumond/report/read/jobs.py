@@ -18,15 +18,9 @@ class JobProcess:
     """A rank, or a DataLoader worker of one."""
 
     launch: Launch
+    host: str
+    pid: int | None
     files: list[LogFile] = field(default_factory=list)
-
-    @property
-    def host(self) -> str:
-        return self.files[0].header.host
-
-    @property
-    def pid(self) -> int | None:
-        return self.files[0].header.pid
 
     @property
     def rank(self) -> int:
@@ -98,7 +92,7 @@ def choose_job(jobs: Sequence[Job], wanted: str) -> Job:
 
 def command_error(reader: LogReader, job: Job, jobs: Sequence[Job]) -> str | None:
     """How its `gpumond run` failed. If that ran several jobs, the failure is the last one's."""
-    files = [file for file in reader.command_files() if _last_job_of(file, jobs) is job]
+    files = [file for file in reader.job_files("command") if _last_job_of(file, jobs) is job]
     values = (value for each in reader.read(files, Period(), of_job=True) for value in each.values)
     return next((value.error for value in values if isinstance(value, Ending)), None)
 
@@ -120,6 +114,6 @@ def _processes(index: LogIndex) -> Iterable[JobProcess]:
             continue
         with_pid = found[header.job, header.host, header.pid]  # containers reuse their PIDs
         if not with_pid or launch.process_began > with_pid[-1].period.until:
-            with_pid.append(JobProcess(launch))
+            with_pid.append(JobProcess(launch, header.host, header.pid))
         with_pid[-1].files.append(file)
     return itertools.chain(*found.values())

@@ -1,9 +1,10 @@
 """Reading many files as one stream of decoded records, in the order of time, past any damage."""
 
+import functools
 import heapq
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from gpumond.logs import job_records
 from gpumond.logs.entries import Entry
@@ -15,6 +16,8 @@ from gpumond.model.text import counted
 from gpumond.report.period import Period
 from gpumond.report.read.index import LogFile, LogIndex
 
+Progress = Callable[[int, int], None]  # takes the bytes to read in all, and those just read
+
 
 class Decoded(NamedTuple):
     """An entry, with its records in named fields: the daemon's sample, or a job's values."""
@@ -25,25 +28,16 @@ class Decoded(NamedTuple):
     values: Sequence[job_records.JobValue] = ()
 
 
-class Progress(Protocol):
-    """A listener for how many more bytes are to be read, and how many more have been."""
-
-    def expect(self, size: int) -> None: ...
-
-    def advance(self, size: int) -> None: ...
-
-
 class LogReader(LogIndex):
     """An index that also reads its files."""
 
-    def __init__(self, directories: Iterable[Path], progress: Progress | None = None) -> None:
+    def __init__(self, directories: Iterable[Path], progress: Progress | None) -> None:
         super().__init__(directories)
         self.dropped = 0  # entries that their writers could not get onto the disk
-        self._progress = progress
+        self._progress, self._expected = progress, 0
 
     def expect(self, files: Iterable[LogFile]) -> None:
-        if self._progress:
-            self._progress.expect(sum(file.size for file in files))
+        self._expected += sum(file.size for file in files)
 
     def read(self, files: Iterable[LogFile], period: Period, *, of_job: bool) -> Iterator[Decoded]:
         """Gives a job's values if `of_job`, and else scalars and samples."""
@@ -55,7 +49,7 @@ class LogReader(LogIndex):
         # There may be thousands of files. An empty entry keeps each closed until its time has come.
         yield Decoded(file, Entry(-1, file.period.since))
         samples = SampleDecoder(file.header)
-        on_read = self._progress.advance if self._progress else None
+        on_read = self._progress and functools.partial(self._progress, self._expected)
         with self.skipping_errors(file.path):
             for entry in read_between(file.path, *period, self._note_damage, on_read, not of_job):
                 try:

@@ -1,11 +1,10 @@
 """The steps and the hardware on one time axis, as a figure for plotly.js."""
 
-import html
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from gpumond.model.text import printable
+from gpumond.model.text import html_literal
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.downsample import Curve
 from gpumond.report.analyse.hardware import Hardware
@@ -106,7 +105,7 @@ def _region_curves(rank: Rank) -> dict[str, Curve]:
 def _plotted(line: Line, panel: int) -> dict[str, Any]:
     dots = list(line.curve.dots())
     return {
-        "name": _literal(line.name),
+        "name": html_literal(line.name),  # plotly takes some HTML, links among it
         "x": [_local(wall_time) for wall_time, _ in dots],
         "y": [value and float(f"{value:.5g}") for _, value in dots],
         "yaxis": f"y{_suffix(panel)}",
@@ -163,8 +162,3 @@ def _suffix(number: int) -> str:
 
 def _local(wall_time: float) -> str:
     return datetime.fromtimestamp(wall_time).isoformat(" ", "milliseconds")
-
-
-def _literal(text: str) -> str:
-    """plotly takes some HTML in names, links among it."""
-    return html.escape(printable(text), quote=False)

@@ -1,13 +1,12 @@
 """A Document and its charts as one HTML page that needs no network."""
 
-import html
 import json
 from collections.abc import Iterator
 from importlib import resources
 from string import Template
 from typing import Any
 
-from gpumond.model.text import printable
+from gpumond.model.text import html_literal
 from gpumond.report.views.document import Block, Card, Document, Table
 
 _CHART_HELP = (
@@ -28,9 +27,9 @@ def render(document: Document, figure: dict[str, Any] | None) -> str:
         body += (part for block in blocks for part in _block(block))
     template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
     return Template(template).substitute(
-        verdict=_text(document.verdict),
+        verdict=html_literal(document.verdict),
         mood="well" if document.is_well else "unwell",
-        subject=_text(document.subject),
+        subject=html_literal(document.subject),
         body="\n".join(body),
         scripts=scripts,
     )
@@ -50,7 +49,7 @@ def _block(block: Block) -> Iterator[str]:
     match block:
         case Card():
             yield '<section class="finding">'
-            yield f"<h3>{_text(block.title)} {_tag('code', block.kind)}</h3>"
+            yield f"<h3>{html_literal(block.title)} {_tag('code', block.kind)}</h3>"
             fields = (_tag("dt", name) + _tag("dd", text) for name, text in block.fields.items())
             yield f"<dl>{''.join(fields)}</dl></section>"
         case list():
@@ -66,14 +65,10 @@ def _table(table: Table) -> Iterator[str]:
     for row in [table.heading, *table.rows]:
         tag = "th" if row is table.heading else "td"
         kinds = ["name"] * table.text_columns + ["figure"] * len(row)
-        cells = (f'<{tag} class="{k}">{_text(c)}</{tag}>' for c, k in zip(row, kinds, strict=False))
+        cells = map(f'<{tag} class="{{}}">{{}}</{tag}>'.format, kinds, map(html_literal, row))
         yield f"<tr>{''.join(cells)}</tr>"
     yield "</table></div>"
 
 
 def _tag(name: str, text: str) -> str:
-    return f"<{name}>{_text(text)}</{name}>"
-
-
-def _text(text: str) -> str:
-    return html.escape(printable(text))
+    return f"<{name}>{html_literal(text)}</{name}>"

@@ -17,24 +17,21 @@ class ReadProgress:
         columns = "Reading logs", BarColumn(), DownloadColumn(), TimeRemainingColumn()
         self._bar = Progress(*columns, console=Console(stderr=True), transient=True)
         self._task = self._bar.add_task("")
-        self._expected = self._done = 0
+        self._done = 0
         self._due = time.monotonic() + _QUIET_S
 
-    def expect(self, size: int) -> None:
-        self._expected += size
-
-    def advance(self, size: int) -> None:
-        self._done = min(self._done + size, self._expected)
+    def __call__(self, expected: int, size: int) -> None:
+        self._done = min(self._done + size, expected)
         if time.monotonic() < self._due:
             return
         if sys.stderr.isatty():
             self._due = time.monotonic() + _BETWEEN_FRAMES_S
-            self._bar.update(self._task, total=self._expected, completed=self._done)
+            self._bar.update(self._task, total=expected, completed=self._done)
             self._bar.start()
         else:
             self._due = time.monotonic() + _BETWEEN_LINES_S
-            done, expected = self._done / 1e6, self._expected / 1e6
-            print(f"Reading logs: {done:,.0f} of {expected:,.0f} MB", file=sys.stderr, flush=True)
+            line = f"Reading logs: {self._done / 1e6:,.0f} of {expected / 1e6:,.0f} MB"
+            print(line, file=sys.stderr, flush=True)
 
     def __enter__(self) -> "ReadProgress":
         return self

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from gpumond.model import units
 from gpumond.model.text import counted
-from gpumond.model.units import MISSING, number, whole
+from gpumond.model.units import MISSING, duration, number, percent, whole
 from gpumond.report.analyse.gpu_figures import GpuFigures, Usage
 from gpumond.report.analyse.job_figures import CUT_OFF, FAILED, JobFigures
-from gpumond.report.findings.comparison import Comparison
+from gpumond.report.findings.comparison import ComparedRun, Comparison
 from gpumond.report.findings.finding import Finding
 from gpumond.report.findings.report import JobListing, Report
 from gpumond.report.views.document import Block, Card, Document, Table
@@ -82,9 +82,7 @@ def _wall_time(job: JobFigures) -> Table:
         ("untimed", wall.untimed_s),
         ("total", wall.total_s),
     ]
-    rows = [
-        [n, units.duration(s), units.percent(s / wall.total_s)] for n, s in parts if s >= 0.0005
-    ]
+    rows = [[n, duration(s), percent(s / wall.total_s)] for n, s in parts if s >= 0.0005]
     return Table(["", "time", "share"], rows)
 
 
@@ -102,15 +100,11 @@ def _throughput(job: JobFigures) -> Iterator[Block]:
 def _ranks(job: JobFigures) -> Table:
     paths = list({path: None for rank in job.ranks for path in rank.regions_ms})[:_RANK_COLUMNS]
     is_mixed = len({rank.state for rank in job.ranks}) > 1
-    rows = [
-        [
-            *(str(rank.rank), rank.host, ", ".join(rank.gpus), rank.state if is_mixed else ""),
-            f"{rank.steps:,}",
-            *map(number, [rank.step_ms, *map(rank.regions_ms.get, paths)]),
-            *map(number, [rank.cuda_peak_mib, rank.rss_mib]),
-        ]
-        for rank in job.ranks
-    ]
+    rows = []
+    for rank in job.ranks:
+        names = str(rank.rank), rank.host, ", ".join(rank.gpus), rank.state if is_mixed else ""
+        figures = rank.step_ms, *map(rank.regions_ms.get, paths), rank.cuda_peak_mib, rank.rss_mib
+        rows.append([*names, f"{rank.steps:,}", *map(number, figures)])
     heading = ["rank", "host", "GPU", "state", "steps", "step, ms", *paths]
     return Table([*heading, "CUDA peak, MiB", "RSS, MiB"], rows, text_columns=4)
 
@@ -151,7 +145,7 @@ def _usage(usage: Usage) -> list[Block]:
 def _jobs(jobs: Sequence[JobListing]) -> list[Block]:
     rows = []
     for job in jobs[:_JOBS_LISTED]:
-        took = units.duration(job.ended - job.began)
+        took = duration(job.ended - job.began)
         rows.append([job.name, units.clock(job.began), took, str(job.rank_count)])
     more = f"{len(jobs) - len(rows):,} more are in --json. " if len(jobs) > len(rows) else ""
     table = Table(["name", "began", "took", "ranks"], rows, text_columns=2)
@@ -160,23 +154,21 @@ def _jobs(jobs: Sequence[JobListing]) -> list[Block]:
 
 def comparison_document(comparison: Comparison) -> Document:
     a, b = comparison.a, comparison.b
-
-    def row(name: str, before: float | None, after: float | None) -> list[str]:
-        change = f"{after / before - 1:+.1%}" if before and after is not None else MISSING
-        return [name, number(before), number(after), change]
-
-    rates = [
-        row(f"{name} a second", *(side.rates.get(name, (None,))[0] for side in (a, b)))
-        for name in {**a.rates, **b.rates}
-    ]
-    regions = [
-        row(f"{path}, ms a step", a.regions_ms.get(path), b.regions_ms.get(path))
-        for path in {**a.regions_ms, **b.regions_ms}
-    ]
-    blocks: list[Block] = [Table(["", "A", "B", "change"], [*rates, *regions])]
+    before, after = _compared_figures(a), _compared_figures(b)
+    rows = []
+    for name in before | after:
+        old, new = before.get(name), after.get(name)
+        change = f"{new / old - 1:+.1%}" if old and new is not None else MISSING
+        rows.append([name, number(old), number(new), change])
+    blocks: list[Block] = [Table(["", "A", "B", "change"], rows)]
     for title, side, other in (("Only in A", a, b), ("Only in B", b, a)):
         if kinds := sorted(set(side.kinds) - set(other.kinds)):
             blocks.append(f"{title}: {units.listed(kinds)}.")
     subject = f"A is {a.name} ({a.state}), and B is {b.name} ({b.state})."
     is_well = not comparison.failure(0)
     return Document(comparison.verdict, is_well, subject, [], {"": blocks})
+
+
+def _compared_figures(run: ComparedRun) -> dict[str, float]:
+    rates = {f"{name} a second": rate.value for name, rate in run.rates.items()}
+    return rates | {f"{path}, ms a step": ms for path, ms in run.regions_ms.items()}

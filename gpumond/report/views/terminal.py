@@ -1,14 +1,13 @@
 """A Document as lines of text. Nothing in it is taken as markup, and no table is cut or folded."""
 
 import shutil
-import textwrap
 from collections.abc import Iterator
 from typing import TextIO
 
 import click
 
 from gpumond.model.tables import table_lines
-from gpumond.model.text import printable
+from gpumond.model.text import paragraph, printable
 from gpumond.report.views.document import Block, Card, Document, Table
 
 _WIDEST = 100
@@ -26,7 +25,7 @@ def show(document: Document, file: TextIO) -> None:
 def _lines(document: Document, width: int | None) -> Iterator[str]:
     colour = "green" if document.is_well else "yellow"
     yield click.style(printable(document.verdict), fg=colour, bold=True)
-    yield _paragraph(document.subject, width)
+    yield paragraph(document.subject, width)
     for number, card in enumerate(document.findings, 1):
         yield ""
         yield click.style(printable(f"{number}. {card.title}"), bold=True) + f" [{card.kind}]"
@@ -43,26 +42,13 @@ def _block(block: Block, width: int | None) -> Iterator[str]:
     match block:
         case Card():
             for name, text in block.fields.items():
-                yield _paragraph(text, width, f"   {name:<10}")
+                yield paragraph(text, width, f"   {name:<10}")
         case list():
-            yield from (_paragraph(item, width, f"{_INDENT}- ") for item in block)
+            yield from (paragraph(item, width, f"{_INDENT}- ") for item in block)
         case Table():
             table = block.without_empty_columns()
             heading, *rows = table_lines([table.heading, *table.rows], range(table.text_columns))
             yield click.style((_INDENT + heading).rstrip(), dim=True)
             yield from ((_INDENT + row).rstrip() for row in rows)
         case _:
-            yield _paragraph(block, width, _INDENT)
-
-
-def _paragraph(text: str, width: int | None, lead: str = "") -> str:
-    if width is None:
-        return lead + printable(text)
-    return textwrap.fill(
-        printable(text),
-        max(width, 2 * len(lead), 1),
-        initial_indent=lead,
-        subsequent_indent=" " * len(lead),
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+            yield paragraph(block, width, _INDENT)
