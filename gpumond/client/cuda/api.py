@@ -1,6 +1,7 @@
 """CUDA as the client calls it."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,8 @@ class CudaApi:
         self.torch_cuda = cuda
         self.driver = Driver(library)
         self.current_device: Callable[[], int] = private("_cuda_getDevice", cuda.current_device)
+        if cuda.device_count() == 1:
+            self.current_device = lambda: 0
         self.stream_handle: Callable[[int], int] = private(
             "_cuda_getCurrentRawStream", lambda index: cuda.current_stream(index).cuda_stream
         )
@@ -39,13 +42,11 @@ class CudaApi:
 
 def find_cuda() -> CudaApi | None:
     """None until the program has initialised CUDA, and in a forked child, where it is unusable."""
-    torch = loaded_torch()
+    cuda = sys.modules.get("torch.cuda")
     try:
-        if torch is not None and torch.cuda.is_initialized():
-            return _api()
+        return _api() if cuda is not None and cuda.is_initialized() else None
     except AttributeError:  # torch is half imported
-        pass
-    return None
+        return None
 
 
 @functools.cache

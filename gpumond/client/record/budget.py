@@ -4,10 +4,11 @@ import math
 
 from gpumond.client.record.recorder import Recorder
 
-# What a region costs in a training loop. A measured cost would differ from rank to rank.
+# What a region costs in a training loop: to count it, and on top of that to time it.
+# A measured cost would differ from rank to rank.
 _TIMED_ON_GPU_S = 20e-6
 _TIMED_ON_HOST_S = 8e-6
-_COUNTED_S = 3e-6
+_COUNTED_S = 8e-6
 
 _LEAST_SHARE_FOR_TIMING = 0.25  # of a budget that counting alone would use up
 _MAX_BLOCK = 1024
@@ -42,9 +43,9 @@ class Budget:
         self._recorder = recorder
         self._block = range(0)
         self._timed = -1
-        self._steps = 0
+        self._steps = self._steps_before = self._regions_in_step = 0
         self._block_began = recorder.clock()
-        self._regions_before = recorder.regions_begun
+        self._regions_before = recorder.regions_timed
 
     def weight(self, step: int) -> int:
         """How many steps this one stands for, or 0 if it is only counted."""
@@ -63,10 +64,10 @@ class Budget:
     def _wanted_size(self) -> int:
         """Going by the regions and the time of the last block."""
         recorder, now = self._recorder, self._recorder.clock()
-        regions, self._regions_before = (
-            recorder.regions_begun - self._regions_before,
-            recorder.regions_begun,
-        )
+        if recorder.regions_timed > self._regions_before:  # unless the numbers jumped over it
+            self._regions_in_step = recorder.regions_timed - self._regions_before
+        regions = self._regions_in_step * (self._steps - self._steps_before)
+        self._regions_before, self._steps_before = recorder.regions_timed, self._steps
         allowed_s, self._block_began = (now - self._block_began) * self._share, now
         for_timing_s = max(allowed_s - regions * _COUNTED_S, allowed_s * _LEAST_SHARE_FOR_TIMING)
         timing_s = regions * (_TIMED_ON_GPU_S if recorder.streams.devices else _TIMED_ON_HOST_S)

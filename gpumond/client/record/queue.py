@@ -1,7 +1,7 @@
 """The queue that takes marks from the program's threads to our own."""
 
 import threading
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 
 from gpumond.client.record.marks import End, Mark
@@ -17,9 +17,9 @@ class MarkQueue:
         self, system: System, warnings: Warnings, on_backlog: Callable[[bool], None]
     ) -> None:
         """`on_backlog` is told whether an event was just recorded, which no capture allows."""
-        self.marks: deque[Mark] = deque()
+        self.marks: list[Mark] = []
         self.room = 0  # regions that may end before `on_backlog` is called
-        self._system = system
+        self.limit = system.max_queued
         self._warnings = warnings
         self._on_backlog = on_backlog
         self._overflow: Counter[Node] = Counter()
@@ -27,13 +27,10 @@ class MarkQueue:
 
     @property
     def is_full(self) -> bool:
-        return len(self.marks) >= self._system.max_queued
+        return len(self.marks) >= self.limit
 
-    def put_end(self, end: End, has_event: bool) -> None:
-        self.room -= 1
-        if self.room >= 0:
-            self.marks.append(end)
-        elif end[0].stream is None and self.is_full:
+    def put_without_room(self, end: End, has_event: bool) -> None:
+        if end[0].stream is None and self.is_full:
             self.count_overflow(end[0].node)
         else:
             self.marks.append(end)
@@ -46,8 +43,9 @@ class MarkQueue:
         self._warnings.begin("queue", message)
 
     def take(self) -> list[Mark]:
-        take_one = self.marks.popleft
-        return [take_one() for _ in range(len(self.marks))]
+        taken = self.marks.copy()
+        del self.marks[: len(taken)]
+        return taken
 
     def take_overflow(self) -> Counter[Node]:
         with self._overflow_lock:
