@@ -54,10 +54,6 @@ class Part:
         return max(self.ms - sum(child.ms for child in self.children), 0.0)
 
     @property
-    def own_host_ms(self) -> float:
-        return max(self.host_ms - sum(child.host_ms for child in self.children), 0.0)
-
-    @property
     def lag_ms(self) -> float | None:
         """How far the GPU is behind the host when the host leaves this region."""
         return self.stats.lag_ms.mean
@@ -72,7 +68,7 @@ class Part:
     @property
     def lead_lost_ms(self) -> float:
         """By how much the GPU catches up with the host in the region's own code."""
-        return self.own_host_ms - self.own_ms
+        return max(self.host_ms - sum(child.host_ms for child in self.children), 0.0) - self.own_ms
 
     @property
     def empties_queue(self) -> bool:
