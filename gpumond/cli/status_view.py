@@ -13,17 +13,17 @@ from gpumond.model.samples import SOURCE_TITLES, Incident, Process
 from gpumond.model.status import GpuStatus, Status
 from gpumond.model.tables import Cell, table_lines
 from gpumond.model.text import printable
-from gpumond.model.units import MISSING, clock, duration, exact_seconds, whole
+from gpumond.model.units import MISSING, dated, duration, exact_seconds, whole
 
 _REFRESH_S = 1.0
 _BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", "_.:-=+*#"
 _INCIDENTS_SHOWN = 8
 _UNLIMITED_WIDTH = 1000
 
-Row = Sequence[str | Cell]
+_StatusRow = Sequence[str | Cell]
 
 
-def make_console() -> Console:
+def _console() -> Console:
     """In a pipe nothing is wrapped, so that grep finds whole lines."""
     console = Console()
     return console if console.is_terminal else Console(width=_UNLIMITED_WIDTH)
@@ -33,12 +33,12 @@ def show(status: Status, as_json: bool) -> None:
     if as_json:
         click.echo(status.to_public_json(indent=2))
     else:
-        console = make_console()
+        console = _console()
         console.print(render(status, width=console.width))
 
 
 def watch(read: Callable[[], Status], as_json: bool) -> None:
-    console = make_console()
+    console = _console()
     bars = _BARS if console.encoding.startswith("utf") else _PLAIN_BARS
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         display: Callable[[RenderableType], None] = console.print
@@ -71,8 +71,7 @@ def render(status: Status, bars: str | None = None, width: int | None = None) ->
 
 
 def _dated(incident: Incident, style: str = "") -> Text:
-    repeats = f" ({incident.count} times)" if incident.count > 1 else ""
-    return _plain(f"{clock(incident.wall_time)}  {incident.message}{repeats}", style)
+    return _plain(dated(incident.wall_time, incident.message, incident.count), style)
 
 
 def _heading(status: Status) -> str:
@@ -87,13 +86,13 @@ def _heading(status: Status) -> str:
     return heading
 
 
-def _table(rows: Iterator[Row], left: Sequence[int], width: int | None) -> Text:
+def _table(rows: Iterator[_StatusRow], left: Sequence[int], width: int | None) -> Text:
     heading = [Cell(str(title), "bold") for title in next(rows)]
     lines = ["", *table_lines([heading, *rows], left, width)]
     return Text.from_ansi("\n".join(lines), no_wrap=True, overflow="ellipsis")
 
 
-def _gpu_rows(gpus: Sequence[GpuStatus]) -> Iterator[Row]:
+def _gpu_rows(gpus: Sequence[GpuStatus]) -> Iterator[_StatusRow]:
     yield "GPU", "Name", "Util", "SM", "Memory MiB", "Power W", "Temp", "State"
     for gpu in gpus:
         values = gpu.values
@@ -120,7 +119,7 @@ def _state(gpu: GpuStatus) -> Cell:
     return Cell("free", "green") if gpu.free else Cell("in use")
 
 
-def _history_rows(gpus: Sequence[GpuStatus], bars: str) -> Iterator[Row]:
+def _history_rows(gpus: Sequence[GpuStatus], bars: str) -> Iterator[_StatusRow]:
     yield "GPU", "Utilization".ljust(30), "Memory"
     for gpu in gpus:
         memory = _sparkline(gpu.history["memory_used"], gpu.values.get("memory/total_mib"), bars)
@@ -133,7 +132,7 @@ def _sparkline(history: Sequence[float | None], full: float | None, bars: str) -
     return Cell("".join(" " if level is None else bars[level] for level in levels), "cyan")
 
 
-def _process_rows(gpus: Sequence[GpuStatus]) -> Iterator[Row]:
+def _process_rows(gpus: Sequence[GpuStatus]) -> Iterator[_StatusRow]:
     yield "GPU", "PID", "User", "Program", "Memory MiB", "Util", "Idle for", "In"
     for gpu in gpus:
         for process in gpu.processes or ():

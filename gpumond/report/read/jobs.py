@@ -1,18 +1,16 @@
 """Which files make a process, which processes make a job, and which job is meant."""
 
-import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from gpumond.logs import job_records
-from gpumond.logs.reader import read_file
 from gpumond.model.errors import GpumondError
-from gpumond.model.points import Launch
+from gpumond.model.points import Ending, Launch
 from gpumond.model.units import listed
 from gpumond.report.period import Period
 from gpumond.report.read.index import LogFile, LogIndex
+from gpumond.report.read.records import LogReader
 
 
 @dataclass
@@ -20,16 +18,9 @@ class JobProcess:
     """A rank, or a DataLoader worker of one."""
 
     launch: Launch
+    host: str
+    pid: int | None
     files: list[LogFile] = field(default_factory=list)
-    gpu_memory_mib: dict[int | None, float | None] = field(default_factory=dict)  # by GPU number
-
-    @property
-    def host(self) -> str:
-        return self.files[0].header.host
-
-    @property
-    def pid(self) -> int | None:
-        return self.files[0].header.pid
 
     @property
     def rank(self) -> int:
@@ -99,23 +90,30 @@ def choose_job(jobs: Sequence[Job], wanted: str) -> Job:
     raise GpumondError(f"No job matches --run {wanted!r}. There are: {names or 'none'}.")
 
 
+def command_error(reader: LogReader, job: Job, jobs: Sequence[Job]) -> str | None:
+    """How its `gpumond run` failed. If that ran several jobs, the failure is the last one's."""
+    files = [file for file in reader.job_files("command") if _last_job_of(file, jobs) is job]
+    values = (value for each in reader.read(files, Period(), of_job=True) for value in each.values)
+    return next((value.error for value in values if isinstance(value, Ending)), None)
+
+
+def _last_job_of(command: LogFile, jobs: Sequence[Job]) -> Job | None:
+    directory = command.path.resolve().parent.parent
+    for job in sorted(jobs, key=lambda job: job.period.until, reverse=True):
+        if any(directory in rank.files[0].path.resolve().parents for rank in job.ranks.values()):
+            return job if job.period.since <= command.period.until else None
+    return None
+
+
 def _processes(index: LogIndex) -> Iterable[JobProcess]:
     found: dict[object, list[JobProcess]] = defaultdict(list)
     for file in sorted(index.job_files(), key=lambda file: file.period.since):
-        header, launch = file.header, _launch_of(file)
+        header, launch = file.header, file.launch
         if launch is None:
-            index.skips.add(file.path, "the record of its launch is damaged.")
+            index.skip(file.path, "the record of its launch is damaged.")
             continue
         with_pid = found[header.job, header.host, header.pid]  # containers reuse their PIDs
         if not with_pid or launch.process_began > with_pid[-1].period.until:
-            with_pid.append(JobProcess(launch))
+            with_pid.append(JobProcess(launch, header.host, header.pid))
         with_pid[-1].files.append(file)
-        with_pid[-1].gpu_memory_mib[header.gpu_index] = launch.gpu_memory_mib
     return itertools.chain(*found.values())
-
-
-def _launch_of(file: LogFile) -> Launch | None:
-    with contextlib.suppress(OSError, ValueError):
-        for entry in itertools.islice(read_file(file.path), 1):
-            return next((v for v in job_records.decode(entry) if isinstance(v, Launch)), None)
-    return None

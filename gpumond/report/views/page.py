@@ -1,14 +1,13 @@
 """A Document and its charts as one HTML page that needs no network."""
 
-import html
 import json
 from collections.abc import Iterator
 from importlib import resources
 from string import Template
 from typing import Any
 
-from gpumond.model.text import printable
-from gpumond.report.views.document import Block, Card, Document, Points, Table
+from gpumond.model.text import html_literal
+from gpumond.report.views.document import Block, Card, Document, Table
 
 _CHART_HELP = (
     "Drag to zoom, and double-click to go back. Each line keeps the highest and lowest values of "
@@ -17,20 +16,20 @@ _CHART_HELP = (
 
 
 def render(document: Document, figure: dict[str, Any] | None) -> str:
-    body = [*(part for card in document.findings for part in _block(card))]
+    body = [part for card in document.findings for part in _block(card)]
     scripts = ""
     if figure:
         body += ["<h2>Over time</h2>", _tag("p", figure["note"] + _CHART_HELP)]
         body.append('<div id="charts"></div>')
         scripts = _scripts(figure)
-    for section in document.sections:
-        body.append(_tag("h2", section.title))
-        body += (part for block in section.blocks for part in _block(block))
+    for title, blocks in document.sections.items():
+        body.append(_tag("h2", title))
+        body += (part for block in blocks for part in _block(block))
     template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
     return Template(template).substitute(
-        verdict=_text(document.verdict),
+        verdict=html_literal(document.verdict),
         mood="well" if document.is_well else "unwell",
-        subject=_text(document.subject),
+        subject=html_literal(document.subject),
         body="\n".join(body),
         scripts=scripts,
     )
@@ -50,11 +49,11 @@ def _block(block: Block) -> Iterator[str]:
     match block:
         case Card():
             yield '<section class="finding">'
-            yield f"<h3>{_text(block.title)} {_tag('code', block.kind)}</h3>"
-            fields = (_tag("dt", name) + _tag("dd", text) for name, text in block.fields)
+            yield f"<h3>{html_literal(block.title)} {_tag('code', block.kind)}</h3>"
+            fields = (_tag("dt", name) + _tag("dd", text) for name, text in block.fields.items())
             yield f"<dl>{''.join(fields)}</dl></section>"
-        case Points():
-            yield f"<ul>{''.join(_tag('li', item) for item in block.items)}</ul>"
+        case list():
+            yield f"<ul>{''.join(_tag('li', item) for item in block)}</ul>"
         case Table():
             yield from _table(block.without_empty_columns())
         case _:
@@ -66,14 +65,10 @@ def _table(table: Table) -> Iterator[str]:
     for row in [table.heading, *table.rows]:
         tag = "th" if row is table.heading else "td"
         kinds = ["name"] * table.text_columns + ["figure"] * len(row)
-        cells = (f'<{tag} class="{k}">{_text(c)}</{tag}>' for c, k in zip(row, kinds, strict=False))
+        cells = map(f'<{tag} class="{{}}">{{}}</{tag}>'.format, kinds, map(html_literal, row))
         yield f"<tr>{''.join(cells)}</tr>"
     yield "</table></div>"
 
 
 def _tag(name: str, text: str) -> str:
-    return f"<{name}>{_text(text)}</{name}>"
-
-
-def _text(text: str) -> str:
-    return html.escape(printable(text))
+    return f"<{name}>{html_literal(text)}</{name}>"
