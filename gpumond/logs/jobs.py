@@ -6,6 +6,7 @@ import itertools
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
+from gpumond.logs.descriptors import require_free_descriptor
 from gpumond.logs.directories import make_directory
 from gpumond.logs.entries import Header, Run
 from gpumond.logs.layout import JOBS, safe_name
@@ -49,6 +50,7 @@ class Claims:
         return placed
 
     def _claim(self, run: JobRun) -> Run:
+        require_free_descriptor()  # or the daemon's numbers would be missed
         header = run.header
         if header.gpu_uuid in (numbers := gpu_numbers(self._logdir)):
             header = dataclasses.replace(header, gpu_index=numbers[header.gpu_uuid])

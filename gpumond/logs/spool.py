@@ -55,17 +55,19 @@ class Spool:
         self._changed = threading.Condition()
         self._writing_since: float | None = None
         self._asked = self._served = 0  # passes over the queues: requested, and completed
-        self._closing = False
+        self._closing = self._checks_files = False
         self._thread = threading.Thread(target=self._run, name="gpumond-disk", daemon=True)
         self._thread.start()
 
-    def put(self, run: Run, entry: Entry) -> None:
-        """Queue `entry`. Never waits for the disk."""
+    def put(self, run: Run, entry: Entry, dropped_before: int = 0) -> None:
+        """Queue `entry`, and count those that the caller dropped. Never waits for the disk."""
         with self._changed:
             if run.path not in self._queues:
                 self._queues[run.path] = _Queue(self._new_writer())
             queue = self._queues[run.path]
             queue.waiting.append((run, entry))
+            queue.unlogged_drops += dropped_before
+            self.dropped += dropped_before
             self._trim(queue)
             if not queue.failing:
                 self._ask()
@@ -85,11 +87,19 @@ class Spool:
             being_written = self._writing_since is not None
             return being_written + sum(len(queue.waiting) for queue in self._queues.values())
 
+    @property
+    def has_lost(self) -> bool:
+        """Whether an entry was dropped, or a file was taken away while it was being written."""
+        with self._changed:
+            return self.dropped > 0 or any(q.writer.has_lost_file for q in self._queues.values())
+
     def flush(self, timeout_s: float) -> bool:
         """Try to write all that is held, waiting `timeout_s` at most. True if nothing is left."""
         with self._changed:
-            ticket = self._ask()
-            self._changed.wait_for(lambda: self._served >= ticket, timeout_s)
+            if not self._closing:
+                self._checks_files = True
+                ticket = self._ask()
+                self._changed.wait_for(lambda: self._served >= ticket, timeout_s)
         return self.held == 0
 
     def close(self, timeout_s: float) -> None:
@@ -128,7 +138,10 @@ class Spool:
                 timeout_s = self._retry_s if failed else None
                 self._changed.wait_for(lambda: self._served < self._asked, timeout_s)
                 ticket, last_pass, queues = self._asked, self._closing, list(self._queues.values())
+                checks_files, self._checks_files = self._checks_files, False
             for queue in queues:
+                if checks_files:
+                    queue.writer.check()
                 self._drain(queue)
             failed = any(queue.failing for queue in queues)
             if not failed:

@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpumond.logs.descriptors import HeldFile
 from gpumond.logs.directories import make_directory
 from gpumond.logs.entries import Entry, Run
 from gpumond.logs.events import Describe, FileEncoder
@@ -14,6 +15,8 @@ from gpumond.logs.layout import next_event_file
 # A file takes its real name once its first entry is in it. So a full disk leaves no empty
 # files, and TensorBoard never sees one that is then deleted, which would break it.
 _DRAFT_NAME = ".opening"
+_NO_FOLLOW = getattr(os, "O_NOFOLLOW", 0)
+_APPEND = os.O_WRONLY | os.O_APPEND | _NO_FOLLOW | getattr(os, "O_BINARY", 0)
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Rotation:
 class _OpenFile:
     run: Run
     path: Path
-    stream: io.FileIO
+    held: HeldFile
     encoder: FileEncoder
     first_wall_time: float
     size: int
@@ -43,6 +46,7 @@ class RunWriter:
     def __init__(
         self, logdir: Path, describe: Describe = lambda tag: "", rotation: Rotation | None = None
     ) -> None:
+        self.has_lost_file = False
         self._logdir = logdir
         self._describe = describe
         self._rotation = rotation or Rotation()
@@ -50,9 +54,12 @@ class RunWriter:
 
     def write(self, run: Run, entry: Entry) -> None:
         """Write `entry`, or raise. The write after a failure goes to a new file."""
+        self.check()
         try:
             if self._file is not None and self._continues(self._file, run, entry):
-                self._file.size += _write_all(self._file.stream, self._file.encoder.encode(entry))
+                data = self._file.encoder.encode(entry)
+                with io.FileIO(self._file.held.descriptor(), "w", closefd=False) as stream:
+                    self._file.size += _write_all(stream, data)
             else:
                 self.close()
                 self._file = self._begin_file(run, entry)
@@ -60,47 +67,50 @@ class RunWriter:
             self.close()  # readers lose whatever follows a torn record
             raise
 
+    def check(self) -> None:
+        """Writing to a file that was deleted, moved or truncated succeeds, and loses the data."""
+        if self._file is None:
+            return
+        size = 0
+        with contextlib.suppress(OSError):
+            size = self._file.path.stat().st_size
+        if size != self._file.size:
+            self.has_lost_file |= size < self._file.size
+            self.close()
+
     def close(self) -> None:
         file, self._file = self._file, None
         if file is not None:
-            with contextlib.suppress(OSError):
-                file.stream.close()
+            file.held.close()
 
     def _continues(self, file: _OpenFile, run: Run, entry: Entry) -> bool:
         return (
             (file.run is run or file.run == run)
             and file.size < self._rotation.max_bytes
             and entry.wall_time - file.first_wall_time < self._rotation.max_age_s
-            and _is_untouched(file)
         )
 
     def _begin_file(self, run: Run, entry: Entry) -> _OpenFile:
         directory = make_directory(self._logdir, run.path)
         path = directory / next_event_file(os.listdir(directory), entry.wall_time, run.header.host)
         encoder = FileEncoder(self._describe)
+        data = encoder.opening(run.header, entry) + encoder.encode(entry)
         draft = directory / _DRAFT_NAME
         draft.unlink(missing_ok=True)
         try:
             with io.FileIO(draft, "x", opener=_open_no_follow) as stream:
-                data = encoder.opening(run.header, entry) + encoder.encode(entry)
                 size = _write_all(stream, data)
             draft.rename(path)  # Windows renames only a closed file
         finally:
             draft.unlink(missing_ok=True)
-        stream = io.FileIO(path, "a", opener=_open_no_follow)
-        return _OpenFile(run, path, stream, encoder, entry.wall_time, size)
+        held = HeldFile(path, _APPEND)
+        with contextlib.suppress(OSError):  # the entry is on disk, and must not be written again
+            held.descriptor()
+        return _OpenFile(run, path, held, encoder, entry.wall_time, size)
 
 
 def _open_no_follow(path: str, flags: int) -> int:
-    return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0), 0o644)
-
-
-def _is_untouched(file: _OpenFile) -> bool:
-    """Writing to a file that was deleted, moved or truncated succeeds, and loses the data."""
-    try:
-        return file.path.stat().st_size == file.size
-    except OSError:
-        return False
+    return os.open(path, flags | _NO_FOLLOW, 0o644)
 
 
 def _write_all(stream: io.FileIO, data: bytes) -> int:

@@ -84,6 +84,19 @@ def test_a_deleted_or_truncated_file_is_not_written_to(tmp_path, harm):
     harm(files(tmp_path)[0])
     log.write(RUN, entry(1))
     assert [e.step for e in read_run(tmp_path / "gpu_0")] == [1]
+    assert log.has_lost_file
+
+
+def test_an_entry_is_written_once_though_its_file_cannot_be_kept_open(tmp_path, monkeypatch):
+    def refuse(self):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    log = RunWriter(tmp_path)
+    with monkeypatch.context() as lacking:
+        lacking.setattr(writer.HeldFile, "descriptor", refuse)
+        log.write(RUN, entry(0))
+    log.write(RUN, entry(1))
+    assert [[e.step for e in read_file(path)] for path in files(tmp_path)] == [[0, 1]]
 
 
 def test_a_full_disk_leaves_no_litter_and_nothing_follows_a_torn_record(tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from gpumond.logs.descriptors import HeldFile
 from gpumond.logs.layout import host_name
 
 
@@ -42,17 +43,17 @@ def read_rss() -> Rss:
 
 @functools.cache
 def rss_reader(pid: int, proc: str = "/proc") -> Callable[[], Rss]:
-    """A held descriptor is seven times as quick as psutil, but a forked child needs its own."""
-    try:
-        statm, page_bytes = os.open(f"{proc}/self/statm", os.O_RDONLY), os.sysconf("SC_PAGE_SIZE")
-    except OSError:
+    """A held descriptor is quicker than psutil, but a forked child needs its own."""
+    if not os.access(path := f"{proc}/self/statm", os.R_OK):
         import psutil
 
         process = psutil.Process(pid)
         return lambda: Rss(process.memory_info().rss, None)
 
+    statm, page_bytes = HeldFile(path, os.O_RDONLY), os.sysconf("SC_PAGE_SIZE")
+
     def read() -> Rss:
-        pages = os.pread(statm, 128, 0).split()
+        pages = os.pread(statm.descriptor(), 128, 0).split()
         return Rss(int(pages[1]) * page_bytes, int(pages[2]) * page_bytes)
 
     return read
