@@ -1,164 +1,106 @@
-"""The client's runs in the log directory. Nothing here waits for the disk unless asked to."""
+"""The client's way into the log. Nothing here waits for the disk unless asked to."""
 
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from gpumond.client.aggregate.runs import JobRuns
 from gpumond.client.cuda.streams import Device
-from gpumond.client.cuda.torch_calls import loaded_torch
 from gpumond.client.settings import Settings
 from gpumond.client.system import System
 from gpumond.client.warnings import say
-from gpumond.logs import job_records
-from gpumond.logs.entries import Entry, Header, Record
-from gpumond.model import client_tags
-from gpumond.model.points import Ending, Launch, OutOfMemory, Point
-from gpumond.model.region_stats import TIMES, Measure, RegionStats, Site
+from gpumond.model.faults import Faults
+from gpumond.model.points import Ending, OutOfMemory, Point
+from gpumond.model.text import counted
 
-DETAIL_EVERY_POINTS = 16
-
-
-@dataclass
-class _OpenRun:
-    """What has been written to one run."""
-
-    rank: int
-    world_size: int | None
-    launch: Record
-    full_detail_points: int
-    step: int = 0
-    points: int = 0
-    written: dict[str, tuple[int, int]] = field(default_factory=dict)  # tag to step and point
-    histograms: dict[Site, RegionStats] = field(default_factory=lambda: defaultdict(RegionStats))
-
-    def due_scalars(self, scalars: Mapping[str, float], step: int) -> dict[str, float]:
-        """A tag's step must rise, or TensorBoard hides its earlier points."""
-        due = {}
-        for tag, value in scalars.items():
-            last_step, last_point = self.written.get(tag, (-1, -DETAIL_EVERY_POINTS))
-            can_wait = self.points >= self.full_detail_points and client_tags.is_detail(tag)
-            is_recent = self.points - last_point < DETAIL_EVERY_POINTS
-            if step > last_step and not (can_wait and is_recent):
-                due[tag] = value
-                self.written[tag] = step, self.points
-        return due
-
-    def thinned(self, point: Point) -> Point:
-        """Histograms are most of a point's size, so a long run writes them less often."""
-        self.points += 1
-        if self.points <= self.full_detail_points or self.points % DETAIL_EVERY_POINTS == 0:
-            return self.with_held_histograms(point)
-        for site, stats in point.regions.items():
-            for name in TIMES:
-                measure = getattr(stats, name)
-                getattr(self.histograms[site], name).merge(Measure(buckets=measure.buckets))
-                measure.buckets = {}
-        return point
-
-    def with_held_histograms(self, point: Point) -> Point:
-        regions, self.histograms = self.histograms, defaultdict(RegionStats)
-        for site, stats in point.regions.items():
-            regions[site].merge(stats)
-        return replace(point, regions=regions)
+if TYPE_CHECKING:
+    from gpumond.logs.spool import Spool
 
 
 class JobWriter:
-    """Writes a run for each of the process's devices."""
+    """Writes the job's runs, and holds what it is given for as long as they cannot be begun.
+
+    Beginning imports modules and reads /proc, which fails while the program has no descriptor free.
+    """
 
     def __init__(self, system: System, logdir: Path, settings: Settings) -> None:
-        # These take a tenth of a second to import, which a timer that does not log is spared.
-        from gpumond.client.process.identity import Identity
-        from gpumond.logs import jobs
-        from gpumond.logs.spool import Spool
-
-        self.identity = Identity(settings.run, settings.rank)
+        self._runs: JobRuns | None = None
         self._system = system
-        self._process = system.read_facts()
-        self._job_run = jobs.job_run
-        self._directory = logdir / jobs.job_directory(self.identity.job)
-        self._is_announced = self.identity.worker is not None
-        self._runs: dict[Device | None, _OpenRun] = {}
-        self._part = 0
-        self.spool = Spool(
-            logdir,
-            capacity=system.held_points,
-            say=say,
-            describe=client_tags.describe,
-            place=jobs.Claims(logdir, say).place,
-        )
+        self._logdir = logdir
+        self._settings = settings
+        self._faults = Faults(say)
+        self._lock = threading.RLock()
+        self._held: deque[tuple[float, Callable[[JobRuns], None]]] = deque()
+        self._dropped = 0
+        self._is_closed = False
+        self.refresh()
+
+    @property
+    def spool(self) -> "Spool | None":
+        return None if self._runs is None else self._runs.spool
 
     def write(
         self, device: Device | None, step: int, scalars: Mapping[str, float], point: Point | None
     ) -> None:
-        if point is None and not scalars:
-            return
-        run = self._run(device)
-        run.step = step
-        due = run.due_scalars(scalars, step)
-        self._put(device, run, due, [run.thinned(point)] if point else [])
+        if point is not None or scalars:
+            self._hand_over(lambda runs: runs.write(device, step, scalars, point))
 
     def note(self, device: Device | None, failure: OutOfMemory) -> None:
-        self._put(device, self._run(device), {}, [failure])
+        self._hand_over(lambda runs: runs.note(device, failure))
 
     def end_runs(self, ending: Ending) -> None:
         """What is written next goes to new directories."""
-        for device in list(self._runs):
-            self._end(device, ending)
+        self._hand_over(lambda runs: runs.end_runs(ending))
 
-    def _end(self, device: Device | None, ending: Ending) -> None:
-        run, now = self._runs.pop(device), self._system.unix_time()
-        rest = [run.with_held_histograms(Point(now, now, {}))] if run.histograms else []
-        self._put(device, run, {}, [*rest, ending])
+    def refresh(self) -> None:
+        """Begin the runs if that is still to do, and follow a change of rank."""
+        with self._lock:
+            if self._runs is None and not self._is_closed:
+                self._begin()
+            if self._runs is not None:
+                self._runs.identity.refresh()
+                self._write_held(self._runs)
 
-    def _run(self, device: Device | None) -> _OpenRun:
-        identity = self.identity
-        if device in self._runs and self._runs[device].rank != identity.rank:
-            self._end(device, Ending())
-        if not self._runs:
-            self._part += 1
-        if device not in self._runs:
-            launch = Launch(
-                launch=identity.launch,
-                part=self._part,
-                process_began=self._process.began,
-                program=identity.program,
-                worker=identity.worker,
-                torch=getattr(loaded_torch(), "__version__", None),
-                gpu_memory_mib=device.memory_mib if device else None,
-                cpus=self._process.cpus,
-                ram_mib=self._process.ram_mib,
+    def flush(self, timeout_s: float) -> bool:
+        """True if all that this writer was ever given is on disk."""
+        self.refresh()
+        if self.spool is None:
+            return not self._held
+        return self.spool.flush(timeout_s) and not self.spool.has_lost
+
+    def close(self, timeout_s: float) -> None:
+        self.refresh()
+        self._is_closed = True
+        if self.spool is not None:
+            self.spool.close(timeout_s)
+        elif self._held:
+            lost = counted(len(self._held) + self._dropped, "entry", "entries")
+            say(f"{lost} never reached {self._logdir}.")
+
+    def _begin(self) -> None:
+        try:
+            self._runs = JobRuns(self._system, self._logdir, self._settings)
+        except Exception as error:  # noqa: BLE001 - an import may raise anything
+            cause = getattr(error, "strerror", None) or repr(error)
+            self._faults.begin(
+                "begin",
+                f"Cannot write to {self._logdir}: {cause}. Holding the logs and trying again.",
             )
-            record = job_records.encode(launch, self._system.unix_time())
-            self._runs[device] = _OpenRun(
-                identity.rank, identity.world_size, record, self._system.full_detail_points
-            )
-        return self._runs[device]
+        else:
+            self._runs.dropped = self._dropped
 
-    def _put(
-        self,
-        device: Device | None,
-        run: _OpenRun,
-        scalars: Mapping[str, float],
-        values: list[job_records.JobValue],
-    ) -> None:
-        if not self._is_announced:
-            self._is_announced = True
-            say(f"Logging to {self._directory}")
-        header = Header(
-            role="job",
-            host=self._process.host,
-            gpu_index=device.number if device else None,
-            gpu_uuid=device.uuid if device else None,
-            gpu_name=device.name if device else None,
-            job=self.identity.job,
-            rank=run.rank,
-            world_size=run.world_size,
-            pid=self._process.pid,
-        )
-        target = self._job_run(
-            header, device.index if device else None, self._part, self.identity.worker
-        )
-        now = self._system.unix_time()
-        notes = [job_records.encode(value, now) for value in values]
-        self.spool.put(target, Entry(run.step, now, scalars, notes, standing=[run.launch]))
+    def _hand_over(self, write: Callable[[JobRuns], None]) -> None:
+        with self._lock:
+            self._held.append((self._system.unix_time(), write))
+            if self._runs is not None:
+                self._write_held(self._runs)
+            elif len(self._held) > self._system.held_points:
+                self._held.popleft()
+                self._dropped += 1
+
+    def _write_held(self, runs: JobRuns) -> None:
+        while self._held:
+            runs.now, write = self._held.popleft()
+            write(runs)
