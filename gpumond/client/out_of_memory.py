@@ -59,4 +59,4 @@ class OutOfMemoryLog:
             with self._aggregator.lock:
                 writer.note(device, failure)
             if is_first:  # a program that survives one may raise many, and must not stall
-                writer.spool.flush(_FLUSH_S)
+                writer.flush(_FLUSH_S)

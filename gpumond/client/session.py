@@ -41,6 +41,8 @@ from gpumond.model.points import Ending
 _LEVELS_EVERY_S = 0.5
 _RESULTS_WAIT_S = 30.0
 _FIRST_METRICS_WAIT_S = 0.05
+# The warnings that tell of something which will never be in the log.
+_LOSSES = ("find the log directory", "write logs", "keep statistics", "queue", "pending")
 
 _running: set["Session"] = set()
 _parents: set["Session"] = set()  # a forked child must not even destroy its parent's CUDA events
@@ -148,14 +150,14 @@ class Session:
 
     def flush(self) -> bool:
         thread, left_until = self.thread, _countdown()
-        if thread is None:
-            return True
-        has_caught_up = thread.catch_up(left_until(self.system.gpu_deadline_s))
-        with self.warnings.isolating("write logs"), self._aggregator.lock:
-            self.points.write()
+        has_caught_up = True
+        if thread is not None:
+            has_caught_up = thread.catch_up(left_until(self.system.gpu_deadline_s))
+            with self.warnings.isolating("write logs"), self._aggregator.lock:
+                self.points.write()
         writer = self.points.writer
-        is_written = writer is None or writer.spool.flush(left_until(self.system.disk_deadline_s))
-        return has_caught_up and is_written
+        is_written = writer is None or writer.flush(left_until(self.system.disk_deadline_s))
+        return has_caught_up and is_written and not any(map(self.warnings.get, _LOSSES))
 
     def note_going_on(self) -> None:
         """An error that is being handled now has not ended the run: this is a second try."""
@@ -250,7 +252,7 @@ def _stop_all(sessions: Sequence[Session], ending: Ending) -> None:
         thread.join(left_until(session.system.thread_deadline_s))
     for session in threads:
         if (writer := session.points.writer) is not None:
-            writer.spool.close(left_until(session.system.disk_deadline_s))
+            writer.close(left_until(session.system.disk_deadline_s))
 
 
 def _at_exit() -> None:

@@ -85,7 +85,7 @@ class Consumer:
             aggregator.points.window.add_calls(self._queue.take_overflow())
             aggregator.take(self._finisher.ready())
             if aggregator.points.writer is not None:
-                aggregator.points.writer.identity.refresh()
+                aggregator.points.writer.refresh()
             aggregator.points.write_if_overdue()
 
     def _give_up(self, until: float) -> None:
