@@ -229,7 +229,7 @@ def test_a_failing_disk_warns_once_counts_its_losses_and_recovers(
         for _ in range(5):
             repeat(timer, "x")
             assert not timer.flush()
-    assert timer.flush()
+    assert not timer.flush()  # three will never be on disk
     err = capsys.readouterr().err
     assert (err.count("Cannot write"), err.count("again; 3 entries dropped")) == (1, 1)
     assert calls(only_run(logdir)) == {"x": 2}
@@ -245,12 +245,24 @@ def test_a_log_directory_that_cannot_be_made_yet(no_cuda, timer, logdir):
     assert calls(only_run(logdir)) == {"x": 1}
 
 
+def test_a_flush_after_closing_tells_whether_all_was_written(no_cuda, timer, logdir):
+    logdir.write_text("in the way")
+    repeat(timer, "x")
+    timer.close()
+    assert not timer.flush()
+    logdir.unlink()
+    repeat(timer, "x")
+    timer.close()
+    assert timer.flush()
+
+
 def test_a_deleted_log_directory_comes_back_readable(no_cuda, timer, logdir, capsys):
     repeat(timer, "x")
-    timer.flush()
+    assert timer.flush()
     shutil.rmtree(logdir)
+    assert not timer.flush()
     repeat(timer, "y")
-    timer.flush()
+    assert not timer.flush()
     assert calls(only_run(logdir)) == {"y": 1}
     assert logged(only_run(logdir), Launch)
     assert capsys.readouterr().err.count("is gone") == 1
@@ -274,5 +286,6 @@ def test_a_deleted_working_directory_does_not_reach_the_program(no_cuda, tmp_pat
     tmp_path.rmdir()
     with Timer() as timer:
         repeat(timer, "x", 2)
+        assert not timer.flush()
     assert timer.summary()["x"].count == 2
     assert capsys.readouterr().err.count("Cannot find the log directory") == 1
