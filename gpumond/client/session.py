@@ -57,6 +57,7 @@ class Session:
         self.enabled = configuration.is_enabled()
         self.warnings = warnings = Warnings()
         self.thread: ConsumerThread | None = None
+        self.counted_names: set[str] = set()  # by the program; a callback does not count them too
         self._settings = Settings()
         self._outlived_id: int | None = None  # holding the error would hold its frames' tensors
 

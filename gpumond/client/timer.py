@@ -80,6 +80,7 @@ class Timer:
         """Count samples, tokens or anything else, for its rate per second."""
         if self.session.is_on():
             counts = {self._count_name(name): _amount(name, n) for name, n in amounts.items()}
+            self.session.counted_names.update(counts)
             self.session.stepper.count(counts)
 
     def configure(self, **options: "Unpack[settings.Options]") -> None:
