@@ -25,6 +25,15 @@ def is_tracing() -> bool:
         return False
 
 
+def never_compile_alone(*functions: Callable[..., Any]) -> None:
+    """torch.compile still reads them as part of a caller. Without this, it may recompile more."""
+    with contextlib.suppress(ImportError):
+        from torch._dynamo.eval_frame import skip_code
+
+        for function in functions:
+            skip_code(function.__code__)
+
+
 def distributed_rank() -> tuple[int, int] | None:
     """Rank and world size, while torch.distributed is initialised."""
     with contextlib.suppress(AttributeError, RuntimeError, ValueError):  # absent, or just ended
@@ -63,6 +72,11 @@ def dispatch_mode(run: Callable[[Any, Any, Any], Any]) -> Any:
 
     class Mode(TorchDispatchMode):  # type: ignore[no-untyped-call,unused-ignore]
         supports_higher_order_operators = True
+
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:
+            """Or torch.compile would run everything eagerly, and fail with `fullgraph`."""
+            return True
 
         def __torch_dispatch__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
