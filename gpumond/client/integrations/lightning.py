@@ -3,19 +3,32 @@
 import functools
 import importlib
 import importlib.util
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from gpumond.client.cuda.torch_calls import is_tracing
+from gpumond.client.integrations.accumulation import HandAccumulation
+from gpumond.client.integrations.batches import batch_size_of, samples_in
 from gpumond.client.integrations.loop import Loop
+from gpumond.client.integrations.passes import watch_passes
+from gpumond.client.patches import Patches
 from gpumond.client.timer import Timer
 from gpumond.client.timer import timer as shared_timer
 
 __all__ = ["TimerCallback"]
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_LOADERS = {None: "train_dataloader", "test": "test_dataloaders", "predict": "predict_dataloaders"}
+
+# What the trainer tells its profiler. An epoch begins by starting the loader's workers.
+_TRAINING_FETCHES = ("run_training_epoch", "train_dataloader_next")
 _EVALUATION_FETCHES = ("val_next", "test_next", "predict_next")
 _MODEL_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+_ACTIONS = {
+    *_TRAINING_FETCHES, *_EVALUATION_FETCHES, *_MODEL_STEPS,
+    "optimizer_step", "on_validation_model_zero_grad", "save_checkpoint",
+}  # fmt: skip
 
 
 def _callback_classes() -> tuple[type, ...]:
@@ -36,33 +49,44 @@ class TimerCallback(_Callback):
     """Times data, forward, backward and optimizer, with evaluation and saving as phases."""
 
     def __init__(self, timer: Timer | None = None) -> None:
-        self._timer = timer or shared_timer
-        self._loop = Loop(self._timer)
-        self._profiler: Any = None
+        self._loop = Loop(timer or shared_timer)
+        self._runs: list[Patches] = []  # more than one while a hook of `fit` calls `test`
+        self._accumulation = HandAccumulation()
+        self._step_at_batch = 0
+        self._fetches_in_batch = 0
+        self._phases_that_fetch: set[str | None] = set()  # whose steps take `dataloader_iter`
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._timer,)
-
-    def setup(self, trainer: Any, *_: Any, **__: Any) -> None:
+    def setup(self, trainer: Any, pl_module: Any = None, stage: str = "fit") -> None:
         """No callback marks a fetch or a save, but the trainer tells its profiler of both."""
-        self.teardown()
-        self._loop.begin()
-        profiler = self._profiler = trainer.profiler
-        profiler.start = _Listener(profiler.start, lambda name: self._began(trainer, name))
-        profiler.stop = _Listener(profiler.stop, self._ended)
+        if stage == "fit":
+            while self._runs:
+                self.teardown()
+            self._loop.begin()
+            self._accumulation = HandAccumulation()
+        self._phases_that_fetch.clear()
+        patches, profiler = Patches(), trainer.profiler
+        if not self._runs or not hasattr(profiler.start, "around"):
+            patches.wrap(profiler, "start", functools.partial(self._hear, trainer, True))
+            patches.wrap(profiler, "stop", functools.partial(self._hear, trainer, False))
+        if stage == "fit":
+            watch_passes(self._loop, patches)
+        self._runs.append(patches)
 
     def teardown(self, *_: Any, **__: Any) -> None:
-        if self._profiler is not None:
-            self._profiler.start = self._profiler.start.original
-            self._profiler.stop = self._profiler.stop.original
-            self._profiler = None
+        self._end_phase("tune")
+        if self._runs:
+            self._runs.pop().close()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._loop.abandon(exception)
         self.teardown()
 
-    def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
-        self._loop.got_batch()
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
+        self._end_phase("eval")
+        self._step_at_batch = trainer.global_step
+        self._got_batch(trainer, batch)
+        if not pl_module.automatic_optimization:
+            self._accumulation.begin_batch(trainer.optimizers)
 
     def on_before_backward(self, *_: Any) -> None:
         self._loop.begin_section("backward")
@@ -73,61 +97,108 @@ class TimerCallback(_Callback):
     def on_before_optimizer_step(self, *_: Any) -> None:
         self._loop.begin_section("optimizer")
 
-    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, _: Any, batch: Any, *__: Any
+    ) -> None:
         self._loop.begin_section(None)
+        self._count_own_fetches(trainer, batch)
+        goes_on = trainer.global_step == self._step_at_batch
+        if not pl_module.automatic_optimization:
+            goes_on &= self._accumulation.goes_on(self._loop.has_unused_gradients)
+        if not goes_on:
+            self._loop.complete_step()
 
     def on_train_epoch_end(self, *_: Any) -> None:
         self._loop.end_step()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._loop.begin_phase("sanity_check" if trainer.sanity_checking else "eval")
+        self._begin_phase("sanity_check" if trainer.sanity_checking else "eval")
 
     def on_test_start(self, *_: Any) -> None:
-        self._loop.begin_phase("test")
+        self._begin_phase("test")
 
     def on_predict_start(self, *_: Any) -> None:
-        self._loop.begin_phase("predict")
+        self._begin_phase("predict")
 
     def on_validation_end(self, *_: Any) -> None:
-        self._loop.end_phase(self._loop.phase or "")
+        self._loop.end_phase()
 
-    def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
-        self._loop.got_batch()
+    def on_validation_batch_start(self, trainer: Any, _: Any, batch: Any, *__: Any) -> None:
+        self._got_batch(trainer, batch)
+
+    def on_validation_batch_end(self, trainer: Any, _: Any, __: Any, batch: Any, *___: Any) -> None:
+        self._count_own_fetches(trainer, batch)
+        self._loop.complete_step()
 
     on_test_end = on_predict_end = on_validation_end
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+
+    def _got_batch(self, trainer: Any, batch: Any) -> None:
+        self._loop.got_batch(trainer.global_step)
+        self._fetches_in_batch = 0
+        if self._loop.phase not in self._phases_that_fetch:
+            self._loop.count("samples", lambda: self._samples_in(trainer, batch))
+
+    def _count_own_fetches(self, trainer: Any, batch: Any) -> None:
+        """Of the batches that a step has fetched for itself, we are shown the last."""
+        if fetches := self._fetches_in_batch:
+            self._phases_that_fetch.add(self._loop.phase)
+            self._loop.count("samples", lambda: fetches * (self._samples_in(trainer, batch) or 0))
+
+    def _samples_in(self, trainer: Any, batch: Any) -> int | None:
+        loader = getattr(trainer, _LOADERS.get(self._loop.phase, "val_dataloaders"))
+        return None if batch is None else samples_in(batch, batch_size_of(loader))
+
+    def _begin_phase(self, label: str) -> None:
+        if self._loop.phase != label:
+            self._end_phase("tune")
+            self._loop.begin_phase(label)
+
+    def _end_phase(self, label: str) -> None:
+        if self._loop.phase == label:
+            self._loop.end_phase()
+
+    def _hear(
+        self, trainer: Any, is_start: bool, original: Callable[[str], None], action_name: str
+    ) -> None:
+        if not is_tracing() and (action := action_name.rpartition(".")[2]) in _ACTIONS:
+            if self not in trainer.callbacks:
+                self._follow_tuner(is_start, action)
+            else:
+                self._end_phase("tune")
+                (self._began if is_start else self._ended)(trainer, action)
+        original(action_name)
+
+    def _follow_tuner(self, is_start: bool, action: str) -> None:
+        """A tuner puts the callbacks aside for its trials, and if it fails, for good."""
+        if is_start:
+            self._begin_phase("tune")
+        elif action == "run_training_epoch" and sys.exc_info()[1] is not None:
+            self._end_phase("tune")
 
     def _began(self, trainer: Any, action: str) -> None:
-        if action == "train_dataloader_next":
+        if action in _TRAINING_FETCHES:
+            self._end_phase("eval")  # one that had no batches, and so no hooks
+        if action in _TRAINING_FETCHES or (action in _EVALUATION_FETCHES and self._loop.phase):
+            self._fetches_in_batch += self._loop.is_working
             self._loop.await_batch(trainer.global_step)
-        elif action in _EVALUATION_FETCHES and self._loop.phase:
-            self._loop.await_batch()
         elif action in _MODEL_STEPS:
-            self._loop.begin_section("forward")
+            self._loop.begin_work()
         elif action == "save_checkpoint":
             self._loop.begin_phase("save")
 
-    def _ended(self, action: str) -> None:
+    def _ended(self, trainer: Any, action: str) -> None:
         if action in _MODEL_STEPS:
-            self._loop.end_section("forward")
+            is_automatic = trainer.lightning_module.automatic_optimization
+            self._loop.end_work(None, "backward" if is_automatic else None)
+        elif action.endswith("_next") and self._loop.is_working:
+            self._loop.end_section("data")
         elif action == "optimizer_step":
             self._loop.end_section("optimizer")
+        elif action == "on_validation_model_zero_grad":
+            self._begin_phase("eval")  # its loader's workers start before its first hook
+        elif action == "run_training_epoch":
+            self._end_phase("eval")
         elif action == "save_checkpoint":
-            self._loop.end_phase("save")
-
-
-class _Listener:
-    """Stands in for a profiler's `start` or `stop`."""
-
-    def __init__(self, original: Callable[[str], None], listen: Callable[[str], None]) -> None:
-        self.original = original
-        self._listen = listen
-
-    def __call__(self, action_name: str) -> None:
-        if not is_tracing():
-            self._listen(action_name.rpartition(".")[2])
-        self.original(action_name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A trainer may be pickled with its profiler, and without us."""
-        return functools.partial, (self.original,)
+            self._end_phase("save")

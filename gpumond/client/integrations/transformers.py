@@ -1,11 +1,14 @@
 """For the Hugging Face Trainer: `Trainer(callbacks=[TimerCallback()])`."""
 
-import contextlib
-import weakref
+import functools
+import traceback
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from gpumond.client.cuda.torch_calls import after_backward, is_tracing, tensors_in
+from gpumond.client.integrations.batches import batch_size_of, samples_in
 from gpumond.client.integrations.loop import Loop
+from gpumond.client.integrations.passes import time_backward, watch_passes
+from gpumond.client.patches import Patches
 from gpumond.client.timer import Timer
 from gpumond.client.timer import timer as shared_timer
 
@@ -16,125 +19,170 @@ else:
 
 __all__ = ["TimerCallback"]
 
-_hooked: "weakref.WeakKeyDictionary[Any, TimerCallback]" = weakref.WeakKeyDictionary()
-"""The Trainer does not tell of an exception, so the next run on a model clears up the last."""
+Method = Callable[..., Any]
 
 
 class TimerCallback(TrainerCallback):
     """Times data, forward, backward and optimizer, with evaluation and saving as phases.
 
-    The Trainer has no callbacks around a fetch, a forward or a save. Hooks on the model find the
-    forward, and after each step the control flags tell what the Trainer will do next.
+    The Trainer has no callbacks around a fetch, a forward pass, an evaluation or a save. So for as
+    long as it trains, its methods for those are wrapped. The model is not touched.
     """
 
     def __init__(self, timer: Timer | None = None) -> None:
         self._loop = Loop(timer or shared_timer)
-        self._hooks = contextlib.ExitStack()
-        self._in_epoch = False
+        self._patches = Patches()
+        self._sees_fetches = self._sees_epochs = False
+        self._tokens_seen = 0
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
-        _hooked.pop(model, self)._stop()
-        _hooked[model] = self
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._patches.close()
         self._loop.begin()
+        self._tokens_seen = getattr(state, "num_input_tokens_seen", 0)
+        trainer = _calling_trainer(state)
+        self._sees_fetches = hasattr(trainer, "get_batch_samples")  # from transformers 4.46
+        self._sees_epochs = hasattr(trainer, "_run_epoch")
+        if trainer is not None:
+            _Methods(trainer, self._loop, self._stop).wrap(self._patches)
+            watch_passes(self._loop, self._patches)
 
-        # Plain functions, so that a deep copy of the model does not copy the callback.
-        def before(module: Any, inputs: Any) -> None:
-            if not is_tracing():
-                self._before_forward(module)
-
-        def after(module: Any, inputs: Any, output: Any) -> None:
-            if not is_tracing():
-                self._after_forward(output)
-
-        self._hooks.enter_context(model.register_forward_pre_hook(before))
-        self._hooks.enter_context(model.register_forward_hook(after))
-
-    def on_train_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+    def on_train_end(self, *_: Any, **__: Any) -> None:
         self._loop.end_step()
-        _hooked.pop(model, self)._stop()
+        self._stop(None)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._in_epoch = True
-        self._go_on(state, control)
+        if not self._sees_epochs:
+            self._loop.await_batch(state.global_step)
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._in_epoch = False
-        self._go_on(state, control)
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        self._loop.end_step()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._loop.end_phase(self._loop.phase or "")  # one that the flags promised in vain
-        if self._loop.section != "data":
-            self._loop.await_batch(state.global_step)
-        self._loop.got_batch()
-
-    def on_substep_end(self, *_: Any, **__: Any) -> None:
-        self._loop.begin_section(None)
+        self._loop.got_batch(state.global_step)
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         self._loop.begin_section("optimizer")
 
-    on_optimizer_step = on_substep_end
+    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._loop.end_section("optimizer")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if not control.should_log:  # logging reads the loss, and that wait belongs to this step
-            self._go_on(state, control)
-
-    def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._loop.section is None:
-            self._go_on(state, control)
+        before, self._tokens_seen = self._tokens_seen, getattr(state, "num_input_tokens_seen", 0)
+        tokens = self._tokens_seen - before  # of all ranks, and the report adds the ranks up
+        self._loop.count("tokens", lambda: tokens / args.world_size)
+        self._loop.complete_step()  # it goes on: logging reads the loss, and waits for it
+        if not self._sees_fetches:
+            self._loop.await_batch(state.global_step)
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
         if self._loop.phase == "eval":
-            self._loop.got_batch()
+            self._loop.complete_step()
             self._loop.await_batch()
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._loop.end_phase("eval")
-        self._go_on(state, control)
+    def _stop(self, error: BaseException | None) -> None:
+        self._patches.close()
+        self._loop.abandon(error)
 
-    def on_predict(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.on_evaluate(args, state, control)
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._loop.end_phase("save")
-        self._go_on(state, control)
+def _calling_trainer(state: Any) -> Any:
+    """A callback is not given its Trainer."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_varnames[:1] == ("self",):
+            owner = frame.f_locals.get("self")
+            if hasattr(owner, "callback_handler") and getattr(owner, "state", None) is state:
+                return owner
+    return None
 
-    def _go_on(self, state: Any, control: Any) -> None:
-        """End the step, and begin whatever the Trainer is about to do."""
-        loop = self._loop
-        if loop.phase is not None or loop.is_within(state.global_step):
-            return
-        loop.end_step()
-        if control.should_evaluate:
-            self._begin_evaluation()
-        elif control.should_save:
-            loop.begin_phase("save")
-        elif self._in_epoch:
-            loop.await_batch(state.global_step)
 
-    def _begin_evaluation(self) -> None:
-        self._loop.begin_phase("eval")
+class _Methods:
+    """What is done around each of a Trainer's methods."""
+
+    def __init__(
+        self, trainer: Any, loop: Loop, stop: Callable[[BaseException | None], None]
+    ) -> None:
+        self._trainer = trainer
+        self._loop = loop
+        self._stop = stop
+
+    def wrap(self, patches: Patches) -> None:
+        evaluation, saving = (functools.partial(self._phase, label) for label in ("eval", "save"))
+        methods: dict[str, Method] = {
+            "_run_epoch": self._epoch,
+            "get_batch_samples": self._fetch,
+            "training_step": self._training_step,
+            "evaluate": evaluation,
+            "predict": evaluation,
+            "evaluation_loop": functools.partial(evaluation, self._evaluation_loop),
+            "prediction_step": self._prediction_step,
+            "_save_checkpoint": saving,
+            "save_model": saving,
+        }
+        for name, around in methods.items():
+            patches.wrap(self._trainer, name, around)
+        accelerator = getattr(self._trainer, "accelerator", None)
+        patches.wrap(accelerator, "backward", functools.partial(time_backward, self._loop))
+
+    def _epoch(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """No callback tells of an exception. A step that was merely interrupted is not timed."""
+        self._loop.await_batch(self._trainer.state.global_step)  # the loader's workers start
+        try:
+            return method(*args, **kwargs)
+        except BaseException as error:
+            self._stop(error if isinstance(error, Exception) else None)
+            raise
+
+    def _fetch(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        self._loop.await_batch(self._trainer.state.global_step)
+        fetched = method(*args, **kwargs)
+        if isinstance(fetched, tuple) and isinstance(fetched[0], list) and fetched[0]:
+            self._loop.got_batch()
+        return fetched
+
+    def _training_step(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        self._loop.got_batch(self._trainer.state.global_step)
+        return self._work("train_dataloader", method, args, kwargs)
+
+    def _evaluation_loop(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         self._loop.await_batch()
+        output = method(*args, **kwargs)
+        self._loop.end_step()
+        return output
 
-    def _before_forward(self, model: Any) -> None:
-        loop = self._loop
-        if self._in_epoch and not model.training and loop.phase is None:
-            if loop.section == "data":
-                loop.end_step()
-            self._begin_evaluation()  # one that no flag announced, or a second data set's
-        if self._in_epoch or loop.phase is not None:
-            loop.got_batch()
-            loop.begin_section("forward")
+    def _prediction_step(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        if self._loop.phase != "eval" or self._loop.is_working:
+            return method(*args, **kwargs)
+        self._loop.got_batch()
+        output = self._work("eval_dataloader", method, args, kwargs)
+        self._loop.complete_step()
+        return output
 
-    def _after_forward(self, output: Any) -> None:
-        if self._loop.section != "forward":
-            return
-        loss = next((t for t in tensors_in(output) if t.grad_fn is not None), None)
-        self._loop.begin_section(None if loss is None else "backward")
-        if loss is not None:
-            loss.register_hook(lambda _: after_backward(lambda: self._loop.end_section("backward")))
+    def _work(self, loader: str, method: Method, args: Any, kwargs: Any) -> Any:
+        batch = args[1] if len(args) > 1 else kwargs.get("inputs")
+        self._loop.count("samples", lambda: self._samples_in(batch, loader))
+        self._loop.begin_work()
+        return _ending_with(self._loop.end_work, method, args, kwargs)
 
-    def _stop(self) -> None:
-        self._hooks.close()
-        self._loop.abandon(None)
-        self._in_epoch = False
+    def _samples_in(self, batch: Any, loader: str) -> int | None:
+        full = batch_size_of(getattr(self._trainer.callback_handler, loader))
+        if loader == "train_dataloader" and not isinstance(batch, Mapping):
+            full = self._trainer.args.train_batch_size  # GRPO hands each step the prompts of many
+        return samples_in(batch, full)
+
+    def _phase(self, label: str, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        if self._loop.phase == label:
+            return method(*args, **kwargs)
+        self._loop.end_step_if_complete()
+        self._loop.begin_phase(label)
+        return _ending_with(self._loop.end_phase, method, args, kwargs)
+
+
+def _ending_with(
+    end: Callable[[BaseException | None], None], method: Method, args: Any, kwargs: Any
+) -> Any:
+    try:
+        result = method(*args, **kwargs)
+    except BaseException as error:
+        end(error)
+        raise
+    end(None)
+    return result
