@@ -1,5 +1,8 @@
 """Small models and data sets, with all that breaks naive profilers."""
 
+import copy
+import io
+import pickle
 import time
 
 import torch
@@ -63,3 +66,36 @@ def outcome(model, device="cpu", steps=2):
 
 def identical(ours, theirs):
     return all(torch.equal(a, b) for a, b in zip(ours, theirs, strict=True))
+
+
+def _saved_and_loaded(model, x):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def _compiled(model, x):
+    torch._dynamo.reset()
+    graphs = []
+    compiled = torch.compile(model, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    compiled(x)
+    assert len(graphs) == 1
+    return compiled
+
+
+USES = {
+    "save": _saved_and_loaded,
+    "pickle": lambda model, x: pickle.loads(pickle.dumps(model)),
+    "deepcopy": lambda model, x: copy.deepcopy(model),
+    "script": lambda model, x: torch.jit.script(model),
+    "trace": lambda model, x: torch.jit.trace(model, x),
+    "fx": lambda model, x: torch.fx.symbolic_trace(model),
+    "export": lambda model, x: torch.export.export(model, (x,), strict=False).module(),
+    "strict export": lambda model, x: torch.export.export(model, (x,), strict=True).module(),
+    "compile": _compiled,
+}
+
+
+def assert_fit(model, use):
+    """What `use` makes of the model computes the same."""
+    x = torch.ones(1, 2)
+    torch.testing.assert_close(USES[use](model, x)(x), model(x))

@@ -8,12 +8,13 @@ import contextlib
 import functools
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from gpumond.client.cuda.torch_calls import after_backward, in_backward, is_tracing, tensors_in
+from gpumond.client.cuda.torch_calls import after_backward, in_backward, tensors_in
 from gpumond.client.profile.base import Profile, unlogged_session
+from gpumond.client.profile.calls import watching_calls
 from gpumond.client.record.marks import Outcome, Start
 from gpumond.client.record.tree import Node
 from gpumond.client.session import Session
@@ -56,8 +57,6 @@ class _ModuleProfile(Profile):
         self._claim_key = f"gpumond.{id(self)}"
 
     def before_forward(self, name: str, module: Any, args: Any, kwargs: Any) -> None:
-        if is_tracing() or not self.active:
-            return
         with self._session.warnings.isolating("profile a module"):
             stack, recomputing = self._stacks.forward, in_backward()
             backward = self._backward.get(threading.get_ident(), []) if recomputing else []
@@ -73,9 +72,7 @@ class _ModuleProfile(Profile):
                 interrupted = () if parent else tuple(start for _, start in reversed(backward))
                 call.start = self._recorder.interrupt(interrupted, node, parent)
 
-    def after_forward(self, module: Any, args: Any, output: Any) -> None:
-        if is_tracing():
-            return
+    def after_forward(self, module: Any, output: Any) -> None:
         stack = self._stacks.forward
         if stack and stack[-1].module is module:
             call = stack.pop()
@@ -131,7 +128,7 @@ class _ModuleProfile(Profile):
                 stack.append((each, self._recorder.begin(node, parent)))
 
 
-def _named_modules(model: Any, by: str, depth: int | None) -> Mapping[Any, str]:
+def _named_modules(model: Any, by: str, depth: int | None) -> list[tuple[Any, str]]:
     import torch
 
     if not isinstance(model, torch.nn.Module):
@@ -142,12 +139,11 @@ def _named_modules(model: Any, by: str, depth: int | None) -> Mapping[Any, str]:
         raise SettingError(f'by={by!r} cannot be used. Give "name" or "type".')
     if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
         model = model.module
-    return {
-        module: name and path_part(name if by == "name" else type(module).__name__)
+    return [
+        (module, name and path_part(name if by == "name" else type(module).__name__))
         for name, module in model.named_modules()
-        if (depth is None or not name or name.count(".") < depth)
-        and not isinstance(module, torch.jit.ScriptModule)  # these take no hooks
-    }
+        if depth is None or not name or name.count(".") < depth
+    ]
 
 
 @contextlib.contextmanager
@@ -162,20 +158,5 @@ def profile_modules(
         profile = _ModuleProfile(session, by, every)
         undo.callback(profile.end_backward, "abandoned")
         undo.callback(setattr, profile, "active", False)  # a node's hook goes with its graph
-        for module, name in names.items():
-            before, after = _hooks(profile, name)
-            undo.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-            undo.enter_context(module.register_forward_hook(after, always_call=True))
+        undo.enter_context(watching_calls(names, profile.before_forward, profile.after_forward))
         yield profile
-
-
-def _hooks(profile: _ModuleProfile, name: str) -> tuple[Any, Any]:
-    """Plain functions, so that a deep copy of the model does not copy the profile."""
-
-    def before(module: Any, args: Any, kwargs: Any) -> None:
-        profile.before_forward(name, module, args, kwargs)
-
-    def after(module: Any, args: Any, output: Any) -> None:
-        profile.after_forward(module, args, output)
-
-    return before, after

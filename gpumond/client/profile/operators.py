@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from gpumond.client.cuda.torch_calls import dispatch_mode, in_backward
+from gpumond.client.cuda.torch_calls import dispatch_mode, in_backward, is_tracing
 from gpumond.client.profile.base import Profile, unlogged_session
 from gpumond.client.session import Session
 from gpumond.model.region_stats import path_part
@@ -25,10 +25,12 @@ class _OpProfile(Profile):
         self._pid = os.getpid()
 
     def before_optimizer(self, *_: object) -> None:
-        self._outside_backward = "optimizer"
+        if not is_tracing():
+            self._outside_backward = "optimizer"
 
     def after_optimizer(self, *_: object) -> None:
-        self._outside_backward = "forward"
+        if not is_tracing():
+            self._outside_backward = "forward"
 
     def run(self, operator: Any, args: Any, kwargs: Any) -> Any:
         path = _path("backward" if in_backward() else self._outside_backward, operator)
