@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Protocol, TypeVar, cast
 
-from gpumond.client.aggregate.finished import finish
+from gpumond.client.aggregate.finished import Finisher
 from gpumond.client.cuda.streams import Place
 from gpumond.client.cuda.torch_calls import is_tracing
 from gpumond.client.record.decorators import timed
@@ -50,14 +50,13 @@ class Region:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if self._start is None or is_tracing():
+        if is_tracing() or self._start is None:
             return
         session = self._timer.session
         recorder = session.recorder
-        start = recorder.current.get()
-        if start is not None and error is None and recorder.open.get(start) is self:
+        start = recorder.latest.get()
+        if error is None and recorder.open.get(start) is self:
             self._end = recorder.end(start)
-            recorder.current.set(start.parent)
         else:
             self._end = session.leave(recorder.owned_by(self, self._start), error)
 
@@ -91,7 +90,7 @@ class Region:
         thread, limit_s = session.thread, math.inf if timeout is None else timeout
         if thread is not None and not thread.wait(lambda: _has_times(end), limit_s):
             raise TimeoutError(f"The GPU has not finished this region within {timeout} s.")
-        return occurrence_of(finish(end))
+        return occurrence_of(Finisher().finish(end))
 
     def _last_end(self) -> End | None:
         """None while it is open again."""

@@ -14,8 +14,7 @@ def loaded_torch() -> Any:
     return sys.modules.get("torch")
 
 
-def is_tracing() -> bool:
-    """Whether torch.compile is reading this code rather than running it."""
+def _is_tracing() -> bool:
     try:
         torch = sys.modules["torch"]
         if hasattr(torch.compiler, "is_dynamo_compiling"):  # torch.compile catches no exception
@@ -32,6 +31,15 @@ def never_compile_alone(*functions: Callable[..., Any]) -> None:
 
         for function in functions:
             skip_code(function.__code__)
+
+
+is_tracing: Callable[[], bool] = getattr(
+    getattr(loaded_torch(), "compiler", None), "is_dynamo_compiling", _is_tracing
+)
+"""Whether torch.compile is reading this code rather than running it.
+
+torch's own function costs a quarter of ours. Changing over to it later would cause a recompile.
+"""
 
 
 def distributed_rank() -> tuple[int, int] | None:

@@ -3,6 +3,7 @@
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
+from itertools import repeat, starmap
 
 from gpumond.client.record.marks import End, Mark
 from gpumond.client.record.tree import Node
@@ -19,7 +20,7 @@ class MarkQueue:
         """`on_backlog` is told whether an event was just recorded, which no capture allows."""
         self.marks: deque[Mark] = deque()
         self.room = 0  # regions that may end before `on_backlog` is called
-        self._system = system
+        self.limit = system.max_queued
         self._warnings = warnings
         self._on_backlog = on_backlog
         self._overflow: Counter[Node] = Counter()
@@ -27,13 +28,10 @@ class MarkQueue:
 
     @property
     def is_full(self) -> bool:
-        return len(self.marks) >= self._system.max_queued
+        return len(self.marks) >= self.limit
 
-    def put_end(self, end: End, has_event: bool) -> None:
-        self.room -= 1
-        if self.room >= 0:
-            self.marks.append(end)
-        elif end[0].stream is None and self.is_full:
+    def put_without_room(self, end: End, has_event: bool) -> None:
+        if end[0].stream is None and self.is_full:
             self.count_overflow(end[0].node)
         else:
             self.marks.append(end)
@@ -46,8 +44,7 @@ class MarkQueue:
         self._warnings.begin("queue", message)
 
     def take(self) -> list[Mark]:
-        take_one = self.marks.popleft
-        return [take_one() for _ in range(len(self.marks))]
+        return list(starmap(self.marks.popleft, repeat((), len(self.marks))))
 
     def take_overflow(self) -> Counter[Node]:
         with self._overflow_lock:
