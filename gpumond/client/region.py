@@ -1,5 +1,6 @@
 """What `timer(...)` returns: a context manager, a decorator, and the future of its result."""
 
+import functools
 import math
 from collections.abc import Callable
 from types import TracebackType
@@ -9,6 +10,7 @@ from gpumond.client.aggregate.finished import Finisher
 from gpumond.client.cuda.streams import Place
 from gpumond.client.cuda.torch_calls import is_tracing
 from gpumond.client.record.decorators import timed
+from gpumond.client.record.kept import EnterableWhenKept
 from gpumond.client.record.marks import End, Start
 from gpumond.client.results import Occurrence, occurrence_of
 from gpumond.client.session import Session
@@ -25,7 +27,7 @@ class HasSession(Protocol):
     session: Session
 
 
-class Region:
+class Region(EnterableWhenKept):
     """A region to be timed. Under torch.compile, entering and leaving do nothing at all."""
 
     __slots__ = ("_end", "_label", "_place", "_start", "_timer")
@@ -67,7 +69,7 @@ class Region:
         if not callable(function):
             raise TypeError(f"A timer decorates functions, not {function!r}.")
         label = self._label or str(getattr(function, "__name__", type(function).__name__))
-        return timed(function, self._labelled, label)
+        return timed(function, functools.partial(type(self), self._timer, place=self._place), label)
 
     def done(self) -> bool:
         """Whether `result()` would return at once."""
@@ -95,9 +97,6 @@ class Region:
     def _last_end(self) -> End | None:
         """None while it is open again."""
         return None if self._start in self._timer.session.recorder.open else self._end
-
-    def _labelled(self, label: str) -> "Region":
-        return type(self)(self._timer, label, self._place)
 
 
 class Phase(Region):

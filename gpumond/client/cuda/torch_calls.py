@@ -42,6 +42,14 @@ torch's own function costs a quarter of ours. Changing over to it later would ca
 """
 
 
+def whole_graph_no_op() -> type | None:
+    """While this thread compiles with `fullgraph`: the context manager that patches settings."""
+    with contextlib.suppress(KeyError, AttributeError):
+        if sys.modules["torch._dynamo.symbolic_convert"].tls.current_tx.one_graph:
+            return sys.modules["torch._dynamo.decorators"].DynamoConfigPatchProxy  # type: ignore[no-any-return]
+    return None
+
+
 def distributed_rank() -> tuple[int, int] | None:
     """Rank and world size, while torch.distributed is initialised."""
     with contextlib.suppress(AttributeError, RuntimeError, ValueError):  # absent, or just ended
