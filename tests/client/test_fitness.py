@@ -56,6 +56,16 @@ class Guarded(Plain):
         return self.layer(x)
 
 
+class Keeping(Plain):
+    def __init__(self):
+        super().__init__()
+        self.region = shared_timer("block")
+
+    def forward(self, x):
+        with self.region:
+            return self.layer(x)
+
+
 def with_a_timed_method():
     model = Plain()
     model.forward = shared_timer("block")(model.forward)
@@ -68,6 +78,34 @@ def test_a_decorated_model(new_model, use):
     model = new_model()
     assert_fit(model, use)
     assert any(path.endswith("block") for path in counts(shared_timer))
+
+
+@pytest.mark.parametrize("use", ["compile", "export", "strict export", "trace"])
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_model_that_keeps_a_region(use, has_run):
+    model = Keeping()
+    if has_run:
+        model(torch.ones(2))
+    assert_fit(model, use)
+    assert "block" in counts(shared_timer)
+
+
+def test_a_kept_region_is_itself_after_a_graph_break():
+    torch._dynamo.reset()
+    model = Keeping()
+    model(torch.ones(2))
+
+    @torch.compile(backend="eager")
+    def step(x):
+        region = model.region
+        with region:
+            x = x.sin()
+            torch._dynamo.graph_break()
+            x = x.cos()
+        return x + 1, region.done(), region
+
+    y, is_done, region = step(torch.zeros(1))
+    assert (y, is_done, region) == (2, True, model.region)
 
 
 def test_a_with_block_is_scripted_behind_a_guard():

@@ -29,7 +29,7 @@ class _Level:
     section: Start | None = None
     worker: int | None = None  # the thread that is in the program's code for a batch
     is_past_forward: bool = False  # of that code
-    regions_before: int = 0  # how many had begun when the section had
+    regions_before: int = 0  # how many had been timed when the section began
 
 
 def _harmless(method: F) -> F:
@@ -155,7 +155,7 @@ class Loop:
             self.has_unused_gradients = label == "backward"
         if label is not None and level.step is not None and session.is_on():
             level.section = session.recorder.enter(label)
-            level.regions_before = session.recorder.regions_begun
+            level.regions_before = session.recorder.regions_timed
 
     def end_section(self, label: str) -> None:
         if self.section == label:
@@ -223,7 +223,7 @@ class Loop:
         if start is None:
             return
         is_doubtful = label == "forward" and level.is_past_forward and following != "backward"
-        if is_doubtful and error is None and level.regions_before == session.recorder.regions_begun:
+        if is_doubtful and error is None and level.regions_before == session.recorder.regions_timed:
             session.recorder.leave(start, "cancelled")
         else:
             session.leave(start, error)
