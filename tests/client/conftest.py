@@ -38,3 +38,12 @@ def cuda(monkeypatch, timer):
 def no_cuda(monkeypatch):
     """As on a machine without a GPU, even where an earlier test has used one."""
     Cuda(in_use=()).install(monkeypatch.setattr)
+
+
+@pytest.fixture
+def clocked(no_cuda, limited):
+    """A timer on a clock that only `timer.spend(ms)` moves."""
+    now = [0.0]
+    timer = limited(clock=lambda: now[0])
+    timer.spend = lambda ms: now.__setitem__(0, now[0] + ms / 1e3)
+    return timer

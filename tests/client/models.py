@@ -99,3 +99,18 @@ def assert_fit(model, use):
     """What `use` makes of the model computes the same."""
     x = torch.ones(1, 2)
     torch.testing.assert_close(USES[use](model, x)(x), model(x))
+
+
+class Costly(torch.autograd.Function):
+    """Spends 1 ms on the way forward, and 10 on the way back."""
+
+    @staticmethod
+    def forward(context, x, spend):
+        context.spend = spend
+        spend(1)
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        context.spend(10)
+        return gradient, None

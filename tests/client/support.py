@@ -95,3 +95,13 @@ def repeat(timer, label, times=1):
         with timer(label) as region:
             pass
     return region
+
+
+def spent_ms(timed):
+    """Host time by PATH, where there was any."""
+    times = {path: region.host_ms for path, region in timed.summary().items()}
+    return {path: round(ms.total) for path, ms in times.items() if ms and round(ms.total)}
+
+
+def step_numbers(timed):
+    return [each.step for each in timed.history() if each.path == "step"]
