@@ -31,7 +31,7 @@ def test_regions_inside_and_around_add_no_break_or_recompile(graphs, enabled):
         def model(x):
             with timer("inside"), timer("placed", device=0), timer.phase("eval"):
                 timer.count(samples=1)
-                return double(x).sin()
+                return timer("on the spot")(torch.sin)(double(x))
 
         x = torch.ones(2)
         model(x)  # before the timer has started

@@ -15,7 +15,7 @@ from lightning.pytorch.tuner import Tuner  # noqa: E402
 from torch.utils.data import DataLoader  # noqa: E402
 
 from gpumond.client.integrations.lightning import TimerCallback  # noqa: E402
-from tests.client.models import USES, Costly, assert_fit  # noqa: E402
+from tests.client.models import Costly, assert_fit  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -67,9 +67,8 @@ def new_trainer(timer, *callbacks, **options):
     usual |= {
         f"enable_{what}": False for what in ("progress_bar", "model_summary", "checkpointing")
     }
-    return lightning.Trainer(
-        accelerator="cpu", callbacks=[TimerCallback(timer), *callbacks], **usual | options
-    )
+    usual |= {"accelerator": "cpu", "callbacks": [TimerCallback(timer), *callbacks]}
+    return lightning.Trainer(**usual | options)
 
 
 @pytest.mark.parametrize("tells_lightning", [True, False])
@@ -131,6 +130,40 @@ def test_the_passes_in_a_closure_are_not_the_optimizers(clocked, is_automatic):
     passes = counts(clocked)["backward"]
     assert passes > 1
     assert spent_ms(clocked) == {"forward": passes, "backward": 10 * passes, "step": 11 * passes}
+
+
+def test_on_the_stand_in_gpu_each_pass_has_its_own_kernels(timer, cuda):
+    def training_step(self, batch):
+        self.manual_backward(self.loss(batch))
+        with timer("second"):
+            self.manual_backward(self.loss(batch))
+        self.optimizers().step()
+
+    timer.spend = cuda.launch
+    new_trainer(timer, max_steps=2).fit(manual(timer, training_step))
+    summary = timer.summary()
+    for path, ms in {"forward": 4, "forward/second": 2, "backward": 40, "optimizer": 200}.items():
+        assert summary[path].gpu_ms.total > 0.99 * ms
+    assert summary["step"].gpu_ms.self_total >= 0
+    assert not any(region.overlapped for region in summary.values())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+def test_on_a_real_gpu_both_forward_passes_of_a_gan_are_timed(timer, precision):
+    def training_step(self, batch):
+        for _ in range(2):
+            torch.cuda._sleep(40_000_000)  # 20 ms at 2 GHz
+            self.manual_backward(self.loss(batch))
+            self.optimizers().step()
+
+    timer.spend = None
+    trainer = new_trainer(timer, accelerator="gpu", devices=1, precision=precision, max_epochs=3)
+    trainer.fit(manual(timer, training_step))
+    summary = timer.summary()
+    assert summary["forward"].gpu_ms.measured == summary["backward"].gpu_ms.measured == 24
+    assert summary["forward"].gpu_ms.p50 > 10 > summary["backward"].gpu_ms.p50
+    assert summary.counts == {"samples": 45}
 
 
 def test_an_extra_backward_pass_in_automatic_optimization(clocked):
@@ -263,7 +296,7 @@ def test_a_compiled_module_has_the_same_graphs_and_steps(timer, is_automatic):
 
 def test_the_model_and_the_trainer_stay_fit_while_they_train(timer):
     def use_all(trainer, model, *_):
-        for use in USES.keys() - {"script", "trace", "fx"}:
+        for use in ("save", "pickle", "deepcopy", "export", "strict export"):
             assert_fit(model, use)
         assert model.to_torchscript()(ROWS).equal(model(ROWS))
         for twin in (copy.deepcopy(trainer.callbacks[0]), pickle.loads(pickle.dumps(trainer))):

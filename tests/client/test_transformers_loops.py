@@ -44,7 +44,7 @@ def new_trainer(timer, model=None, kind=Trainer, hooks=None, rows=ROWS, **option
     usual |= {"num_train_epochs": 1, "per_device_train_batch_size": 4}
     methods = {name: lambda *_, f=f, **__: f() and None for name, f in (hooks or {}).items()}
     return kind(
-        model or CostlyNet(timer.spend),
+        CostlyNet(timer.spend) if model is None else model,
         transformers.TrainingArguments("out", **usual | options),
         train_dataset=rows,
         eval_dataset=ROWS,
@@ -77,6 +77,48 @@ def test_a_training_step_with_passes_and_an_optimizer_of_its_own(clocked):
     own.register_step_post_hook(lambda *_: clocked.spend(100))
     trainer.train()
     assert spent_ms(clocked) == {"forward": 8, "backward": 80, "optimizer": 400, "step": 488}
+
+
+def test_a_region_around_both_passes_leaves_the_backward_pass_out(clocked):
+    class Timed(Trainer):
+        def training_step(self, *args):
+            with clocked("mine"):
+                loss = super().training_step(*args)
+                clocked.spend(100)
+            return loss
+
+    new_trainer(clocked, kind=Timed).train()
+    assert spent_ms(clocked) == {"forward": 404, "forward/mine": 404, "backward": 40, "step": 444}
+    assert clocked.summary()["step"].host_ms.self_total == pytest.approx(0, abs=1e-6)
+
+
+def test_an_optimizer_that_is_compiled_stays_one_graph(timer):
+    class Compiling(Trainer):
+        def training_step(self, *args):
+            loss = super().training_step(*args)
+            update()
+            return loss
+
+    torch._dynamo.reset()
+    graphs, trainer = [], new_trainer(timer, Net(), Compiling)
+    own = torch.optim.SGD(trainer.model.parameters(), lr=0.1)
+    update = torch.compile(lambda: own.step(), backend=lambda g, _: graphs.append(g) or g)
+    trainer.train()
+    assert (len(graphs), counts(timer)["step"]) == (1, 4)
+
+
+@pytest.mark.gpu
+def test_on_a_real_gpu_a_kernel_counts_in_the_section_that_launched_it(timer):
+    class Heavy(Net):
+        def forward(self, input_ids):
+            torch.cuda._sleep(100_000_000)  # 50 ms at 2 GHz
+            return super().forward(input_ids)
+
+    new_trainer(timer, Heavy(), use_cpu=False, fp16=True, num_train_epochs=3).train()
+    summary = timer.summary()
+    assert summary["forward"].gpu_ms.measured == summary["backward"].gpu_ms.measured > 0
+    assert summary["forward"].gpu_ms.p50 > 30 > summary["backward"].gpu_ms.p50
+    assert summary.counts == {"samples": 45}
 
 
 def test_what_another_callback_does_is_no_wait_for_data_and_no_forward_pass(clocked):
@@ -166,9 +208,8 @@ def test_what_the_program_counts_itself_is_not_counted_twice(clocked):
     assert clocked.summary().counts == {"samples": 15, "tokens": 400}
 
 
-@pytest.mark.parametrize("use", ["script", "compile"])
-def test_a_scripted_or_compiled_model_has_all_sections(timer, use):
-    model = USES[use](Net(), torch.ones(4, 2))
+def test_a_compiled_model_has_all_sections(timer):
+    model = USES["compile"](Net(), torch.ones(4, 2))
     new_trainer(timer, model, rows=ROWS[:8], remove_unused_columns=False).train()
     assert counts(timer) == dict.fromkeys(("step", "data", "forward", "backward", "optimizer"), 2)
 

@@ -27,9 +27,10 @@ class _Level:
     counts: Counter[str] = field(default_factory=Counter)
     section_label: str | None = None
     section: Start | None = None
+    paused: Start | None = None  # a forward pass with a region of the program's open in it
     worker: int | None = None  # the thread that is in the program's code for a batch
     is_past_forward: bool = False  # of that code
-    regions_before: int = 0  # how many had been timed when the section began
+    regions_before: int | None = None  # how many had been timed when the section began
 
 
 def _harmless(method: F) -> F:
@@ -140,22 +141,26 @@ class Loop:
     @_harmless
     def end_work(self, error: BaseException | None = None, following: str | None = None) -> None:
         """`following` is the section that the framework goes on to."""
+        level = self._levels[-1]
         self._leave_section(following, error)
-        self._levels[-1].worker = None
+        if level.paused is not None:
+            self._timer.session.leave(level.paused, error)
+        level.worker = level.paused = None
 
     @_harmless
     def begin_section(self, label: str | None) -> None:
         session, level = self._timer.session, self._levels[-1]
         if label == level.section_label:
             return
+        if self.section == "forward" and label is not None and self._open_within(level.section):
+            level.paused, level.section = level.section, None
         self._leave_section(label)
         level.section_label = label
         if label in ("backward", "optimizer"):
             level.is_past_forward = True
             self.has_unused_gradients = label == "backward"
         if label is not None and level.step is not None and session.is_on():
-            level.section = session.recorder.enter(label)
-            level.regions_before = session.recorder.regions_timed
+            level.section = self._enter_section(label, level.step)
 
     def end_section(self, label: str) -> None:
         if self.section == label:
@@ -215,6 +220,27 @@ class Loop:
         self._counted_by_program[self.phase].update(names)
         names.clear()
 
+    def _open_within(self, start: Start | None) -> tuple[Start, ...]:
+        """The program's regions that are open inside `start`, innermost first."""
+        recorder = self._timer.session.recorder
+        if start is None or (innermost := recorder.innermost()) is start:
+            return ()
+        chain = tuple(recorder.open_chain(innermost))
+        return chain[: chain.index(start)] if start in chain else ()
+
+    def _enter_section(self, label: str, step: Start) -> Start:
+        """A forward pass cannot end before the regions in it. Other sections then interrupt it."""
+        recorder, level = self._timer.session.recorder, self._levels[-1]
+        if (paused := level.paused) is None:
+            start = recorder.enter(label)
+            level.regions_before = recorder.regions_timed
+            return start
+        if label == "forward":
+            level.paused, level.regions_before = None, None
+            return paused
+        node = recorder.tree.child(step.node, label)
+        return recorder.interrupt((*self._open_within(paused), paused), node, recorder.innermost())
+
     def _leave_section(self, following: str | None, error: BaseException | None = None) -> None:
         """What comes after a backward pass was a forward pass only if another backward follows."""
         session, level = self._timer.session, self._levels[-1]
@@ -230,7 +256,7 @@ class Loop:
 
     def _leave_level(self, level: _Level, error: BaseException | None, *, is_timed: bool) -> None:
         session = self._timer.session
-        for start in filter(None, (level.section, level.step, level.phase)):
+        for start in filter(None, (level.section, level.paused, level.step, level.phase)):
             if is_timed:
                 session.leave(start, error)
             else:

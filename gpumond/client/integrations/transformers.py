@@ -1,6 +1,7 @@
 """For the Hugging Face Trainer: `Trainer(callbacks=[TimerCallback()])`."""
 
 import functools
+import inspect
 import traceback
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -86,7 +87,7 @@ class TimerCallback(TrainerCallback):
 
 def _calling_trainer(state: Any) -> Any:
     """A callback is not given its Trainer."""
-    for frame, _ in traceback.walk_stack(None):
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_code.co_varnames[:1] == ("self",):
             owner = frame.f_locals.get("self")
             if hasattr(owner, "callback_handler") and getattr(owner, "state", None) is state:

@@ -7,6 +7,8 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
+from gpumond.client.cuda.torch_calls import is_tracing
+
 F = TypeVar("F", bound=Callable[..., Any])
 NewRegion = Callable[[str], AbstractContextManager[object]]
 
@@ -14,6 +16,8 @@ NewRegion = Callable[[str], AbstractContextManager[object]]
 def timed(function: F, region: NewRegion, label: str) -> F:
     """A generator is timed each time it runs, and not while it is suspended."""
 
+    if is_tracing():
+        return function
     if isinstance(function, types.MethodType) and inspect.isfunction(function.__func__):
         # A copy of the object then calls its own method, and a pickle can name it.
         return cast(F, types.MethodType(timed(function.__func__, region, label), function.__self__))
