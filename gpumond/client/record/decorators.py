@@ -103,12 +103,12 @@ def _wrapper_code(free_names: tuple[str, ...]) -> types.CodeType:
     """Only the compiler can give code a closure. Tracebacks show the same lines of `_call`."""
     names = ", ".join(name for name in free_names if name not in ("args", "kwargs"))
     source = f"""def outer({names}):
-        def call(*args, **kwargs):
-            with _timed_region(_timed_label):
-                return _timed_function(*args, **kwargs)
-            {names}
-        return call.__code__
-    """
+  def call(*args, **kwargs):
+    with _timed_region(_timed_label):
+        return _timed_function(*args, **kwargs)
+    {names}
+  return call.__code__
+"""
     made: dict[str, Any] = {}
     exec(compile(source, __file__, "exec"), made)
     code: types.CodeType = made["outer"](*names.split(","))
