@@ -24,6 +24,15 @@ def _is_tracing() -> bool:
         return False
 
 
+def never_compile_alone(*functions: Callable[..., Any]) -> None:
+    """torch.compile still reads them as part of a caller. Without this, it may recompile more."""
+    with contextlib.suppress(ImportError):
+        from torch._dynamo.eval_frame import skip_code
+
+        for function in functions:
+            skip_code(function.__code__)
+
+
 is_tracing: Callable[[], bool] = getattr(
     getattr(loaded_torch(), "compiler", None), "is_dynamo_compiling", _is_tracing
 )
@@ -31,6 +40,14 @@ is_tracing: Callable[[], bool] = getattr(
 
 torch's own function costs a quarter of ours. Changing over to it later would cause a recompile.
 """
+
+
+def whole_graph_no_op() -> type | None:
+    """While this thread compiles with `fullgraph`: the context manager that patches settings."""
+    with contextlib.suppress(KeyError, AttributeError):
+        if sys.modules["torch._dynamo.symbolic_convert"].tls.current_tx.one_graph:
+            return sys.modules["torch._dynamo.decorators"].DynamoConfigPatchProxy  # type: ignore[no-any-return]
+    return None
 
 
 def distributed_rank() -> tuple[int, int] | None:
@@ -71,6 +88,11 @@ def dispatch_mode(run: Callable[[Any, Any, Any], Any]) -> Any:
 
     class Mode(TorchDispatchMode):  # type: ignore[no-untyped-call,unused-ignore]
         supports_higher_order_operators = True
+
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:
+            """Or torch.compile would run everything eagerly, and fail with `fullgraph`."""
+            return True
 
         def __torch_dispatch__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
