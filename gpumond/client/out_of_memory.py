@@ -1,6 +1,7 @@
 """Leaving a CUDA out-of-memory error in the log before the process can die of it."""
 
 from gpumond.client.aggregate.aggregator import Aggregator
+from gpumond.client.process.endings import SeenError
 from gpumond.client.record.marks import Start
 from gpumond.client.record.recorder import Recorder
 from gpumond.client.warnings import Warnings
@@ -26,12 +27,11 @@ class OutOfMemoryLog:
         self._recorder = recorder
         self._aggregator = aggregator
         self._warnings = warnings
-        # Holding the error would hold its frames' tensors, and marking it would change it.
-        self._error_id: int | None = None
+        self._last: SeenError | None = None
         self._yet_to_pass: list[Start] = []
 
     def has_seen(self, error: BaseException) -> bool:
-        return id(error) == self._error_id
+        return self._last is not None and self._last.matches(error)
 
     def note(self, error: BaseException, start: Start | None) -> None:
         """`start` is of the innermost region that `error` has passed through.
@@ -43,7 +43,7 @@ class OutOfMemoryLog:
             return
         if self.has_seen(error) and start in self._yet_to_pass:
             return
-        is_first, self._error_id = self._error_id is None, id(error)
+        is_first, self._last = self._last is None, SeenError(error)
         self._yet_to_pass = list(recorder.open_chain(start and start.parent))
         with self._warnings.isolating("log an out-of-memory error"):
             device = (

@@ -71,6 +71,20 @@ class Region(EnterableWhenKept):
         label = self._label or str(getattr(function, "__name__", type(function).__name__))
         return timed(function, functools.partial(type(self), self._timer, place=self._place), label)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle has no result. Nor can a stream go to another process, so its device does."""
+        stream = self._place and self._place.torch_stream
+        place = self._place if stream is None else Place(getattr(stream, "device_index", None))
+        return type(self), (self._timer, self._label, place)
+
+    def __deepcopy__(self, _: object) -> "Region":
+        return type(self)(self._timer, self._label, self._place)
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """For a model that the first release saved."""
+        slots = state[1]
+        Region.__init__(self, slots["_timer"], slots["_label"], Place(slots["_device"]))
+
     def done(self) -> bool:
         """Whether `result()` would return at once."""
         session, end = self._timer.session, self._last_end()

@@ -19,14 +19,18 @@ from gpumond.client.aggregate.writer import JobWriter
 from gpumond.client.cuda.torch_calls import is_tracing
 from gpumond.client.out_of_memory import OutOfMemoryLog
 from gpumond.client.process import endings
+from gpumond.client.process.idle import call_when_task_ends
+from gpumond.client.process.inherit import is_child_starting
 from gpumond.client.record.boundary import StepBoundary
 from gpumond.client.record.budget import Budget
+from gpumond.client.record.gc_pauses import GcWatch
 from gpumond.client.record.marks import End, Restart, Start
 from gpumond.client.record.memory import MemoryProbe, read_levels
 from gpumond.client.record.queue import MarkQueue
 from gpumond.client.record.recorder import Recorder
 from gpumond.client.record.steps import Stepper
 from gpumond.client.record.tree import Tree
+from gpumond.client.rest import Rest
 from gpumond.client.results import Summary
 from gpumond.client.settings import Configuration, Settings
 from gpumond.client.system import System
@@ -49,21 +53,25 @@ class Session:
     def __init__(self, system: System, configuration: Configuration) -> None:
         self.system = system
         self.configuration = configuration
-        self.enabled = configuration.is_enabled()
+        self.enabled = configuration.is_enabled() or is_child_starting()  # `is_on` looks again
         self.warnings = warnings = Warnings()
         self.thread: ConsumerThread | None = None
         self.counted_names: set[str] = set()  # by the program; a callback does not count them too
         self._settings = Settings()
-        self._outlived_id: int | None = None  # holding the error would hold its frames' tensors
+        self._outlived = endings.SeenError()
 
         queue = MarkQueue(system, warnings, self._on_backlog)
         self.recorder = recorder = Recorder(system, queue, warnings)
         self.boundary = StepBoundary(warnings)
         self.boundary.add("read memory", self._read_levels, _LEVELS_EVERY_S)
         self.stepper = Stepper(recorder, self.boundary)
+        self._gc_watch = GcWatch(system, queue, self.stepper.is_training)
         self.points = PointMaker(system, recorder.streams, warnings)
         self._aggregator = Aggregator(self.points)
-        self._consumer = Consumer(system, queue, recorder.streams, self._aggregator, warnings)
+        self.rest = Rest(recorder, self.stepper)
+        self._consumer = Consumer(
+            system, queue, recorder.streams, self._aggregator, warnings, self.rest.is_resting
+        )
         self._out_of_memory = OutOfMemoryLog(recorder, self._aggregator, warnings)
 
     def is_on(self) -> bool:
@@ -84,6 +92,8 @@ class Session:
                 return
             _running.add(self)
             endings.call_when_child_ends(_at_exit)
+            with self.warnings.isolating("follow the pool's tasks"):
+                self.rest.is_pool_worker = call_when_task_ends(_at_task_end)
             self.note_going_on()
             settings = Settings()
             with self.warnings.isolating("find the log directory"):
@@ -98,13 +108,13 @@ class Session:
             thread = ConsumerThread(self._consumer, queue, self.warnings, self.system.poll_s)
             with self.warnings.isolating("start a thread"):
                 thread.start()
-                self.points.gc_watch.start()
+                self._gc_watch.start()
             self.stepper.begin_log()
             self.thread = thread
 
     def configure(self, options: Mapping[str, Any]) -> None:
         self.configuration.update(options)
-        self.enabled = self.configuration.is_enabled()
+        self.enabled = self.configuration.is_enabled() or (is_child_starting() and not self.thread)
         if self.thread is not None:
             old, new = self._settings, self.configuration.resolve()
             if (old.logdir, old.run, old.rank) != (new.logdir, new.run, new.rank):
@@ -157,14 +167,14 @@ class Session:
 
     def note_going_on(self) -> None:
         """An error that is being handled now has not ended the run: this is a second try."""
-        self._outlived_id = id(sys.exc_info()[1])
+        self._outlived = endings.SeenError(sys.exc_info()[1])
 
     def error_under_way(self) -> BaseException | None:
         """As in a `finally` or an `except` clause, unless that merely ends a loop."""
         error = sys.exc_info()[1]
-        if isinstance(error, StopIteration | StopAsyncIteration) or id(error) == self._outlived_id:
+        if error is None or isinstance(error, StopIteration | StopAsyncIteration):
             return None
-        return error
+        return None if self._outlived.matches(error) else error
 
     def close(self, error: BaseException | None = None) -> None:
         """End the step that `step()` left open, write everything, and end the threads."""
@@ -195,13 +205,13 @@ class Session:
         thread, self.thread = self.thread, None
         _running.discard(self)
         if thread is not None:
-            self.points.gc_watch.stop()
+            self._gc_watch.stop()
             thread.stop(functools.partial(self._aggregator.end_log, ending))
 
     def for_forked_child(self) -> "Session":
         """A new session, since the parent's threads, locks and GPUs are of no use there."""
         _parents.add(self)
-        self.points.gc_watch.stop()
+        self._gc_watch.stop()
         self.recorder.open.clear()
         return Session(self.system, self.configuration)
 
@@ -260,6 +270,13 @@ def _at_exit() -> None:
     for session in sessions:
         session.note_exit(failure)
     _stop_all(sessions, endings.ending_of(failure))
+
+
+def _at_task_end() -> None:
+    for session in list(_running):
+        with session.warnings.isolating("write logs"):
+            if session.rest.end_task():
+                session.flush()
 
 
 def _after_fork() -> None:

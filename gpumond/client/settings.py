@@ -78,29 +78,37 @@ class Configuration:
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = _checked(options)
-        self.is_inherited = False  # by the children of multiprocessing, as the shared timer's are
+        self._is_shared = False
+
+    def share_with_children(self) -> None:
+        """From now on, take in those of the parent process, and pass all on to children."""
+        self._is_shared = True
+        self._inherit()
 
     def update(self, options: Mapping[str, Any]) -> None:
         self.options |= _checked(options)
-        self._pass_on()
+
+    def add_defaults(self, options: Mapping[str, Any]) -> None:
+        self.options |= {**options, **self.options}
 
     def is_enabled(self) -> bool:
+        self._inherit()
         return bool(self.options.get("enabled", _variable("GPUMOND_ENABLED").lower() not in _OFF))
 
     def resolve(self) -> Settings:
         """Fill in what the options leave open, from the parent's and from the environment."""
-        if self.is_inherited:
-            self.options = (inherited("options") or {}) | self.options
+        self._inherit()
         if "logdir" not in self.options:  # kept, so that a later chdir does not move it
             self.options["logdir"] = resolve_logdir(_variable("GPUMOND_LOGDIR") or DEFAULT_LOGDIR)
-        self._pass_on()
         fields = {name: value for name, value in self.options.items() if name != "enabled"}
         fields["run"] = fields.get("run") or _variable("GPUMOND_RUN") or None
         return Settings(**fields)
 
-    def _pass_on(self) -> None:
-        if self.is_inherited:
-            pass_to_children("options", (inherited("options") or {}) | self.options)
+    def _inherit(self) -> None:
+        """A spawned child gets its parent's only after it has imported its script."""
+        if self._is_shared:
+            self.add_defaults(inherited("options") or {})
+            pass_to_children("options", self.options)
 
 
 def _variable(name: str) -> str:

@@ -7,16 +7,18 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sized
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
+from typing import IO, TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast, overload
 
 from gpumond.client import settings
 from gpumond.client.cuda.streams import Place, device_index
 from gpumond.client.cuda.torch_calls import is_tracing
 from gpumond.client.output import files, tables
+from gpumond.client.record.loops import origin_of_call
 from gpumond.client.region import Phase, Region
 from gpumond.client.results import Occurrence, Summary, occurrence_of
 from gpumond.client.session import Session
 from gpumond.client.system import SYSTEM
+from gpumond.model.client_tags import mlflow_key
 from gpumond.model.errors import SettingError
 from gpumond.model.region_stats import path_part
 
@@ -70,7 +72,7 @@ class Timer:
             number = _checked_step(n)
             self.session.note_going_on()
             self.session.stepper.end_stray_step()
-            self.session.stepper.begin_step(number)
+            self.session.stepper.begin_step(number, origin_of_call())
 
     def phase(self, label: str) -> Region:
         """A region, such as evaluation, that is kept out of the training step's figures."""
@@ -95,9 +97,14 @@ class Timer:
         """The latest 10,000 timed occurrences, in the order in which they ended."""
         return list(map(occurrence_of, self.session.history()))
 
-    def metrics(self) -> dict[str, float]:
-        """The newest scalars under their TensorBoard tags. Never waits for the GPU."""
-        return self.session.metrics()
+    def metrics(
+        self, *, keys: Literal["tensorboard", "mlflow"] = "tensorboard"
+    ) -> dict[str, float]:
+        """The newest scalars, under keys that such a logger accepts. Never waits for the GPU."""
+        if keys not in ("tensorboard", "mlflow"):
+            raise SettingError(f'keys={keys!r} cannot be used. Give "tensorboard" or "mlflow".')
+        scalars = self.session.metrics()
+        return {mlflow_key(tag): v for tag, v in scalars.items()} if keys == "mlflow" else scalars
 
     def to_dataframe(self, *, history: bool = False) -> Any:
         """A pandas DataFrame with a row for each PATH, or for each occurrence in the history."""
@@ -215,9 +222,8 @@ def _rebuilt(options: dict[str, Any], is_shared: bool) -> Timer:
     """Pickles name this function."""
     if not is_shared:
         return Timer(**options)
-    own = timer.session.configuration.options
-    timer.session.configuration.options = options | own
-    timer.session.enabled = timer.session.configuration.is_enabled()
+    timer.session.configuration.add_defaults(options)
+    timer.configure()
     return timer
 
 
@@ -230,4 +236,5 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 timer = Timer()
-timer.session.configuration.is_inherited = True
+timer.session.configuration.share_with_children()
+timer.configure()

@@ -79,7 +79,7 @@ def _point_fields(point: Point, wall_time: float) -> dict[str, Any]:
             phase: [_short(counted.seconds), counted.counts]
             for phase, counted in point.throughput.items()
         },
-        "cuda": allocator and [round(figure, 3) for figure in dataclasses.astuple(allocator)],
+        "cuda": allocator and [each and round(each, 3) for each in dataclasses.astuple(allocator)],
         "rss": point.rss_mib and round(point.rss_mib, 3),
         "between": int(point.at_step_end),
         "read": point.read_after_step is not None and [point.read_after_step, shared_mib],
@@ -103,10 +103,17 @@ def _point(fields: Mapping[str, Any], wall_time: float) -> Point:
         allocator=Allocator(*fields["cuda"][:5]) if "cuda" in fields else None,
         rss_mib=fields.get("rss"),
         at_step_end="between" in fields,
-        pauses=Pauses(*fields["gc"][:3]) if "gc" in fields else None,
+        pauses=_pauses(fields["gc"], fields.get("regions", ())) if "gc" in fields else None,
         read_after_step=read_after_step,
         shared_mib=shared_mib,
     )
+
+
+def _pauses(row: Sequence[Any], regions: Sequence[Any]) -> Pauses:
+    """The first release did not say which fell in steps. Beside a phase, none is taken to."""
+    if len(row) == 3 and not any(region[0][4] for region in regions):
+        return Pauses(*row, *row[1:])
+    return Pauses(*row[:5])
 
 
 def _region_row(site: Site, stats: RegionStats) -> list[Any]:

@@ -1,5 +1,7 @@
 """The client's scalars: their tags, meanings and values."""
 
+import re
+import zlib
 from collections.abc import Iterator, Mapping
 
 from gpumond.model.points import Allocator, Pauses, Throughput
@@ -22,6 +24,7 @@ _MEANINGS = {
     "process/gc_ms": "Total time in Python's garbage collector since the last point.",
 }
 _DETAILS = ("calls/", "lag_ms/", "memory_")
+_MLFLOW_KEY_LENGTH = 250
 
 TaggedValues = Iterator[tuple[str, float]]
 
@@ -33,6 +36,17 @@ def describe(tag: str) -> str:
 def is_detail(tag: str) -> bool:
     """Whether a long run may leave this scalar out of most points."""
     return tag.startswith(_DETAILS)
+
+
+def mlflow_key(tag: str) -> str:
+    """MLflow takes few marks, no part that is a step in a file's path, and 250 characters.
+
+    A key that had to change ends in a checksum of its tag, so that no two become one.
+    """
+    key = re.sub(r"%2F|%25|[^\w./ -]|(?<=/)\.\.?(?=/|$)", "_", tag)
+    if key == tag and len(key) <= _MLFLOW_KEY_LENGTH:
+        return key
+    return f"{key[: _MLFLOW_KEY_LENGTH - 9]}-{zlib.crc32(tag.encode()):08x}"
 
 
 def region_scalars(site: Site, stats: RegionStats, steps: int | None) -> TaggedValues:
@@ -74,7 +88,8 @@ def level_scalars(
     if allocator is not None:
         yield "cuda/allocated_mib", allocator.allocated_mib
         yield "cuda/reserved_mib", allocator.reserved_mib
-        yield "cuda/retries", allocator.retries
+        if allocator.retries is not None:
+            yield "cuda/retries", allocator.retries
     if rss_mib is not None:
         yield "process/rss_mib", rss_mib
     if pauses is not None:

@@ -54,8 +54,8 @@ class Allocator:
     allocated_mib: float
     reserved_mib: float
     peak_mib: float  # since anyone last reset torch's peak counter
-    retries: int
-    ooms: int
+    retries: int | None  # only torch's own allocator counts these
+    ooms: int | None
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,17 @@ class Pauses:
     count: int = 0
     total_ms: float = 0.0
     max_ms: float = 0.0
+    in_steps_ms: float = 0.0  # of those that fell in training steps
+    in_steps_max_ms: float = 0.0
+
+    def __add__(self, other: "Pauses") -> "Pauses":
+        return Pauses(
+            self.count + other.count,
+            self.total_ms + other.total_ms,
+            max(self.max_ms, other.max_ms),
+            self.in_steps_ms + other.in_steps_ms,
+            max(self.in_steps_max_ms, other.in_steps_max_ms),
+        )
 
 
 @dataclass(frozen=True)

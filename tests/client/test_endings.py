@@ -141,3 +141,15 @@ def test_children_of_multiprocessing(logdir, method, whose):
     found = [ending(timed[f"child{rank}"]) for rank in range(5)]
     assert found[:3] == [None, None, "status 3"]
     assert found[3] == found[4] in ("ZeroDivisionError", "status 1")  # by the version of Python
+
+
+def test_an_error_in_the_place_of_one_that_was_outlived_is_a_failure(timer, logdir):
+    try:
+        raise MemoryError
+    except MemoryError:
+        timer.step()
+    try:
+        raise MemoryError
+    except MemoryError:
+        timer.close()
+    assert logged(only_run(logdir), Ending) == [Ending("MemoryError")]

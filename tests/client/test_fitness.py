@@ -8,6 +8,7 @@ import pytest
 
 from gpumond.client import profile_modules, profile_ops
 from gpumond.client import timer as shared_timer
+from gpumond.model.errors import GpumondError
 from tests.client.support import counts
 
 torch = pytest.importorskip("torch")
@@ -80,7 +81,9 @@ def test_a_decorated_model(new_model, use):
     assert any(path.endswith("block") for path in counts(shared_timer))
 
 
-@pytest.mark.parametrize("use", ["compile", "export", "strict export", "trace"])
+@pytest.mark.parametrize(
+    "use", ["save", "pickle", "deepcopy", "compile", "export", "strict export", "trace"]
+)
 @pytest.mark.parametrize("has_run", [False, True])
 def test_a_model_that_keeps_a_region(use, has_run):
     model = Keeping()
@@ -88,6 +91,16 @@ def test_a_model_that_keeps_a_region(use, has_run):
         model(torch.ones(2))
     assert_fit(model, use)
     assert "block" in counts(shared_timer)
+
+
+def test_a_kept_region_on_a_stream_can_be_copied_while_it_is_open(cuda, timer):
+    with timer("block", stream=cuda.Stream(0)) as region:
+        copied, unpickled = copy.deepcopy(region), pickle.loads(pickle.dumps(region))
+    with copied:
+        pass
+    assert counts(timer) == {"block": 2}
+    with pytest.raises(GpumondError, match="has not ended"):
+        unpickled.result()
 
 
 def test_a_kept_region_is_itself_after_a_graph_break():

@@ -262,3 +262,56 @@ def test_generators_that_are_collected_as_python_ends_do_no_harm(logdir):
     """)
     assert err.count("\n") == 1
     assert calls(only_run(logdir)) == {"reading/data": 1, "reading/step": 1}
+
+
+def test_each_out_of_memory_error_counts_though_it_takes_an_earlier_one_s_place(logdir):
+    run_program(
+        """
+        from gpumond.client import timer
+        def allocate():
+            raise RuntimeError("CUDA out of memory.")
+        for step in timer.steps(range(9)):
+            try:
+                with timer("forward"):
+                    if step in (2, 3):
+                        allocate()
+            except RuntimeError:
+                pass
+            if step == 7:
+                allocate()
+        """,
+        status=1,
+    )
+    assert [each.step for each in logged(only_run(logdir), OutOfMemory)] == [2, 3, 7]
+
+
+SETTINGS_IN_CHILDREN = """
+    import multiprocessing, os
+    from gpumond.client import timer
+    context = multiprocessing.get_context(os.environ["METHOD"])
+    timer.configure(exact_peaks=False)  # a spawned child does this again
+
+    def work(rank):
+        timer.configure(rank=rank)
+        if rank == 1:
+            (grandchild := context.Process(target=work, args=[2])).start()
+            grandchild.join()
+        with timer("work") as region:
+            pass
+        print(region.result().rss_delta_mib)
+
+    if __name__ == "__main__":
+        child = context.Process(target=work, args=[1])
+        timer.configure(logdir="own", run="mine", memory="off", enabled=os.environ["ON"] == "1")
+        child.start()
+        child.join()
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("is_on", [False, True])
+def test_children_inherit_every_setting_and_add_their_own(tmp_path, method, is_on):
+    variables = {"METHOD": method, "ON": str(int(is_on)), "GPUMOND_ENABLED": str(int(not is_on))}
+    assert run_program(SETTINGS_IN_CHILDREN, **variables)[0] == "None\nNone\n"
+    made = sorted(str(path.relative_to(tmp_path)) for path in tmp_path.glob("*/jobs/*/*"))
+    assert made == ["own/jobs/mine/rank1-cpu", "own/jobs/mine/rank2-cpu"] * is_on

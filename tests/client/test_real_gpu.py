@@ -1,5 +1,6 @@
 """What only real hardware can show. Run these alone: they compare GPU times."""
 
+import copy
 import ctypes
 import json
 import statistics
@@ -308,3 +309,42 @@ def test_the_trace_puts_gpu_work_after_its_launch(torch, busy, timer, tmp_path):
     )
     assert second["ts"] == pytest.approx(first["ts"] + first["dur"], abs=200)
     assert second["ts"] > second_launch["ts"] + second_launch["dur"]
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("option", ["backend:cudaMallocAsync", "expandable_segments:True"])
+def test_other_allocators_give_true_figures_or_none(option, exact):
+    out, err = run_program(
+        f"""
+        import json, torch
+        from gpumond.client import timer
+        timer.configure(exact_peaks={exact})
+        base, results = torch.ones(1, device="cuda"), []
+        for mib, keep in [(4096, False), (1024, False), (512, True)]:
+            with timer("x") as region:
+                held = torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
+                if not keep:
+                    del held
+            results.append([region.result().cuda_delta_mib, region.result().cuda_peak_mib])
+        timer.close()
+        print(json.dumps([results, timer.metrics()]))
+        """,
+        PYTORCH_CUDA_ALLOC_CONF=option,
+    )
+    results, metrics = json.loads(out)
+    assert "Cannot" not in err
+    assert results == [[0, 4096], [0, 1024 if exact else None], [512, 512 if exact else None]]
+    assert metrics["cuda/allocated_mib"] == pytest.approx(512, abs=1)
+    assert ("cuda/retries" in metrics) == ("backend" not in option)
+
+
+def test_a_module_that_keeps_a_region_can_be_copied_and_saved(torch, timer):
+    model = torch.nn.Linear(2, 2).cuda()
+    model.region = timer("block", stream=torch.cuda.Stream())
+    with model.region:
+        pass
+    torch.save(model, "model.pt")
+    for other in (copy.deepcopy(model), torch.load("model.pt", weights_only=False)):
+        with other.region:
+            pass
+        assert other.region.result().gpu_ms >= 0

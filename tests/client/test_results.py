@@ -2,6 +2,8 @@ import csv
 import io
 import json
 import os
+import posixpath
+import re
 import sys
 
 import pytest
@@ -96,6 +98,38 @@ def test_metrics_are_flat_numbers_under_the_tags(trained):
     assert metrics["calls/forward"] == 1
     assert metrics["gpu_ms/forward"] >= 19.9
     assert all(isinstance(value, int | float) for value in metrics.values())
+
+
+def test_metrics_for_mlflow_have_keys_that_it_accepts_and_that_stay_apart(no_cuda, timer):
+    labels = ["a/b", "a_b", "a:b", "50%", "..", ".", "f(x)", "注意", "x" * 200, "x" * 199 + "y"]
+    with timer("o" * 100):
+        for label in labels:
+            repeat(timer, label)
+    repeat(timer, "plain")
+    timer.close()
+    tags, keys = timer.metrics(), timer.metrics(keys="mlflow")
+    assert f"calls/{'o' * 100}/a%2Fb" in tags
+    assert list(keys.values()) == list(tags.values())
+    assert keys["host_ms/plain"] == tags["host_ms/plain"]
+    for key in keys:
+        assert re.fullmatch(r"[/\w.\- ]{1,250}", key)
+        assert posixpath.normpath(key) == key
+    with pytest.raises(SettingError, match="mlflow"):
+        timer.metrics(keys="wandb")
+
+
+def test_an_allocator_without_counters_gives_only_what_it_knows(cuda, timer):
+    cuda.backend = "cudaMallocAsync"
+    peaks = []
+    for mib in (4096, 1):
+        with timer("x") as region:
+            cuda.allocate(mib << 20)
+            cuda.allocate(-mib << 20)
+        peaks.append(region.result().cuda_peak_mib)
+    timer.close()
+    assert peaks == [4096, None]
+    assert timer.metrics()["cuda/allocated_mib"] == 0
+    assert "cuda/retries" not in timer.metrics()
 
 
 def test_reset_forgets_and_opens_a_new_directory(no_cuda, timer, logdir):

@@ -68,6 +68,7 @@ class Cuda:
         self.events = weakref.WeakValueDictionary()
         self.error = None  # what every call raises, as after a device-side assert
         self.events_made = self.stats_read = self.peak_resets = self.captures = self.retries = 0
+        self.backend = "native"
         self.thread = threading.local()
         self._streams = [Stream(index, 0) for index in range(devices)]
         self._handles = {}
@@ -182,10 +183,14 @@ class Cuda:
     def memory_reserved(self, index):
         return MIB * (index in self.contexts)
 
+    def get_allocator_backend(self):
+        return self.backend
+
     def memory_stats_as_nested_dict(self, index):
         self.stats_read += 1
+        uncounted = {} if self.backend == "native" else {"allocated": 0}
         return {
-            "allocated_bytes": {"all": dict(self._bytes[index])},
+            "allocated_bytes": {"all": self._bytes[index] | uncounted},
             "reserved_bytes": {"all": {"current": self._bytes[index]["peak"]}},
             "num_alloc_retries": self.retries,
             "num_ooms": 0,

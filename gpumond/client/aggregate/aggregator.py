@@ -7,7 +7,7 @@ from gpumond.client.aggregate.finished import FinishedRegion, Finisher
 from gpumond.client.aggregate.points import PointMaker
 from gpumond.client.record.marks import Counts, Mark, MemoryLevels, Restart, StepCounts, StepsBegin
 from gpumond.client.record.tree import Node
-from gpumond.model.points import Ending
+from gpumond.model.points import Ending, Pauses
 
 HISTORY_LENGTH = 10_000
 _BATCH = 4096  # regions that are summed at once
@@ -66,6 +66,8 @@ class Aggregator:
                 since = max(since, self._counted_until.get(phase, since))
                 self.points.window.add_counts(phase, max(now - since, 0.0), counts)
                 self._counted_until[phase] = now
+            case Pauses():
+                self.points.pauses += message
             case StepsBegin(step):
                 self.points.steps_begin(step)
             case Restart(keep_results):

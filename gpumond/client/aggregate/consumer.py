@@ -5,7 +5,7 @@ import itertools
 import math
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpumond.client.aggregate.aggregator import Aggregator
@@ -28,6 +28,7 @@ class Consumer:
         streams: Streams,
         aggregator: Aggregator,
         warnings: Warnings,
+        is_resting: Callable[[], bool],
     ) -> None:
         self.is_relaxed: bool | None = None  # whether its thread may query events at any time
         self._system = system
@@ -35,6 +36,7 @@ class Consumer:
         self._streams = streams
         self._aggregator = aggregator
         self._warnings = warnings
+        self._is_resting = is_resting
         self._in_use = threading.Lock()
         self._pending: deque[Mark] = deque()  # taken, and held until the GPU has reached them
         self._readers: dict[Stream, StreamReader] = {}
@@ -85,8 +87,9 @@ class Consumer:
         with aggregator.lock:
             aggregator.points.window.add_calls(self._queue.take_overflow())
             aggregator.take(self._pending)
-            if aggregator.points.writer is not None:
-                aggregator.points.writer.refresh()
+            if (writer := aggregator.points.writer) is not None:
+                writer.refresh()
+                writer.set_resting(self._is_resting())
             aggregator.points.write_if_overdue()
 
     def _give_up(self, until: float) -> None:

@@ -9,13 +9,12 @@ from gpumond.client.aggregate.totals import Totals, merged, regrouped
 from gpumond.client.aggregate.window import Window
 from gpumond.client.aggregate.writer import JobWriter
 from gpumond.client.cuda.streams import Device, Streams
-from gpumond.client.record.gc_pauses import GcWatch
 from gpumond.client.record.marks import MemoryLevels
 from gpumond.client.record.memory import read_levels
 from gpumond.client.system import System
 from gpumond.client.warnings import Warnings
 from gpumond.model.client_tags import level_scalars
-from gpumond.model.points import Ending, Point
+from gpumond.model.points import Ending, Pauses, Point
 from gpumond.model.region_stats import RegionStats, Site
 
 EARLY_SPACING_S = 1.0
@@ -30,7 +29,7 @@ class PointMaker:
     def __init__(self, system: System, streams: Streams, warnings: Warnings) -> None:
         self.window = Window()
         self.writer: JobWriter | None = None
-        self.gc_watch = GcWatch(system)
+        self.pauses = Pauses()  # since the last point
         self.levels: MemoryLevels | None = None  # the latest that were read between steps
         self.count = 0  # of points in this log directory
         self._system = system
@@ -162,8 +161,9 @@ class PointMaker:
             throughput=totals.throughput,
             rss_mib=levels.rss_mib,
             shared_mib=levels.shared_mib,
-            pauses=self.gc_watch.take(),
+            pauses=self.pauses,
         )
+        self.pauses = Pauses()
         return points
 
 

@@ -84,6 +84,7 @@ class JobRuns:
         self._is_announced = self.identity.worker is not None
         self._runs: dict[Device | None, _OpenRun] = {}
         self._part = 0
+        self._is_resting = False
         self.spool = Spool(
             logdir,
             capacity=system.held_points,
@@ -99,6 +100,17 @@ class JobRuns:
         run.step = step
         due = run.due_scalars(scalars, step)
         self._put(device, run, due, [run.thinned(point)] if point else [])
+        if self._is_resting and point:
+            self._put_ending(device, run, Ending())
+
+    def set_resting(self, is_resting: bool) -> None:
+        """At rest, a run stands as ended, until a later point takes that back."""
+        self._is_resting = is_resting
+        for device, run in self._runs.items():
+            if is_resting:
+                self._put_ending(device, run, Ending())
+            else:
+                self._put(device, run, {}, [Point(self.now, self.now, {})])
 
     def note(self, device: Device | None, failure: OutOfMemory) -> None:
         self._put(device, self._run(device), {}, [failure])
@@ -108,7 +120,10 @@ class JobRuns:
             self._end(device, ending)
 
     def _end(self, device: Device | None, ending: Ending) -> None:
-        run, now = self._runs.pop(device), self.now
+        self._put_ending(device, self._runs.pop(device), ending)
+
+    def _put_ending(self, device: Device | None, run: _OpenRun, ending: Ending) -> None:
+        now = self.now
         rest = [run.with_held_histograms(Point(now, now, {}))] if run.histograms else []
         self._put(device, run, {}, [*rest, ending])
 

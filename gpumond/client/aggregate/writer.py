@@ -34,7 +34,7 @@ class JobWriter:
         self._lock = threading.RLock()
         self._held: deque[tuple[float, Callable[[JobRuns], None]]] = deque()
         self._dropped = 0
-        self._is_closed = False
+        self._is_closed = self._is_resting = False
         self.refresh()
 
     @property
@@ -53,6 +53,11 @@ class JobWriter:
     def end_runs(self, ending: Ending) -> None:
         """What is written next goes to new directories."""
         self._hand_over(lambda runs: runs.end_runs(ending))
+
+    def set_resting(self, is_resting: bool) -> None:
+        if is_resting != self._is_resting:
+            self._is_resting = is_resting
+            self._hand_over(lambda runs: runs.set_resting(is_resting))
 
     def refresh(self) -> None:
         """Begin the runs if that is still to do, and follow a change of rank."""

@@ -70,8 +70,8 @@ class Device:
             allocated_mib=allocated["current"] / MIB,
             reserved_mib=stats["reserved_bytes"]["all"]["current"] / MIB,
             peak_mib=allocated["peak"] / MIB,
-            retries=stats["num_alloc_retries"],
-            ooms=stats["num_ooms"],
+            retries=stats["num_alloc_retries"] if self.api.has_counters else None,
+            ooms=stats["num_ooms"] if self.api.has_counters else None,
         )
 
 

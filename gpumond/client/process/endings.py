@@ -2,11 +2,10 @@
 
 import os
 import sys
-import threading
-import traceback
 from collections.abc import Callable
 from types import FrameType
 
+from gpumond.client.process.idle import main_stack
 from gpumond.model.points import Ending
 
 # Each keeps a child's status in `exitcode`. Only the second is there while it imports its script.
@@ -17,6 +16,19 @@ _AROUND_A_CHILD = {
 
 _child_frame: FrameType | None = None
 _parents_error: BaseException | None = None  # which it was handling when it forked
+
+
+class SeenError:
+    """Knows an error again without holding it, which would hold its frames' tensors.
+
+    A later error may get its id, but not its dictionary, which leads to no frame.
+    """
+
+    def __init__(self, error: BaseException | None = None) -> None:
+        self._attributes = None if error is None else vars(error)
+
+    def matches(self, error: BaseException) -> bool:
+        return vars(error) is self._attributes
 
 
 def failure_in(error: BaseException | None) -> BaseException | None:
@@ -63,8 +75,7 @@ def call_when_child_ends(at_exit: Callable[[], None]) -> None:
 def _watch_child() -> None:
     """In a child of multiprocessing, keep hold of the call that catches whatever ends it."""
     global _child_frame
-    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
-    for frame, _ in traceback.walk_stack(innermost):
+    for frame in main_stack():
         if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _AROUND_A_CHILD:
             _child_frame = frame
             return

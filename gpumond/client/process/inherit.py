@@ -12,6 +12,11 @@ def _inherited_values() -> dict[str, Any]:
     return getattr(multiprocessing.current_process(), "_config", {})
 
 
+def is_child_starting() -> bool:
+    """Whether this is a spawned child that is importing its script, and has yet to inherit."""
+    return bool(getattr(multiprocessing.current_process(), "_inheriting", False))
+
+
 def pass_to_children(name: str, value: object) -> None:
     _inherited_values()[f"gpumond.{name}"] = os.getpid(), value
 

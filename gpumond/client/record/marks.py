@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from gpumond.client.cuda.streams import Device, Stream
 from gpumond.client.record.tree import Node
-from gpumond.model.points import Allocator
+from gpumond.model.points import Allocator, Pauses
 
 Outcome = Literal["raised", "abandoned", "cancelled"] | None
 """How a region ended, if not normally.
@@ -25,7 +25,7 @@ class MemoryReading:
     rss: int
     allocated: int = 0
     peak: int = 0
-    ever_allocated: int = 0
+    ever_allocated: int | None = None
 
 
 class MemoryUse(NamedTuple):
@@ -112,5 +112,6 @@ class Restart:
     keep_results: bool
 
 
-Mark = End | Node | Counts | StepCounts | MemoryLevels | StepsBegin | Restart | threading.Event
+Message = Counts | StepCounts | MemoryLevels | Pauses | StepsBegin | Restart | threading.Event
+Mark = End | Node | Message
 """A Node is one pass through a region that is only counted. An Event is set once it is reached."""

@@ -29,7 +29,7 @@ def read_levels(
 
 def _known_peak(before: MemoryReading, after: MemoryReading) -> int | None:
     """The most that was allocated between two readings, if torch's all-time peak tells."""
-    if after.ever_allocated == before.ever_allocated:
+    if before.ever_allocated is not None and after.ever_allocated == before.ever_allocated:
         return before.allocated
     is_at_peak = after.peak in (before.allocated, after.allocated)
     if after.peak > before.peak or (after.peak == before.peak and is_at_peak):
@@ -127,7 +127,8 @@ class MemoryProbe:
         if device is None:
             return MemoryReading(None, rss)
         counts = device.api.memory_stats(device.index)["allocated_bytes"]["all"]
-        return MemoryReading(device, rss, counts["current"], counts["peak"], counts["allocated"])
+        ever = counts["allocated"] if device.api.has_counters else None
+        return MemoryReading(device, rss, counts["current"], counts["peak"], ever)
 
     def _next_gap(self, start: Start, ended: float, schedule: _Schedule) -> int:
         if self._always or start.node.label is None:

@@ -4,8 +4,10 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
+from gpumond.client.record import loops
 from gpumond.client.record.boundary import StepBoundary
 from gpumond.client.record.budget import Budget
+from gpumond.client.record.loops import Origin
 from gpumond.client.record.marks import Counts, End, Outcome, Restart, Start, StepCounts, StepsBegin
 from gpumond.client.record.recorder import Recorder
 from gpumond.client.record.tree import Node
@@ -39,7 +41,14 @@ class Stepper:
         scope = self._scope()
         return scope if scope is not None and scope.node.is_step else None
 
-    def begin_step(self, number: int | None = None) -> Start:
+    def is_training(self) -> bool:
+        """Whether a training step is open in any thread, and no phase has interrupted it."""
+        step, opened = self.training_step, list(self._recorder.open)
+        return step in opened and not any(
+            s.node.site.phase and step in s.interrupts for s in opened
+        )
+
+    def begin_step(self, number: int | None = None, origin: Origin | None = None) -> Start:
         """End the open step and begin step `number`, or the next. If that is open, it goes on."""
         step, end = self.open_step(), None
         if step is not None:
@@ -47,7 +56,8 @@ class Stepper:
                 return step
             end = self.end_step(step)
         parent = self._recorder.innermost()
-        return self._begin_step(self._child(parent, STEP_LABEL, "step"), parent, number, end)
+        node = self._child(parent, STEP_LABEL, "step")
+        return self._begin_step(node, parent, number, end, origin)
 
     def end_step(self, step: Start, outcome: Outcome = None) -> End:
         recorder = self._recorder
@@ -100,37 +110,46 @@ class Stepper:
             self._send(Counts(scope.node.site.path, counts, scope.began, self._recorder.clock()))
 
     def iterate(self, iterable: Iterable[T], first: int | None, accumulate: int) -> Iterator[T]:
-        recorder = self._recorder
-        self.abandon_step()
-        step = self.begin_step(first)
+        """Within a step of a loop that is running, it makes no steps, and only times its waits."""
+        recorder, origin, step = self._recorder, loops.origin_here(), None
+        if not self._is_in_running_loop():
+            self.abandon_step()
+            step = self.begin_step(first, origin)
         batches: Iterator[T] | None = None
         taken = 0  # in this step
         try:
             while True:
-                wait = recorder.enter(DATA_LABEL, None, None, None if taken else step.stream)
+                just_marked = None if taken or step is None else step.stream
+                wait = recorder.enter(DATA_LABEL, None, None, just_marked)
                 try:
                     if batches is None:
                         batches = iter(iterable)  # starting the workers is part of the wait
                     batch = [next(batches)]
                 except StopIteration:
                     recorder.leave(wait, "cancelled")
-                    if not taken:
+                    if step is not None and not taken:
                         self.cancel_step(step)
                     return
                 except BaseException:
                     recorder.leave(wait, "raised")
-                    self.end_step(step, "raised")
+                    if step is not None:
+                        self.end_step(step, "raised")
                     raise
                 recorder.leave(wait)
                 yield batch.pop()  # so that only the loop holds the batch, and can free it
                 taken += 1
-                if taken == accumulate or step not in recorder.open:
-                    step, taken = self._next_step(step), 0
+                if step is not None and (taken == accumulate or step not in recorder.open):
+                    step, taken = self._next_step(step, origin), 0
         finally:
-            if step in recorder.open:
+            if step is not None and step in recorder.open:
                 self.end_step(step)
 
-    def _next_step(self, step: Start) -> Start:
+    def _is_in_running_loop(self) -> bool:
+        step = self.open_step()
+        origin = None if step is None else self._recorder.open.get(step)
+        return isinstance(origin, dict) and loops.is_in_loop_of(origin)
+
+    def _next_step(self, step: Start, origin: Origin) -> Start:
         """`begin_step()`, without its searches where a loop has left all as it was."""
         recorder, parent = self._recorder, step.parent
         outer = recorder.tree.root if parent is None else parent.node
@@ -139,11 +158,16 @@ class Stepper:
             and (parent is None or parent in recorder.open)
             and outer.children.get(_STEP_KEY) is step.node
         ):
-            return self._begin_step(step.node, parent, None, self.end_step(step))
-        return self.begin_step()
+            return self._begin_step(step.node, parent, None, self.end_step(step), origin)
+        return self.begin_step(None, origin)
 
     def _begin_step(
-        self, node: Node, parent: Start | None, number: int | None, last_end: End | None
+        self,
+        node: Node,
+        parent: Start | None,
+        number: int | None,
+        last_end: End | None,
+        origin: Origin | None,
     ) -> Start:
         recorder, weight = self._recorder, 1
         is_training = node.site.phase is None
@@ -152,9 +176,9 @@ class Stepper:
             if self.budget is not None:
                 weight = self.budget.weight(number)
         if last_end is None:
-            step = recorder.begin(node, parent, weight)
+            step = recorder.begin(node, parent, weight, origin)
         else:
-            step = recorder.begin(node, parent, weight, None, None, last_end[0].stream)
+            step = recorder.begin(node, parent, weight, origin, None, last_end[0].stream)
             step.began = last_end[1]  # consecutive steps leave no gap, so rates are true
         if is_training:
             self.training_step = step

@@ -35,10 +35,10 @@ class CudaMemory:
 
     def add(self, allocator: Allocator, *, is_first_step: bool) -> None:
         if is_first_step:
-            self.reserved_mib, self.retries_before = 0.0, allocator.retries
+            self.reserved_mib, self.retries_before = 0.0, allocator.retries or 0
         self.peak_mib = max(self.peak_mib, allocator.peak_mib, allocator.allocated_mib)
         self.reserved_mib = max(self.reserved_mib, allocator.reserved_mib)
-        self.retries = allocator.retries - self.retries_before
+        self.retries = (allocator.retries or 0) - self.retries_before
 
 
 class Rank:
@@ -85,7 +85,7 @@ class Rank:
         if (allocator := point.allocator) and gpu:
             if gpu not in self.cuda:
                 total_mib = file.launch.gpu_memory_mib if file.launch else None
-                earlier = 0 if self.from_the_start else allocator.retries
+                earlier = 0 if self.from_the_start else allocator.retries or 0
                 self.cuda[gpu] = CudaMemory(file.header, total_mib, retries_before=earlier)
             self.cuda[gpu].add(allocator, is_first_step=bool(point.steps and not self.steps.began))
         self.steps.add(point, gpu)

@@ -55,9 +55,9 @@ class StepWindow:
         if point.at_step_end and point.rss_mib:  # a mapped data set grows it, and is no leak
             self.readings[RSS] = point.read_after_step, point.rss_mib - (point.shared_mib or 0)
         gc = point.pauses
-        if gc and gc.max_ms >= LONG_PAUSE_MS and not any(site.phase for site in point.regions):
-            batch.long_gc_ms += gc.total_ms
-            batch.longest_gc_ms = max(batch.longest_gc_ms, gc.max_ms)
+        if gc and gc.in_steps_max_ms >= LONG_PAUSE_MS:
+            batch.long_gc_ms += gc.in_steps_ms
+            batch.longest_gc_ms = max(batch.longest_gc_ms, gc.in_steps_max_ms)
 
     def note_steps(self, steps: Steps, stats: RegionStats) -> None:
         batch = self.batch
