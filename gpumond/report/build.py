@@ -1,5 +1,6 @@
 """The report's entry points. Each chooses what to read, and takes it through the stages."""
 
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -73,17 +74,20 @@ def build_report(
 def read_scalars(request: Request, progress: Progress) -> tuple[Iterator[Decoded], LogReader]:
     """All that `export` writes. If there is nothing, it raises before anything is read."""
     reader, period = LogReader(request.directories, progress), request.period
-    files = reader.job_files()
+    of_jobs, watched = reader.job_files(), period
     if request.run is not None:
         job = choose_job(find_jobs(reader), request.run)
-        files = [file for process in job.processes for file in process.files]
-        period = period.within(job.period)
-    files = [file for file in files + reader.daemon_files(period) if file.period.meets(period)]
-    if not files:
+        of_jobs = [file for process in job.processes for file in process.files]
+        watched = period.within(job.period)
+    # A job's own entries all count: a clock that was set back puts some outside its period.
+    wanted = [(file, period) for file in of_jobs if file.period.meets(period)]
+    wanted += [(file, watched) for file in reader.daemon_files(watched)]
+    if not wanted:
         raise _nothing_error(reader, request)
-    reader.expect(files)
-    files.sort(key=lambda file: (file.run, file.path.name))
-    return (each for file in files for each in reader.read([file], period, of_job=False)), reader
+    reader.expect(file for file, _ in wanted)
+    wanted.sort(key=lambda each: (each[0].run, each[0].path.name))
+    streams = (reader.read([file], when, of_job=False) for file, when in wanted)
+    return itertools.chain.from_iterable(streams), reader
 
 
 def load_compared_run(paths: Sequence[Path], progress: Progress | None = None) -> ComparedRun:

@@ -32,6 +32,7 @@ class Rank:
 
     def __init__(self, logdir, *, on_gpu, rank, gpu, host, began, job, **options):
         self.now = 0.0
+        self.jump_s = 0.0  # of its wall clock
         self.rss_mib, self.shared_mib = 2000.0, 500.0
         self.busy = defaultdict(lambda: [0.0, 0.0])  # by second: kernels, and their share of SMs
         self.random = random.Random(rank)
@@ -47,7 +48,7 @@ class Rank:
         self._gc_callbacks = []  # real collections are not on our clock
         new_timer = timer_on(
             clock=clock,
-            unix_time=lambda: began + self.now,
+            unix_time=lambda: began + self.now + self.jump_s,
             find_cuda=self.cuda.finder(),
             read_rss=lambda: Rss(self.rss_mib * MIB, self.shared_mib * MIB),
             read_facts=lambda: ProcessFacts(host, self.pid, began, cpus=2, ram_mib=64 << 10),

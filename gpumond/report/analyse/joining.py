@@ -28,14 +28,14 @@ class CandidateGpu(NamedTuple):
 
 
 def read_job(account: Account, reader: LogReader, job: Job, asked: Period) -> None:
-    period = asked.within(job.period)
     reader.expect(file for process in job.processes for file in process.files)
-    ranks = [Rank(reader, job.ranks[n], period, account.for_charts) for n in sorted(job.ranks)]
+    ranks = [Rank(reader, job.ranks[n], asked, account.for_charts) for n in sorted(job.ranks)]
     account.job, account.ranks = job, ranks
     for worker in job.workers:
-        for site, stats in Rank(reader, worker, period, for_charts=False).steps.outside.items():
+        for site, stats in Rank(reader, worker, asked, for_charts=False).steps.outside.items():
             merge_into(account.worker_regions, site, stats)
-    is_cut = asked.until < job.period.until
+    ended = max(job.period.until, *(rank.clock.highest for rank in ranks))
+    period, is_cut = asked.within(Period(job.period.since, ended)), asked.until < job.period.until
     if not is_cut and (silent := [rank for rank in ranks if rank.ending is None]):
         period = _with_silence(reader, silent, period, asked.until)
     ended_well = not account.command_error and all(rank.ending == Ending() for rank in ranks)
@@ -116,7 +116,8 @@ def _with_silence(reader: LogReader, ranks: Sequence[Rank], period: Period, unti
         period = Period(period.since, max(period.until, _last_seen(reader, gpu, after)))
     if period.until > after.since:
         for rank in ranks:
-            rank.period = Period(rank.period.since, period.until)
+            rank.silent_s = period.until - max(rank.clock.highest, rank.process.period.until)
+            rank.period = Period(rank.period.since, rank.period.until + rank.silent_s)
     return period
 
 

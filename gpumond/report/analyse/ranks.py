@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from gpumond.logs.entries import Header
 from gpumond.model.points import Allocator, Ending, OutOfMemory, Point, Throughput
+from gpumond.report.analyse.clock import WallClock
 from gpumond.report.analyse.downsample import Curve
 from gpumond.report.analyse.series import BATCHES_CHARTED, BATCHES_KEPT, StepSeries
 from gpumond.report.analyse.step_profile import StepProfile
@@ -46,6 +47,9 @@ class Rank:
         self.process = process
         self.number = process.rank
         self.period = process.period.within(period)
+        self.is_cut = period.until < process.period.until  # it goes on after what was asked for
+        self.clock = WallClock(process.period.until)
+        self.silent_s = 0.0  # for which it stayed on its GPU after its last entry
         self.from_the_start = period.since <= min(f.period.since for f in process.files)
         self.gpus = {gpu_name(f.header): f.header for f in process.files if gpu_name(f.header)}
         series = StepSeries(BATCHES_CHARTED if for_charts else BATCHES_KEPT)
@@ -64,7 +68,11 @@ class Rank:
         self.profile = StepProfile.of(self.steps)
 
     def _read(self, reader: LogReader, period: Period) -> None:
-        for file, _, _, values in reader.read(self.process.files, period, of_job=True):
+        began = self.process.launch.process_began
+        clocks: dict[int | None, WallClock] = defaultdict(lambda: WallClock(began))
+        for file, entry, _, values in reader.read(self.process.files, period, of_job=True):
+            if values:
+                clocks[file.header.gpu_index].add(entry.wall_time, values[0])
             for value in values:
                 if isinstance(value, Point):
                     self._add(value, file)
@@ -73,6 +81,9 @@ class Rank:
                 elif isinstance(value, Ending):
                     self.ending = value
         self.steps.close()
+        self.clock = max(clocks.values(), key=lambda c: c.last + c.set_back_s, default=self.clock)
+        if self.clock.set_back_s:
+            self.period = Period(began, self.clock.last + self.clock.set_back_s).within(period)
 
     def _add(self, point: Point, file: LogFile) -> None:
         self.ending = None  # a reset ends a run, but not the process

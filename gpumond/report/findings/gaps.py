@@ -49,6 +49,11 @@ def _of_job(account: Account, lead: Rank) -> Iterator[str]:
         if emptied and profile.step.on_gpu and account.busy_share(lead) is None:
             part = max(emptied, key=lambda part: part.own_ms)
             yield f"Whether the GPU idles in {own_code_of(part)}, where its queue runs empty."
+    if set_back_s := lead.clock.set_back_s:
+        yield (
+            f"Times of day: the clock was set back by about {units.duration(set_back_s)}. "
+            "Some of the hardware's samples may be missing, or be of other moments."
+        )
     runs = {(file.run, file.header.gpu_index) for file in lead.process.files}
     if len(runs) > len({gpu for _, gpu in runs}):
         yield (

@@ -74,7 +74,7 @@ def _bad_ending(job: JobFigures | None, account: Account) -> str:
     if account.command_error:
         return f"The command ended with {account.command_error}."
     if job and job.state == CUT_OFF:
-        silent_s = max(rank.period.until - rank.process.period.until for rank in account.ranks)
+        silent_s = max(rank.silent_s for rank in account.ranks)
         if silent_s >= SILENT_AFTER_S:
             held = units.duration(silent_s)
             return f"The run stayed on its GPU for {held} after its last region."

@@ -29,7 +29,8 @@ class JobProcess:
 
     @property
     def period(self) -> Period:
-        return Period(self.launch.process_began, max(file.period.until for file in self.files))
+        began = self.launch.process_began  # its entries are earlier if the clock was set back
+        return Period(began, max(began, *(file.period.until for file in self.files)))
 
 
 @dataclass

@@ -1,8 +1,10 @@
-"""Reading many files as one stream of decoded records, in the order of time, past any damage."""
+"""Reading many files as one stream of decoded records, in order, past any damage."""
 
 import functools
 import heapq
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,8 +44,9 @@ class LogReader(LogIndex):
     def read(self, files: Iterable[LogFile], period: Period, *, of_job: bool) -> Iterator[Decoded]:
         """Gives a job's values if `of_job`, and else scalars and samples."""
         files = sorted(files, key=lambda file: (file.period.since, file.path))
-        streams = (self._decoded(file, period, of_job) for file in files)
-        return heapq.merge(*streams, key=lambda each: (each.entry.wall_time, each.entry.step))
+        by_part = of_job and _are_of_one_timer(files)
+        streams = (_with_order(self._decoded(file, period, of_job), by_part) for file in files)
+        return map(itemgetter(1), heapq.merge(*streams, key=itemgetter(0)))
 
     def _decoded(self, file: LogFile, period: Period, of_job: bool) -> Iterator[Decoded]:
         # There may be thousands of files. An empty entry keeps each closed until its time has come.
@@ -66,3 +69,21 @@ class LogReader(LogIndex):
     def _note_damage(self, path: Path, skipped: Skipped) -> None:
         where = f"{counted(skipped.size, 'byte')} at {skipped.offset:,}"
         self.skip(path, f"{where}: {skipped.reason}. The rest was read.")
+
+
+def _with_order(
+    entries: Iterator[Decoded], by_part: bool
+) -> Iterator[tuple[tuple[float, ...], Decoded]]:
+    """Gives one file's entries keys that never fall, though its clock may be set back."""
+    set_back_s, last = 0.0, -math.inf
+    for each in entries:
+        wall_time, launch = each.entry.wall_time, each.file.launch
+        set_back_s, last = set_back_s + max(last - wall_time, 0.0), wall_time
+        part = launch.part if by_part and launch else 0
+        yield (part, wall_time + set_back_s, each.entry.step), each
+
+
+def _are_of_one_timer(files: Iterable[LogFile]) -> bool:
+    """Each timer of a process counts its parts from 1, with a directory for each GPU of a part."""
+    places = {(f.launch and f.launch.part, f.header.gpu_index, f.path.parent) for f in files}
+    return len({place[:2] for place in places}) == len(places)
