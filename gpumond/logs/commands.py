@@ -1,4 +1,4 @@
-"""The run in which `gpumond run` notes that its command failed."""
+"""The run in which `gpumond run` notes that its command began, and how it ended."""
 
 import time
 from pathlib import Path
@@ -13,8 +13,9 @@ from gpumond.model.points import Ending
 _WRITE_S = 2.0
 
 
-def log_failure(logdir: Path, error: str, say: Say) -> None:
+def log_command(logdir: Path, ending: Ending | None, say: Say) -> None:
+    """Without an ending, the file holds only the time at which the command began."""
     spool, now = Spool(logdir, capacity=1, say=say), time.time()
     run = Run(COMMAND_RUN, Header(role="command", host=host_name()))
-    spool.put(run, Entry(0, now, notes=[job_records.encode(Ending(error), now)]))
+    spool.put(run, Entry(0, now, notes=[job_records.encode(ending, now)] if ending else []))
     spool.close(_WRITE_S)

@@ -19,7 +19,8 @@ from gpumond.report.findings.ranking import ranked
 from gpumond.report.findings.report import REPORT_VERSION, JobListing, Report, verdict_of
 from gpumond.report.findings.rules import RULES
 from gpumond.report.period import Period
-from gpumond.report.read.jobs import choose_job, command_error, find_jobs
+from gpumond.report.read.commands import command_error, command_without_job
+from gpumond.report.read.jobs import Job, choose_job, find_jobs
 from gpumond.report.read.records import Decoded, LogReader, Progress
 
 
@@ -36,15 +37,42 @@ class Request:
 def build_report(
     request: Request, progress: Progress | None = None, *, for_charts: bool = False
 ) -> tuple[Report, Account]:
-    reader, period = LogReader(request.directories, progress), request.period
-    all_jobs = [job for job in find_jobs(reader) if job.ranks]
+    reader = LogReader(request.directories, progress)
+    account = Account(request.by, request.command_error, for_charts)
+    jobs = _read_account(account, reader, request)
+    figures = job_figures(account, is_over=request.is_over)
+    findings = ranked([finding for rule in RULES for finding in rule(account)], account)
+    others = [other for other in reversed(jobs) if other is not account.job]
+    report = Report(
+        verdict=verdict_of(findings, figures, account),
+        findings=findings,
+        job=figures,
+        command=account.command,
+        usage=usage_figures(account),
+        gpus=[gpu_figures(gpu) for gpu in account.gpus],
+        other_jobs=[JobListing(other.name, *other.period, len(other.ranks)) for other in others],
+        not_measured=not_measured(account, reader.dropped),
+        skipped=reader.skip_notes(),
+    )
+    return report, account
+
+
+def _read_account(account: Account, reader: LogReader, request: Request) -> list[Job]:
+    """Chooses a job, a command without one, or the usage. Gives all the jobs of the period."""
+    all_jobs, period = [job for job in find_jobs(reader) if job.ranks], request.period
     jobs = [job for job in all_jobs if job.period.meets(period)]
     job = next(reversed(jobs), None)
     if request.run is not None:
         job = choose_job(jobs or all_jobs, request.run)
         if not job.period.meets(period):
             raise _nothing_error(reader, request)
-    account = Account(request.by, request.command_error, for_charts)
+    elif request.by is None:
+        command = command_without_job(reader, all_jobs, job, period)
+        if command and (job or command.error):
+            account.command, account.command_error = command, command.error
+            if job:
+                period = period.within(Period(command.began, command.ended or period.until))
+            job = None
     if job and request.by is None:
         if request.command_error is None and job.period.until <= period.until:
             account.command_error = command_error(reader, job, all_jobs)
@@ -53,22 +81,9 @@ def build_report(
         if job and request.run is not None:
             period = period.within(job.period)
         read_usage(account, reader, jobs, period)
-        if not account.gpus:
+        if not account.gpus and not account.command:
             raise _nothing_error(reader, request)
-    figures = job_figures(account, is_over=request.is_over)
-    findings = ranked([finding for rule in RULES for finding in rule(account)], account)
-    others = [other for other in reversed(jobs) if other is not account.job]
-    report = Report(
-        verdict=verdict_of(findings, figures, account),
-        findings=findings,
-        job=figures,
-        usage=usage_figures(account),
-        gpus=[gpu_figures(gpu) for gpu in account.gpus],
-        other_jobs=[JobListing(other.name, *other.period, len(other.ranks)) for other in others],
-        not_measured=not_measured(account, reader.dropped),
-        skipped=reader.skip_notes(),
-    )
-    return report, account
+    return jobs
 
 
 def read_scalars(request: Request, progress: Progress) -> tuple[Iterator[Decoded], LogReader]:

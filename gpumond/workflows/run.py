@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import shlex
+import shutil
 import signal
 import sys
 import threading
@@ -15,12 +16,13 @@ from typing import NoReturn
 from gpumond.daemon.monitor import BackgroundDaemon
 from gpumond.daemon.selection import CudaVisible
 from gpumond.daemon.settings import DaemonSettings, from_environment, from_flags, parse_settings
-from gpumond.logs.commands import log_failure
+from gpumond.logs.commands import log_command
 from gpumond.logs.directories import check_writable
 from gpumond.logs.jobs import job_directory, make_new
-from gpumond.logs.layout import host_name
+from gpumond.logs.layout import COMMAND_RUN, host_name
 from gpumond.logs.reader import find_runs
 from gpumond.model.errors import GpumondError, NoDriverError
+from gpumond.model.points import Ending
 from gpumond.model.text import printable
 from gpumond.sinks.printer import Printer
 from gpumond.workflows.forwarding import SignalForwarder
@@ -62,6 +64,7 @@ class _Monitoring:
         try:
             check_writable(settings.logdir / job_directory(name))
             self.directory = settings.logdir / make_new(settings.logdir, job_directory(name))[0]
+            log_command(self.directory, None, self._say)
             own = dataclasses.replace(settings, logdir=self.directory)
             self._daemon = BackgroundDaemon(own, self._say)
         except Exception as error:  # noqa: BLE001 - no fault of ours stops the command
@@ -82,16 +85,15 @@ def run_monitored(command: Sequence[str], settings: DaemonSettings) -> NoReturn:
     say.flush(_FLUSH_S)
     with contextlib.closing(SignalForwarder()) as forwarder:
         try:
-            status = forwarder.run(command, environ)
+            status, has_run = forwarder.run(command, environ), True
         except OSError as error:
             say(printable(f"Cannot run {command[0]!r}: {error.strerror}."))
-            status, directory = _CANNOT_EXECUTE, None
-            if isinstance(error, FileNotFoundError):
-                status = _NOT_FOUND
+            has_run = False
+            status = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_EXECUTE
         monitoring.stop()
     with contextlib.suppress(KeyboardInterrupt):
         if directory:
-            _finish(directory, _error_of(status), say)
+            _finish(directory, _error_of(status), has_run, say)
         say.flush(_FLUSH_S)
     if status == -signal.SIGINT:  # a shell loop stops on Ctrl-C only if SIGINT kills us too
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -111,16 +113,20 @@ def _error_of(status: int) -> str | None:
     return f"status {status}" if status else None
 
 
-def _finish(directory: Path, error: str | None, say: Printer) -> None:
-    if not find_runs(directory):
-        say(f"Nothing was logged here, so there is no report. {_TIMER_HINT}")
+def _finish(directory: Path, error: str | None, has_run: bool, say: Printer) -> None:
+    """A failure is always logged, or a later report would take an earlier job for the latest."""
+    has_logs = any(run != directory / COMMAND_RUN for run in find_runs(directory))
+    if has_logs or error:
+        log_command(directory, Ending(error), say)
+    else:
         with contextlib.suppress(OSError):
+            shutil.rmtree(directory / COMMAND_RUN, ignore_errors=True)
             directory.rmdir()
-        return
-    if error:
-        log_failure(directory, error, say)
-    say.flush(_FLUSH_S)
-    _print_report(directory, error, say)
+    if has_run and has_logs:
+        say.flush(_FLUSH_S)
+        _print_report(directory, error, say)
+    elif has_run:
+        say(f"Nothing was logged here, so there is no report. {_TIMER_HINT}")
 
 
 def _print_report(directory: Path, command_error: str | None, say: Printer) -> None:

@@ -3,11 +3,14 @@
 import csv
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
 
 from gpumond.cli import main
+from gpumond.logs import commands
+from gpumond.model.points import Ending
 from gpumond.model.samples import Owner, Process
 from tests.report.simulation import EPOCH, own_process, running, watch
 from tests.support.daemons import run, run_python
@@ -208,3 +211,31 @@ def test_an_output_that_fails_gets_one_line(logdir, command, redirection):
     assert done.returncode in (1, 120)  # Python's own, where it cannot flush at exit
     assert "standard output" in done.stderr.splitlines()[0]
     assert "Traceback" not in done.stderr
+
+
+def test_a_job_is_never_compared_with_itself_unannounced(logdir, tmp_path):
+    train(logdir)
+    (tmp_path / "baseline.json").write_text(gpumond("report", "--json"))
+    gate = "compare", "baseline.json", "runs", "--fail-above=5"
+    assert gpumond(*gate).splitlines()[0].endswith("A and B are the same job.")
+    assert json.loads(gpumond(*gate, "--json"))["same_job"] is True
+    train(logdir, began=EPOCH + 100)
+    assert "same job" not in gpumond(*gate)
+    assert json.loads(gpumond(*gate, "--json"))["same_job"] is False
+
+
+@pytest.mark.parametrize(
+    ("began_s", "is_latest"), [(-50, False), (1, False), (6, True), (99, True)]
+)
+def test_a_command_without_a_job_is_the_latest_if_it_came_after_the_jobs_first_entry(
+    logdir, report, monkeypatch, began_s, is_latest
+):
+    """Before that, it may be the same launch on a host whose ranks time nothing."""
+    train(logdir / "jobs/first")
+    for ending, seconds in (None, began_s), (Ending("status 1"), 200):
+        monkeypatch.setattr(commands, "time", SimpleNamespace(time=lambda: EPOCH + seconds))  # noqa: B023
+        commands.log_command(logdir / "jobs/second", ending, print)
+    found = report()
+    assert (found.job is None, found.command is not None) == (is_latest, is_latest)
+    train(logdir / "jobs/third", began=EPOCH + 300)
+    assert (report().job.state, report().command) == ("finished", None)

@@ -2,8 +2,8 @@ import contextlib
 
 import pytest
 
-from tests.report.simulation import running, watch
-from tests.standins.cuda import OutOfMemoryError
+from tests.report.simulation import log_gpu, running, watch
+from tests.standins.cuda import OutOfMemoryError, uuid_of
 
 
 @pytest.fixture
@@ -133,3 +133,33 @@ def test_a_leak_outranks_the_crash_that_it_caused(train):
 def test_leaks_that_are_no_straight_line(train, grown_mib):
     (leak,) = train(lambda rank, n: rank.cuda.allocate(grown_mib(n)), steps=1000).findings
     assert leak.figures["mib_per_step"] == pytest.approx(4, rel=0.25)
+
+
+@pytest.mark.parametrize("watched", ["ab", "a", ""])
+@pytest.mark.parametrize("kind", ["memory_leak", "memory_pressure"])
+def test_on_several_hosts_a_findings_gpu_is_one_of_the_reports(logdir, report, kind, watched):
+    for number, host in enumerate("ab"):
+        with running(logdir / host, rank=number, host=host) as rank:
+            rank.cuda.allocate(78_000 if (host, kind) == ("b", "memory_pressure") else 2000)
+            for _ in rank.timer.steps(rank.loader(200)):
+                rank.cnn_step()
+                rank.cuda.allocate(12 * ((host, kind) == ("b", "memory_leak")))
+        if host in watched:
+            watch(logdir / host, rank, host=host)
+    (finding,) = report().findings
+    assert (finding.kind, finding.rank) == (kind, 1)
+    assert "GPU 1 of b" in finding.title + finding.evidence[0]
+    assert finding.gpu == ("GPU 1 of b" if "b" in watched else None)
+    assert finding.gpu in [None, *(gpu.label for gpu in report().gpus)]
+
+
+def test_a_findings_gpu_has_the_daemons_number(logdir, report):
+    """In a container, the job's GPU 0 is the host's GPU 3."""
+    with running(logdir / "job", host="pod") as rank:
+        rank.cuda.allocate(78_000)
+        for _ in rank.timer.steps(rank.loader(100)):
+            rank.cnn_step()
+    log_gpu(logdir, 9, lambda _: {"utilization": 99}, gpu=3, uuid=uuid_of(0))
+    assert (
+        [f.gpu for f in report().findings] == [g.label for g in report().gpus] == ["GPU 3 of node"]
+    )

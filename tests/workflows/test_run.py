@@ -193,3 +193,31 @@ def test_the_command_has_the_terminal_and_ctrl_c_ends_a_shells_loop(driver):
     assert seen.count(b"KeyboardInterrupt") == 1
     os.close(ours)
     os.close(theirs)
+
+
+@pytest.mark.parametrize(
+    ("has_driver", "command", "error"),
+    [
+        (True, (sys.executable, "-c", "import no_such_module"), "status 1"),
+        (False, (sys.executable, "-c", "import no_such_module"), "status 1"),
+        (False, ("none such",), "status 127"),
+        (True, ("true",), None),
+        (False, ("sh", "-c", "kill -9 $PPID"), None),
+    ],
+)
+def test_the_latest_run_is_the_latest_command(driver, has_driver, command, error):
+    if not has_driver:
+        driver.remove()
+    run("run", *python(TRAINING))
+    Path("baseline.json").write_text(run("report", "--json").stdout)
+    run("run", "--", *command)
+    report = json.loads(run("report", "--json").stdout)
+    (earlier,) = report["other_jobs"]
+    assert (report["job"], report["command"]["error"]) == (None, error)
+    assert report["command"]["name"] in [directory.name for directory in own_directories()]
+    said = f"The command ended with {error} before" if error else "The latest command has timed no"
+    assert run("report").stdout.startswith(said)
+    gate = run("compare", "baseline.json", "runs", "--fail-above", 5)
+    assert (gate.returncode, "has timed no region" in gate.stderr) == (1, True)
+    for choice in ("--run", earlier["name"]), ("--until", earlier["ended"] + 0.001):
+        assert json.loads(run("report", "--json", *choice).stdout)["job"]["state"] == "finished"

@@ -9,6 +9,7 @@ from gpumond.report.analyse.ranks import Rank
 from gpumond.report.analyse.step_profile import StepProfile
 from gpumond.report.analyse.steps import Regions
 from gpumond.report.analyse.usage import By, GpuTime
+from gpumond.report.read.commands import LoggedCommand
 from gpumond.report.read.jobs import Job
 
 _ALIKE_SHARE = 0.01
@@ -19,6 +20,7 @@ class Account:
     by: By | None = None  # set in a report on usage
     command_error: str | None = None  # how the command of `gpumond run` ended, if not well
     for_charts: bool = False  # whether to keep curves, and finer series
+    command: LoggedCommand | None = None  # set if the latest one timed nothing
     job: Job | None = None
     ranks: list[Rank] = field(default_factory=list)
     worker_regions: Regions = field(default_factory=dict)
@@ -45,6 +47,17 @@ class Account:
 
     def gpus_of(self, rank: Rank) -> list[Hardware]:
         return [gpu for gpu in self.gpus if rank.number in gpu.ranks]
+
+    @property
+    def has_many_hosts(self) -> bool:
+        hosts = {gpu.header.host for gpu in self.gpus} | {rank.process.host for rank in self.ranks}
+        return len(hosts) > 1
+
+    def label_of(self, rank: Rank, name: str) -> str:
+        """Of the GPU that a rank knows by this name. The daemon may give it another number."""
+        uuid = rank.gpus[name].gpu_uuid
+        labels = (gpu.name for gpu in self.gpus_of(rank) if gpu.header.gpu_uuid == uuid)
+        return next(labels, f"{name} of {rank.process.host}" if self.has_many_hosts else name)
 
     def busy_share(self, rank: Rank) -> float | None:
         """The share of its training in which kernels ran. Its GPUs may take turns, so they add."""

@@ -16,6 +16,8 @@ from gpumond.report.analyse.wall_time import WallTime, region_s, seconds_by_phas
 FAILED, RUNNING, CUT_OFF, FINISHED = "failed", "running", "cut off", "finished"
 SILENT_AFTER_S = 30.0
 
+_ALIKE = 1.02
+
 
 @dataclass(frozen=True)
 class StepFigures:
@@ -127,14 +129,15 @@ def _throughput(account: Account, lead: Rank) -> Iterator[tuple[str, RateFigures
     """Ranks keep in step, so each one's amount per step counts at the lead's pace."""
     totals: dict[str, float] = defaultdict(float)
     per_second: dict[str, float] = defaultdict(float)
+    lead_has_phases = bool(seconds_by_phase(lead.steps.outside))
     for rank in account.ranks:
         own = dict(rates(rank.throughput))
         if rank.profile and lead.profile:
             step_ms, steady = rank.profile.step_ms, rank.steps.steady
-            if rank.steps.last_step == lead.steps.last_step and seconds_by_phase(
-                lead.steps.outside
-            ):
+            if rank.steps.last_step == lead.steps.last_step and lead_has_phases:
                 step_ms = lead.profile.step_ms  # its own steps hold its wait for the lead's phases
+            if steady.counted_ms > _ALIKE * steady.step.host_ms:  # some counts lay between steps
+                step_ms *= steady.counted_ms / steady.step.host_ms
             own |= {name: n / steady.count / step_ms * 1e3 for name, n in steady.counts.items()}
         for name, rate in own.items():
             per_second[name] += rate
@@ -163,7 +166,8 @@ def _step_regions(rank: Rank) -> Iterator[RegionFigures]:
     depths = {profile.step.site.parent: -1}
     for part in profile.parts:
         depth = depths[part.path] = depths[part.site.parent] + 1
-        summary, share = vars(summarize(part.site, part.stats)), part.ms / (profile.step.ms or 1.0)
+        summary = vars(summarize(part.site, part.stats))
+        share = min(part.ms / (profile.step.ms or 1.0), 1.0)
         yield RegionFigures(**summary, depth=depth, in_steps=True, ms_per_step=part.ms, share=share)
 
 
@@ -175,7 +179,7 @@ def _other_regions(regions: Regions, wall_s: float | None) -> Iterator[RegionFig
 
     def below(parent: str | None, depth: int) -> Iterator[RegionFigures]:
         for site in children.pop(parent, ()):
-            share = region_s(regions[site]) / wall_s if wall_s else None
+            share = min(region_s(regions[site]) / wall_s, 1.0) if wall_s else None
             yield RegionFigures(**vars(summarize(site, regions[site])), depth=depth, share=share)
             yield from below(site.path, depth + 1)
 

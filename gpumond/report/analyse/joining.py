@@ -138,7 +138,7 @@ def _last_seen(reader: LogReader, gpu: CandidateGpu, after: Period) -> float:
 def _make_names_unique(account: Account) -> None:
     """A number alone is ambiguous among hosts, and among jobs that each saw a GPU 0."""
     gpus = account.gpus
-    if len({gpu.header.host for gpu in gpus} | {rank.process.host for rank in account.ranks}) > 1:
+    if account.has_many_hosts:
         for gpu in gpus:
             gpu.name += f" of {gpu.header.host}"
     names = [gpu.name for gpu in gpus]

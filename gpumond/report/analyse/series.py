@@ -49,6 +49,7 @@ class StepBatch:
     ended: float = 0.0
     slowest: int = 0  # the step with the most host time
     slowest_ms: float = 0.0
+    counted_ms: float = 0.0  # the time that its counts took
     long_gc_ms: float = 0.0  # in the points that had a long garbage collection
     longest_gc_ms: float = 0.0
     step: BatchTime = field(default_factory=BatchTime)
@@ -75,6 +76,7 @@ class StepBatch:
             self.slowest, self.slowest_ms = later.slowest, later.slowest_ms
         self.count += later.count
         self.last, self.ended = later.last, later.ended
+        self.counted_ms += later.counted_ms
         self.long_gc_ms += later.long_gc_ms
         self.longest_gc_ms = max(self.longest_gc_ms, later.longest_gc_ms)
         self.step.merge(later.step)

@@ -15,6 +15,8 @@ LONG_PAUSE_MS = 50.0
 _WINDOWS_TO_JUDGE_BY = 16
 _SLOWER_WHILE_WARMING = 1.25
 _EARLY_STEPS = 16
+_PAUSE_IN_STEPS = 2.0
+_ROUNDING = 1.01
 _UNBROKEN_SHARE = 0.95
 _LONGEST_SPAN_S = 600.0
 _SPANS_KEPT = 4096
@@ -48,6 +50,7 @@ class StepWindow:
         if batch.count:
             self.gpus.add(gpu)
         if training := point.throughput.get(""):
+            batch.counted_ms += training.seconds * 1e3
             for name, amount in training.counts.items():
                 batch.counts[name] += amount
         if point.at_step_end and point.allocator and gpu:
@@ -70,9 +73,17 @@ class StepWindow:
 
 
 def _warm_up_length(batches: Sequence[StepBatch]) -> int:
-    """The first batch, any slow one within the first few steps, and slow ones right after those."""
+    """The first batch, any slow one within the first few steps, and slow ones right after those.
+
+    It ends before a pause that comes later than those steps, and is no more than half of a run.
+    """
     length, steps_before = min(len(batches) - 1, 1), 0
+    half = sum(batch.count for batch in batches) / 2
     for number, batch in enumerate(batches[: min(len(batches) - 1, _WINDOWS_TO_JUDGE_BY // 2)]):
+        has_pause = batch.slowest_ms > _PAUSE_IN_STEPS * batch.step_ms
+        is_late = steps_before + batch.slowest - batch.first >= _EARLY_STEPS
+        if (has_pause and is_late) or steps_before + batch.count > half:
+            break
         usual_ms = statistics.median(later.step_ms for later in batches[number + 1 :])
         is_slow = batch.step_ms > _SLOWER_WHILE_WARMING * usual_ms
         if is_slow and (number == length or steps_before < _EARLY_STEPS):
@@ -151,6 +162,8 @@ class StepLog:
     def _add_steady(self, window: StepWindow) -> None:
         batch = window.batch
         self._steady_count += batch.count
+        if batch.longest_gc_ms > _ROUNDING * batch.slowest_ms:  # no step can have held it
+            batch.long_gc_ms = batch.longest_gc_ms = 0.0
         for site, stats in window.regions.items():
             merge_into(self.regions, site, stats)
         for name, (step, mib) in window.readings.items():

@@ -7,7 +7,9 @@ from gpumond.model.region_stats import RegionStats, Site
 from gpumond.model.region_summary import summarize
 from gpumond.report.analyse.ranks import Rank
 from gpumond.report.analyse.series import merged
-from gpumond.report.analyse.steps import Regions
+from gpumond.report.analyse.steps import Regions, StepLog
+
+_OVERLAP_FROM = 1.02
 
 
 @dataclass(frozen=True)
@@ -27,19 +29,38 @@ def wall_time(rank: Rank) -> WallTime:
     """Phases before the first step count as phases, and other regions there as start-up."""
     log, total_s = rank.steps, rank.period.length_s
     phases_s = seconds_by_phase(log.outside)
-    loops = (stats for site, stats in log.regions.items() if site.kind == "step")
-    warm_up_s = merged(log.warm_up).step.host_ms / 1e3
-    training_s = warm_up_s + max(log.steady.step.host_ms / 1e3, sum(map(region_s, loops)))
+    warm_up_s, training_s = merged(log.warm_up).step.host_ms / 1e3, _training_s(log)
     other_s = _own_s(log.outside)
     startup_s = (log.began or rank.first_region_began or rank.period.until) - rank.period.since
     if log.began:
         startup_s -= sum(seconds_by_phase(log.before_steps).values())
         other_s -= _own_s(log.before_steps)
-    startup_s = max(startup_s, 0.0) if rank.from_the_start else 0.0
+    startup_s = min(max(startup_s, 0.0), total_s) if rank.from_the_start else 0.0
+    # Threads can take more time than there is. Each part gets what those before it have left.
     training_s = min(training_s, total_s - startup_s)
-    left_s = max(total_s - startup_s - training_s - sum(phases_s.values()), 0.0)
-    other_s = min(max(other_s, 0.0), left_s)  # threads' regions can add up to more than there is
+    left_s = total_s - startup_s - training_s
+    if (all_phases_s := sum(phases_s.values())) > left_s:
+        phases_s = {path: s * left_s / all_phases_s for path, s in phases_s.items()}
+    left_s = max(left_s - all_phases_s, 0.0)
+    other_s, warm_up_s = min(max(other_s, 0.0), left_s), min(warm_up_s, training_s)
     return WallTime(total_s, startup_s, training_s, warm_up_s, phases_s, other_s, left_s - other_s)
+
+
+def threads_overlap(rank: Rank) -> bool:
+    """Whether regions add up to more than the time that they lie in, as threads' and tasks' can."""
+    log = rank.steps
+    all_s = _training_s(log) + sum(seconds_by_phase(log.outside).values()) + _own_s(log.outside)
+    regions = [*log.regions.values(), *log.outside.values()]
+    times = [(stats.host_inner_ms, stats.host_ms.total) for stats in regions]
+    times.append((all_s, rank.period.length_s))
+    return any(inside > _OVERLAP_FROM * whole for inside, whole in times)
+
+
+def _training_s(log: StepLog) -> float:
+    loops_s = [region_s(stats) for site, stats in log.regions.items() if site.kind == "step"]
+    # A point gives one loop's pace for all its steps, but knows of those that were not timed.
+    of_points_s = log.steady.step.host_ms / 1e3 if len(loops_s) < 2 else 0.0
+    return merged(log.warm_up).step.host_ms / 1e3 + max(of_points_s, sum(loops_s))
 
 
 def region_s(stats: RegionStats) -> float:

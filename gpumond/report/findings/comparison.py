@@ -34,6 +34,7 @@ class ComparedRun:
     """One side of a comparison: the figures that it needs of a report."""
 
     name: str
+    origin: object  # the same in each report of one job, though its name may gain a number
     state: str
     step_ms: Estimate | None
     usual_share: Estimate | None  # the median step over the mean
@@ -69,7 +70,14 @@ class Comparison:
         return f"B is more than {100 * share:g}% slower than A." if self.exceeds(share) else None
 
     @property
+    def is_same_job(self) -> bool:
+        return self.a.origin == self.b.origin
+
+    @property
     def verdict(self) -> str:
+        return self._difference() + (" But A and B are the same job." if self.is_same_job else "")
+
+    def _difference(self) -> str:
         by = "the time of a step" if self.measure == "step" else f"{self.measure} a second"
         margin = self.ratio.margin
         noise = "noise unknown" if margin is None else f"+-{margin:.1%}"
@@ -87,6 +95,7 @@ class Comparison:
             "verdict": self.verdict,
             "a": self.a.name,
             "b": self.b.name,
+            "same_job": self.is_same_job,
             "measure": self.measure,
             "slowdown_percent": 100 * self.slowdown,
             "noise_percent": None if margin is None else 100 * margin,
@@ -114,6 +123,10 @@ def compare(a: ComparedRun, b: ComparedRun) -> Comparison:
 
 def compared_run(report: Mapping[str, Any], paths: Sequence[Path]) -> ComparedRun:
     """From a report's JSON, which was read from `paths`."""
+    if command := report.get("command"):
+        how = f"ended with {command['error']}, and " if command["error"] else ""
+        where = f"The latest command of {units.listed(paths)}, {command['name']},"
+        raise GpumondError(f"{where} {how}has timed no region.")
     if (job := report["job"]) is None:
         raise GpumondError(f"{units.listed(paths)} holds no job. Time one with gpumond.client.")
     step_ms = usual_share = None
@@ -123,6 +136,7 @@ def compared_run(report: Mapping[str, Any], paths: Sequence[Path]) -> ComparedRu
             usual_share = Estimate(steps["p50_ms"] / steps["mean_ms"], steps["p50_noise"])
     return ComparedRun(
         name=job["name"],
+        origin=(job["began"], job["ranks"][0]["host"], job["ranks"][0]["pid"]),
         state=job["state"],
         step_ms=step_ms,
         usual_share=usual_share,

@@ -26,6 +26,7 @@ class Cost:
 
     @classmethod
     def of_step(cls, ms: float, step_ms: float) -> "Cost":
+        ms = min(ms, step_ms)  # threads can wait at the same time
         share = ms / step_ms
         text = f"{units.millis(ms)} of each {units.millis(step_ms)} step ({units.percent(share)})"
         return cls(text, ms, share)

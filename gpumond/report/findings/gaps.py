@@ -8,6 +8,7 @@ from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.ranks import Rank
 from gpumond.report.analyse.step_profile import StepProfile
 from gpumond.report.analyse.steps import StepLog
+from gpumond.report.analyse.wall_time import threads_overlap
 from gpumond.report.findings.finding import own_code_of
 from gpumond.report.findings.pace import LAUNCH_SHARE
 
@@ -64,6 +65,11 @@ def _of_job(account: Account, lead: Rank) -> Iterator[str]:
         stats.overlapped for stats in [*lead.steps.regions.values(), *lead.steps.outside.values()]
     ):
         yield "Some regions overlapped on their stream, and include each other's GPU time."
+    if any(map(threads_overlap, account.ranks)):
+        yield (
+            "Shares that add up: regions of several threads or tasks overlap, and together take "
+            "more time than there is. No share is given as more than 100%."
+        )
     unwatched = [rank.number for rank in account.ranks if not account.gpus_of(rank)]
     if account.gpus and unwatched:
         yield f"The hardware of rank {units.listed(unwatched)}: no daemon logged it."

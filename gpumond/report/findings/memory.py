@@ -90,9 +90,9 @@ def _leak(account: Account, rank: Rank, name: str, growth: Growth) -> Finding | 
         cost, steps_left = "the memory ran out", 0.0
     elif steps_left is not None:
         cost = f"full in {units.number(steps_left)} more steps, or {units.duration(seconds_left)}"
-    kind = "Host" if on_host else "GPU"
+    label = None if on_host else account.label_of(rank, name)
     evidence = [
-        f"Between steps, {'the RSS' if on_host else f'the memory in tensors on {name}'} rose "
+        f"Between steps, {'the RSS' if on_host else f'the memory in tensors on {label}'} rose "
         f"from {units.memory(growth.first_mib)} to {units.memory(growth.last_mib)} "
         f"in {counted(growth.steps, 'step')}."
     ]
@@ -102,14 +102,14 @@ def _leak(account: Account, rank: Rank, name: str, growth: Growth) -> Finding | 
         evidence.append(f"It grows by {units.memory(kept_mib)} a step in {own_code_of(part)}.")
     return Finding(
         "memory_leak",
-        f"{kind} memory grows by {units.memory(rate)} a step",
+        f"{'Host' if on_host else 'GPU'} memory grows by {units.memory(rate)} a step",
         evidence,
         Cost(cost),
         "Look for a list, a dict or a running sum that keeps something of every step. Keep "
         "loss.detach() or a number, not a tensor that holds on to its graph.",
         region=growing[0].path if growing else None,
         rank=rank.number,
-        gpu=None if on_host else name,
+        gpu=label,
         figures={"mib_per_step": rate, "steps_until_full": steps_left},
         weight=1.0 if (steps_left or 0.0) < _URGENT_WITHIN_RUNS * growth.steps else 0.05,
     )
@@ -174,7 +174,7 @@ def out_of_memory(account: Account) -> Iterator[Finding]:
 def short_of_memory(account: Account) -> Iterator[Finding]:
     for rank in account.ranks:
         for name, memory in rank.cuda.items():
-            yield from _shortage(account, rank, name, memory)
+            yield from _shortage(account, rank, account.label_of(rank, name), memory)
 
 
 def _shortage(account: Account, rank: Rank, name: str, memory: CudaMemory) -> Iterator[Finding]:

@@ -25,7 +25,14 @@ def ranked(found: Sequence[Finding], account: Account) -> list[Finding]:
         effects = [_weight(other) for other in told if other.kind in _effects_of(finding)]
         return max([_weight(finding), *effects]), len(effects)
 
-    return sorted(told, key=place, reverse=True)
+    return [_with_listed_gpu(each, account) for each in sorted(told, key=place, reverse=True)]
+
+
+def _with_listed_gpu(finding: Finding, account: Account) -> Finding:
+    """`gpu` is a label of the report's GPUs. Only one host with no daemon has a bare number."""
+    is_listed = any(gpu.name == finding.gpu for gpu in account.gpus)
+    is_plain = not account.gpus and not account.has_many_hosts
+    return finding if is_listed or is_plain else replace(finding, gpu=None)
 
 
 def _weight(finding: Finding) -> float:

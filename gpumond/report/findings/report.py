@@ -12,6 +12,7 @@ from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.gpu_figures import GpuFigures, Usage
 from gpumond.report.analyse.job_figures import CUT_OFF, FAILED, SILENT_AFTER_S, JobFigures
 from gpumond.report.findings.finding import Finding
+from gpumond.report.read.commands import LoggedCommand
 
 REPORT_VERSION = 1
 _UNTIMED_SHARE = 0.3
@@ -30,6 +31,7 @@ class Report:
     verdict: str
     findings: Sequence[Finding]
     job: JobFigures | None
+    command: LoggedCommand | None
     usage: Usage | None
     gpus: Sequence[GpuFigures]
     other_jobs: Sequence[JobListing]
@@ -59,6 +61,8 @@ def verdict_of(found: Sequence[Finding], job: JobFigures | None, account: Accoun
             verdict += f" But {units.percent(wall.untimed_s / wall.total_s)} of the run is untimed."
     elif job:
         verdict = "Nothing wrong was found, but no training step was timed."
+    elif not account.gpus:
+        return ending
     else:
         verdict = f"{nothing} wrong was found on {counted(len(account.gpus), 'GPU')}."
     if ending:
@@ -71,6 +75,11 @@ def verdict_of(found: Sequence[Finding], job: JobFigures | None, account: Accoun
 def _bad_ending(job: JobFigures | None, account: Account) -> str:
     if job and (failed := [rank.rank for rank in job.ranks if rank.state == FAILED]):
         return f"{f'Rank {failed[0]}' if job.ranks[1:] else 'The run'} ended with {job.error}."
+    if command := account.command:
+        if command.error:
+            return f"The command ended with {command.error} before it timed any region."
+        how = "." if command.ended else ": it is starting, has no timer, or was killed."
+        return f"The latest command has timed no region{how}"
     if account.command_error:
         return f"The command ended with {account.command_error}."
     if job and job.state == CUT_OFF:

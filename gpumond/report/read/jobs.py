@@ -6,11 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from gpumond.model.errors import GpumondError
-from gpumond.model.points import Ending, Launch
+from gpumond.model.points import Launch
 from gpumond.model.units import listed
 from gpumond.report.period import Period
 from gpumond.report.read.index import LogFile, LogIndex
-from gpumond.report.read.records import LogReader
 
 
 @dataclass
@@ -89,21 +88,6 @@ def choose_job(jobs: Sequence[Job], wanted: str) -> Job:
     if found:
         raise GpumondError(f"{len(found)} jobs match --run {wanted!r}: {names}. Give more of it.")
     raise GpumondError(f"No job matches --run {wanted!r}. There are: {names or 'none'}.")
-
-
-def command_error(reader: LogReader, job: Job, jobs: Sequence[Job]) -> str | None:
-    """How its `gpumond run` failed. If that ran several jobs, the failure is the last one's."""
-    files = [file for file in reader.job_files("command") if _last_job_of(file, jobs) is job]
-    values = (value for each in reader.read(files, Period(), of_job=True) for value in each.values)
-    return next((value.error for value in values if isinstance(value, Ending)), None)
-
-
-def _last_job_of(command: LogFile, jobs: Sequence[Job]) -> Job | None:
-    directory = command.path.resolve().parent.parent
-    for job in sorted(jobs, key=lambda job: job.period.until, reverse=True):
-        if any(directory in rank.files[0].path.resolve().parents for rank in job.ranks.values()):
-            return job if job.period.since <= command.period.until else None
-    return None
 
 
 def _processes(index: LogIndex) -> Iterable[JobProcess]:

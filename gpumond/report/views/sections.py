@@ -27,7 +27,7 @@ def report_document(report: Report) -> Document:
     sections["Not measured"] = [list(report.not_measured)]
     return Document(
         verdict=report.verdict,
-        is_well=not report.findings and not (job and job.state in (FAILED, CUT_OFF)),
+        is_well=not (report.findings or report.command or (job and job.state in (FAILED, CUT_OFF))),
         subject=_subject(report),
         findings=[_card(finding, job) for finding in report.findings],
         sections={title: blocks for title, blocks in sections.items() if any(blocks)},
@@ -39,6 +39,8 @@ def _subject(report: Report) -> str:
         hosts = sorted({rank.host for rank in job.ranks})
         where = f"{counted(len(job.ranks), 'rank')} on {units.listed(hosts, 3)}"
         return f"Job {job.name}, {job.state}: {where}, from {units.clock(job.began)}."
+    if command := report.command:
+        return f"The latest command is {command.name}, from {units.clock(command.began)}."
     hosts = sorted({gpu.host for gpu in report.gpus})
     usage = report.usage
     when = f", from {units.clock(usage.began)} to {units.clock(usage.ended)}" if usage else ""
@@ -165,7 +167,7 @@ def comparison_document(comparison: Comparison) -> Document:
         if kinds := sorted(set(side.kinds) - set(other.kinds)):
             blocks.append(f"{title}: {units.listed(kinds)}.")
     subject = f"A is {a.name} ({a.state}), and B is {b.name} ({b.state})."
-    is_well = not comparison.failure(0)
+    is_well = not comparison.failure(0) and not comparison.is_same_job
     return Document(comparison.verdict, is_well, subject, [], {"": blocks})
 
 
