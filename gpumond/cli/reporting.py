@@ -153,7 +153,7 @@ def export(csv: str, **choice: Any) -> None:
 def compare(a: str, b: str, fail_above: str | None, as_json: bool) -> None:
     """Say whether job B is slower than job A.
 
-    Each is a log directory, of which the latest job counts, or what `report --json` printed.
+    Each is a log directory, of which the latest run counts, or what `report --json` printed.
     """
     from gpumond.logs.layout import matching_logdirs
     from gpumond.report.build import load_compared_run

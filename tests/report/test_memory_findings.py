@@ -139,17 +139,17 @@ def test_leaks_that_are_no_straight_line(train, grown_mib):
 @pytest.mark.parametrize("kind", ["memory_leak", "memory_pressure"])
 def test_on_several_hosts_a_findings_gpu_is_one_of_the_reports(logdir, report, kind, watched):
     for number, host in enumerate("ab"):
-        with running(logdir / host, rank=number, host=host) as rank:
+        with running(logdir / host, rank=number, gpu=0, host=host) as rank:
             rank.cuda.allocate(78_000 if (host, kind) == ("b", "memory_pressure") else 2000)
             for _ in rank.timer.steps(rank.loader(200)):
                 rank.cnn_step()
                 rank.cuda.allocate(12 * ((host, kind) == ("b", "memory_leak")))
-        if host in watched:
-            watch(logdir / host, rank, host=host)
+        if host in watched:  # the stand-in gives each host's GPU 0 the same UUID
+            watch(logdir / host, rank, host=host, uuid="GPU-a" if host == "a" else uuid_of(0))
     (finding,) = report().findings
     assert (finding.kind, finding.rank) == (kind, 1)
-    assert "GPU 1 of b" in finding.title + finding.evidence[0]
-    assert finding.gpu == ("GPU 1 of b" if "b" in watched else None)
+    assert "GPU 0 of b" in finding.title + finding.evidence[0]
+    assert finding.gpu == ("GPU 0 of b" if "b" in watched else None)
     assert finding.gpu in [None, *(gpu.label for gpu in report().gpus)]
 
 

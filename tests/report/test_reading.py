@@ -12,7 +12,7 @@ from gpumond.logs import job_records, layout
 from gpumond.logs.entries import Entry, Header, Record, Run
 from gpumond.logs.writer import Rotation, RunWriter
 from gpumond.model.errors import GpumondError
-from gpumond.model.points import Launch, Point
+from gpumond.model.points import Ending, Launch, Point
 from gpumond.model.samples import Process
 from gpumond.report.analyse.downsample import Curve
 from gpumond.report.build import Request, build_report
@@ -176,3 +176,21 @@ def test_a_malformed_point_is_skipped_with_a_note(logdir, report):
     assert [note.rpartition(": ")[2] for note in found.skipped] == [
         "a record at step 1 is malformed."
     ]
+
+
+@pytest.mark.parametrize(("goes_on", "state"), [(False, "finished"), (True, "cut off")])
+def test_a_process_that_ended_its_run_and_idles_on_its_gpu_does_not_hang(
+    logdir, report, goes_on, state
+):
+    """As a notebook does. An ending counts only until the next point."""
+    header = Header("job", "node", 0, "GPU-a", pid=7)
+    writer, run = RunWriter(logdir), Run(Path("jobs/job/rank0-gpu_0"), header)
+    launch = job_records.encode(Launch("job", 1, EPOCH, "train"), EPOCH)
+    point = Point(EPOCH, EPOCH, {})
+    for step, value in enumerate([point, Ending(), *[point] * goes_on]):
+        writer.write(run, Entry(step, EPOCH + 5, {}, [job_records.encode(value, EPOCH)], [launch]))
+    writer.close()
+    log_gpu(logdir, 600, lambda _: {"processes": [Process(7, 9000, 0)]}, uuid="GPU-a")
+    found = report()
+    assert (found.job.state, found.job.wall.total_s) == (state, 600 if goes_on else 5)
+    assert found.verdict.startswith("The run stayed on its GPU") == goes_on
