@@ -1,5 +1,6 @@
 """The report's entry points. Each chooses what to read, and takes it through the stages."""
 
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,8 @@ from gpumond.report.findings.ranking import ranked
 from gpumond.report.findings.report import REPORT_VERSION, JobListing, Report, verdict_of
 from gpumond.report.findings.rules import RULES
 from gpumond.report.period import Period
-from gpumond.report.read.jobs import choose_job, command_error, find_jobs
+from gpumond.report.read.commands import command_error, command_without_job
+from gpumond.report.read.jobs import Job, choose_job, find_jobs
 from gpumond.report.read.records import Decoded, LogReader, Progress
 
 
@@ -35,25 +37,9 @@ class Request:
 def build_report(
     request: Request, progress: Progress | None = None, *, for_charts: bool = False
 ) -> tuple[Report, Account]:
-    reader, period = LogReader(request.directories, progress), request.period
-    all_jobs = [job for job in find_jobs(reader) if job.ranks]
-    jobs = [job for job in all_jobs if job.period.meets(period)]
-    job = next(reversed(jobs), None)
-    if request.run is not None:
-        job = choose_job(jobs or all_jobs, request.run)
-        if not job.period.meets(period):
-            raise _nothing_error(reader, request)
+    reader = LogReader(request.directories, progress)
     account = Account(request.by, request.command_error, for_charts)
-    if job and request.by is None:
-        if request.command_error is None and job.period.until <= period.until:
-            account.command_error = command_error(reader, job, all_jobs)
-        read_job(account, reader, job, period)
-    else:
-        if job and request.run is not None:
-            period = period.within(job.period)
-        read_usage(account, reader, jobs, period)
-        if not account.gpus:
-            raise _nothing_error(reader, request)
+    jobs = _read_account(account, reader, request)
     figures = job_figures(account, is_over=request.is_over)
     findings = ranked([finding for rule in RULES for finding in rule(account)], account)
     others = [other for other in reversed(jobs) if other is not account.job]
@@ -61,6 +47,7 @@ def build_report(
         verdict=verdict_of(findings, figures, account),
         findings=findings,
         job=figures,
+        command=account.command,
         usage=usage_figures(account),
         gpus=[gpu_figures(gpu) for gpu in account.gpus],
         other_jobs=[JobListing(other.name, *other.period, len(other.ranks)) for other in others],
@@ -70,20 +57,52 @@ def build_report(
     return report, account
 
 
+def _read_account(account: Account, reader: LogReader, request: Request) -> list[Job]:
+    """Chooses a job, a command without one, or the usage. Gives all the jobs of the period."""
+    all_jobs, period = [job for job in find_jobs(reader) if job.ranks], request.period
+    jobs = [job for job in all_jobs if job.period.meets(period)]
+    job = next(reversed(jobs), None)
+    if request.run is not None:
+        job = choose_job(jobs or all_jobs, request.run)
+        if not job.period.meets(period):
+            raise _nothing_error(reader, request)
+    elif request.by is None:
+        command = command_without_job(reader, all_jobs, job, period)
+        if command and (job or command.error):
+            account.command, account.command_error = command, command.error
+            if job:
+                period = period.within(Period(command.began, command.ended or period.until))
+            job = None
+    if job and request.by is None:
+        if request.command_error is None and job.period.until <= period.until:
+            account.command_error = command_error(reader, job, all_jobs)
+        read_job(account, reader, job, period)
+    else:
+        if job and request.run is not None:
+            period = period.within(job.period)
+        read_usage(account, reader, jobs, period)
+        if not account.gpus and not account.command:
+            raise _nothing_error(reader, request)
+    return jobs
+
+
 def read_scalars(request: Request, progress: Progress) -> tuple[Iterator[Decoded], LogReader]:
     """All that `export` writes. If there is nothing, it raises before anything is read."""
     reader, period = LogReader(request.directories, progress), request.period
-    files = reader.job_files()
+    of_jobs, watched = reader.job_files(), period
     if request.run is not None:
         job = choose_job(find_jobs(reader), request.run)
-        files = [file for process in job.processes for file in process.files]
-        period = period.within(job.period)
-    files = [file for file in files + reader.daemon_files(period) if file.period.meets(period)]
-    if not files:
+        of_jobs = [file for process in job.processes for file in process.files]
+        watched = period.within(job.period)
+    # A job's own entries all count: a clock that was set back puts some outside its period.
+    wanted = [(file, period) for file in of_jobs if file.period.meets(period)]
+    wanted += [(file, watched) for file in reader.daemon_files(watched)]
+    if not wanted:
         raise _nothing_error(reader, request)
-    reader.expect(files)
-    files.sort(key=lambda file: (file.run, file.path.name))
-    return (each for file in files for each in reader.read([file], period, of_job=False)), reader
+    reader.expect(file for file, _ in wanted)
+    wanted.sort(key=lambda each: (each[0].run, each[0].path.name))
+    streams = (reader.read([file], when, of_job=False) for file, when in wanted)
+    return itertools.chain.from_iterable(streams), reader
 
 
 def load_compared_run(paths: Sequence[Path], progress: Progress | None = None) -> ComparedRun:
