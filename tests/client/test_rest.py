@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -79,11 +80,12 @@ def test_a_worker_that_is_killed_in_its_second_task_has_not_ended(logdir):
 
 
 def test_a_prompt_rests_until_a_region_begins(logdir):
+    os.mkfifo("go")
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
 
     def state():
-        command = [sys.executable, "-m", "gpumond", "report", "--json", "--logdir", logdir]
+        command = [sys.executable, "-m", "gpumond", "report", logdir, "--json"]
         return json.loads(subprocess.check_output(command, env=environment))["job"]["state"]
 
     with subprocess.Popen([sys.executable, "-iu"], env=environment, text=True, **pipes) as python:
@@ -95,10 +97,10 @@ def test_a_prompt_rests_until_a_region_begins(logdir):
             enter("from gpumond.client import timer; import time")
             enter("_ = list(timer.steps(range(30))), timer.flush()")
             wait_until(lambda: runs(logdir) and has_ended(only_run(logdir)))
-            enter("time.sleep(1); print('untimed', timer.flush()); input() and None")
+            enter("print('untimed', timer.flush()); open('go').read()")
             assert python.stdout.readline() == "untimed True\n"
             assert state() == "finished"
-            enter("")
+            Path("go").write_text("")
             enter("for _ in timer.steps(range(3)): time.sleep(600)\n")
             wait_until(lambda: not has_ended(only_run(logdir)))
         finally:

@@ -123,8 +123,8 @@ def test_an_allocator_without_counters_gives_only_what_it_knows(cuda, timer):
     peaks = []
     for mib in (4096, 1):
         with timer("x") as region:
-            cuda.allocate(mib << 20)
-            cuda.allocate(-mib << 20)
+            cuda.allocate(mib)
+            cuda.allocate(-mib)
         peaks.append(region.result().cuda_peak_mib)
     timer.close()
     assert peaks == [4096, None]

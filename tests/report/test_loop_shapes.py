@@ -57,10 +57,10 @@ class Program:
 
     def run(self):
         style = self.random.choice(["steps", "accumulate", "step"])
+        label = self.random.choice(["epoch", "epoch {}"])
         for number in range(self.random.randint(2, 5)):
-            label = self.random.choice(["epoch", f"epoch{number}"])
             around = self.has["around"] or style == "step"
-            with self.timer(label) if around else contextlib.nullcontext():
+            with self.timer(label.format(number)) if around else contextlib.nullcontext():
                 self.epoch(self.random.randint(20, 90), style)
             for _ in range(30 * self.has["validation"]):
                 self.batch()

@@ -31,8 +31,6 @@ class CudaApi:
         self.new_event: Callable[[], Any] = functools.partial(
             private("_CudaEventBase", cuda.Event), enable_timing=True
         )
-        # cudaMallocAsync gives levels and peaks, and leaves all its counters at 0.
-        self.has_counters: bool = cuda.get_allocator_backend() == "native"
         self._idle_streams: dict[int, Any] = {}
 
     def idle_stream(self, index: int) -> Any:

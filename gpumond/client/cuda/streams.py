@@ -61,6 +61,8 @@ class Device:
         self.uuid = None if uuid is None else "GPU-" + str(uuid).lower().removeprefix("gpu-")
         self.memory_mib: float = properties.total_memory / MIB
         self.number = _physical_number(index)
+        # cudaMallocAsync gives levels and peaks, and leaves all its counters at 0.
+        self.has_counters: bool = api.torch_cuda.get_allocator_backend() == "native"
         self.free_events: list[Event] = []
 
     def read_allocator(self) -> Allocator:
@@ -70,8 +72,8 @@ class Device:
             allocated_mib=allocated["current"] / MIB,
             reserved_mib=stats["reserved_bytes"]["all"]["current"] / MIB,
             peak_mib=allocated["peak"] / MIB,
-            retries=stats["num_alloc_retries"] if self.api.has_counters else None,
-            ooms=stats["num_ooms"] if self.api.has_counters else None,
+            retries=stats["num_alloc_retries"] if self.has_counters else None,
+            ooms=stats["num_ooms"] if self.has_counters else None,
         )
 
 

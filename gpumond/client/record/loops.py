@@ -44,10 +44,11 @@ def _callers() -> list[FrameType]:
 
 @functools.lru_cache(maxsize=64)
 def _loops(code: CodeType) -> list[range]:
-    """The instructions of each loop, from where its jumps lead back to until the last of them."""
+    """The instructions of each loop, from where its jumps lead back to, until its end."""
     instructions = list(dis.get_instructions(code))
     if sys.version_info >= (3, 12):  # exception handlers come last, and jump back without looping
         instructions = [*itertools.takewhile(lambda i: i.opname != "PUSH_EXC_INFO", instructions)]
     jumps = (each for each in instructions if each.opcode in dis.hasjrel + dis.hasjabs)
     ends = {jump.argval: jump.offset for jump in jumps if jump.argval < jump.offset}
+    ends |= {each.offset: each.argval for each in instructions if each.opname == "FOR_ITER"}
     return [range(start, end) for start, end in ends.items()]

@@ -127,7 +127,7 @@ class MemoryProbe:
         if device is None:
             return MemoryReading(None, rss)
         counts = device.api.memory_stats(device.index)["allocated_bytes"]["all"]
-        ever = counts["allocated"] if device.api.has_counters else None
+        ever = counts["allocated"] if device.has_counters else None
         return MemoryReading(device, rss, counts["current"], counts["peak"], ever)
 
     def _next_gap(self, start: Start, ended: float, schedule: _Schedule) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from gpumond.model.points import Point, Steps
 from gpumond.model.region_stats import RegionStats, Site
+from gpumond.report.analyse.loops import NumberedLoops
 from gpumond.report.analyse.series import BatchTime, StepBatch, StepSeries, merged
 from gpumond.report.period import Period
 
@@ -107,6 +108,7 @@ class StepLog:
         self.steady = StepBatch()  # the sum of the series, once closed
         self.regions: Regions = {}
         self.spans: list[Period] = []  # in which there was nothing but steps
+        self.loops = NumberedLoops()
         self._window = StepWindow()
         self._opening: list[StepWindow] | None = [] if from_the_start else None
         self._steady_count = 0
@@ -117,7 +119,7 @@ class StepLog:
         window = self._window
         for site, stats in point.regions.items():
             if site.in_training_step:
-                merge_into(window.regions, site, stats)
+                merge_into(window.regions, self.loops.in_first(site), stats)
                 if site.kind == "step" and point.steps and stats.calls:
                     window.note_steps(point.steps, stats)
             else:

@@ -50,6 +50,13 @@ def _of_job(account: Account, lead: Rank) -> Iterator[str]:
         if emptied and profile.step.on_gpu and account.busy_share(lead) is None:
             part = max(emptied, key=lambda part: part.own_ms)
             yield f"Whether the GPU idles in {own_code_of(part)}, where its queue runs empty."
+    if lead.steps.loops.has_several:
+        yield "Each numbered loop by itself: they are summed, under the first one's name."
+    if lead.profile and sum(site.kind == "step" for site in lead.steps.regions) > 1:
+        yield (
+            f"The other loops: the step's figures are those of {lead.profile.step.path!r}, which "
+            "took the longest. Put a loop that does not train in a timer.phase()."
+        )
     if set_back_s := lead.clock.set_back_s:
         yield (
             f"Times of day: the clock was set back by about {units.duration(set_back_s)}. "
