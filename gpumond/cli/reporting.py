@@ -83,15 +83,16 @@ def _output(name: str) -> Iterator[IO[str]]:
 @main.command(context_settings={"allow_interspersed_args": False})
 @logdir_option
 @click.option("--interval", metavar="TIME", help="5, 0.5, 500ms or 1m. [default: 1]")
+@click.option("--no-auto", is_flag=True, help="Time only what the program times itself.")
 @click.argument("command", nargs=-1, required=True)
-def run(command: Sequence[str], **flags: object) -> None:
-    """Run a command, monitor its GPUs, and report on it.
+def run(command: Sequence[str], no_auto: bool, **flags: object) -> None:
+    """Run a command, time its training, monitor its GPUs, and report on it.
 
     For example: gpumond run -- python train.py
     """
     from gpumond.workflows.run import run_monitored, settings_for
 
-    run_monitored(command, settings_for(flags))
+    run_monitored(command, settings_for(flags), auto=not no_auto)
 
 
 @main.command()

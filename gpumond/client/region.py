@@ -41,8 +41,8 @@ class Region(EnterableWhenKept):
 
     def __enter__(self) -> "Region":
         session = self._timer.session
-        # The same as `session.is_on()`, without the cost of the call.
-        if session.enabled and not is_tracing() and (session.thread or session.is_on()):
+        # The same as `session.claim()`, without the cost of the call.
+        if session.enabled and not is_tracing() and (session.is_claimed or session.claim()):
             self._start = session.recorder.enter(self._label, self, self._place)
         return self
 
@@ -120,7 +120,7 @@ class Phase(Region):
 
     def __enter__(self) -> "Phase":
         session = self._timer.session
-        if session.is_on():
+        if session.claim():
             self._start = session.stepper.begin_phase(self._label or "", self)
         return self
 

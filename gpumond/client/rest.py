@@ -15,21 +15,21 @@ class Rest:
         self.is_pool_worker = False
         self._recorder = recorder
         self._stepper = stepper
-        self._last_step: Start | None = None  # when the rest began
+        self.last_step: Start | None = None  # when the rest began
         self._regions_timed: int | None = None
 
     def end_task(self) -> bool:
         """Whether that task of the pool had steps."""
-        step, earlier = self._stepper.training_step, self._last_step
+        step, earlier = self._stepper.training_step, self.last_step
         if step is not None:
             self._stepper.end_step(step)
-        self._last_step = step
+        self.last_step = step
         return step is not earlier
 
     def is_resting(self) -> bool:
         recorder, step = self._recorder, self._stepper.training_step
         if self.is_pool_worker:
-            return step is self._last_step
+            return step is self.last_step
         if is_at_prompt() and recorder.positions().keys() <= {threading.main_thread().ident}:
-            self._last_step, self._regions_timed = step, recorder.regions_timed
-        return step is self._last_step and recorder.regions_timed == self._regions_timed
+            self.last_step, self._regions_timed = step, recorder.regions_timed
+        return step is self.last_step and recorder.regions_timed == self._regions_timed

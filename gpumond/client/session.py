@@ -24,7 +24,7 @@ from gpumond.client.process.inherit import is_child_starting
 from gpumond.client.record.boundary import StepBoundary
 from gpumond.client.record.budget import Budget
 from gpumond.client.record.gc_pauses import GcWatch
-from gpumond.client.record.marks import End, Restart, Start
+from gpumond.client.record.marks import End, NewSource, Restart, Start
 from gpumond.client.record.memory import MemoryProbe, read_levels
 from gpumond.client.record.queue import MarkQueue
 from gpumond.client.record.recorder import Recorder
@@ -35,7 +35,7 @@ from gpumond.client.results import Summary
 from gpumond.client.settings import Configuration, Settings
 from gpumond.client.system import System
 from gpumond.client.warnings import Warnings
-from gpumond.model.points import Ending
+from gpumond.model.points import Ending, StepSource, standing_of
 
 _LEVELS_EVERY_S = 0.5
 _RESULTS_WAIT_S = 30.0
@@ -44,11 +44,14 @@ _FIRST_METRICS_WAIT_S = 0.05
 _LOSSES = ("find the log directory", "write logs", "keep statistics", "queue", "pending")
 
 _running: set["Session"] = set()
+_hooked: set["Session"] = set()  # that hooks have timed with
 _parents: set["Session"] = set()  # a forked child must not even destroy its parent's CUDA events
 
 
 class Session:
     """It has no threads until the first region, and none after `close` until the next."""
+
+    program_times_itself = False  # with the shared timer or one that logs; hooks then stand back
 
     def __init__(self, system: System, configuration: Configuration) -> None:
         self.system = system
@@ -57,6 +60,10 @@ class Session:
         self.warnings = warnings = Warnings()
         self.thread: ConsumerThread | None = None
         self.counted_names: set[str] = set()  # by the program; a callback does not count them too
+        self.is_claimed = False  # it is running, and has heard from the program itself
+        self.source: StepSource | None = None  # of its steps, while hooks do the timing
+        self.before_end: Callable[[], None] = lambda: None
+        self._default_budget: float | None = None
         self._settings = Settings()
         self._outlived = endings.SeenError()
 
@@ -83,6 +90,39 @@ class Session:
             if self.enabled:
                 self.start()
         return self.enabled
+
+    def claim(self) -> bool:
+        """`is_on()` for the program's own regions and steps. They replace all that hooks timed."""
+        if not self.is_on():
+            return False
+        if not self.is_claimed:
+            self.is_claimed = True
+            if self.configuration.is_shared or self._settings.logdir is not None:
+                Session.program_times_itself = True
+                for session in list(_hooked):
+                    session.change_source(None, None)
+        return True
+
+    def time_without_edits(self, source: StepSource, budget: float) -> bool:
+        """`is_on()` for hooks, with the budget that holds unless the settings have one."""
+        if self.program_times_itself or not self.is_on():
+            return False
+        _hooked.add(self)
+        self.change_source(source, budget)
+        return True
+
+    def change_source(self, source: StepSource | None, budget: float | None) -> None:
+        earlier, self.source, self._default_budget = self.source, source, budget
+        if source == earlier:
+            return
+        starts_over = standing_of(source) > standing_of(earlier)
+        for start in reversed(list(self.recorder.open)) if starts_over else ():
+            self.recorder.end(start, "cancelled")
+        self.recorder.queue.marks.append(NewSource(source))
+        self._apply(self._settings)
+        if starts_over:
+            self.recorder.step = None
+            self.reset()
 
     def start(self) -> None:
         if sys.is_finalizing():  # a generator is being collected; starting a thread would hang
@@ -180,6 +220,7 @@ class Session:
         """End the step that `step()` left open, write everything, and end the threads."""
         if (failure := endings.failure_in(error) or endings.fatal_failure()) is not None:
             self.note_exit(failure)
+        self.before_end()
         if (step := self.stepper.open_step() or self.stepper.training_step) is not None:
             self.stepper.end_step(step)
         _stop_all([self], endings.ending_of(failure))
@@ -198,11 +239,12 @@ class Session:
             innermost = self.recorder.innermost() or self.stepper.training_step
             if error is not None and not self._out_of_memory.has_seen(error):
                 self._out_of_memory.note(error, innermost)
+            self.before_end()
             self.stepper.abandon_step()
 
     def stop(self, ending: Ending) -> None:
         """Tell the thread to end the log, and to end. It does not wait."""
-        thread, self.thread = self.thread, None
+        thread, self.thread, self.is_claimed = self.thread, None, False
         _running.discard(self)
         if thread is not None:
             self._gc_watch.stop()
@@ -220,8 +262,8 @@ class Session:
         self.recorder.memory_probe = self.stepper.budget = None
         if settings.memory != "off":
             self.recorder.memory_probe = MemoryProbe(self.system, settings, self.warnings)
-        if settings.budget is not None:
-            self.stepper.budget = Budget(settings.budget, self.recorder)
+        if budget := settings.budget or self._default_budget:
+            self.stepper.budget = Budget(budget, self.recorder)
 
     def _on_backlog(self, is_outside_capture: bool) -> None:
         if (thread := self.thread) is None:
@@ -282,6 +324,7 @@ def _at_task_end() -> None:
 def _after_fork() -> None:
     _parents.update(_running)
     _running.clear()
+    _hooked.clear()
 
 
 atexit.register(_at_exit)  # at import, so that it runs after the program's own handlers

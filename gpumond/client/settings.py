@@ -9,10 +9,9 @@ from typing import Any, Literal, TypedDict, get_args
 from gpumond.client.process.inherit import inherited, pass_to_children
 from gpumond.logs.layout import DEFAULT_LOGDIR, resolve_logdir
 from gpumond.model.errors import SettingError
+from gpumond.startup.sitecustomize import OFF
 
 MemoryMode = Literal["auto", "always", "off"]
-
-_OFF = ("0", "false", "no", "off")
 
 
 class Options(TypedDict, total=False):
@@ -78,11 +77,11 @@ class Configuration:
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = _checked(options)
-        self._is_shared = False
+        self.is_shared = False
 
     def share_with_children(self) -> None:
         """From now on, take in those of the parent process, and pass all on to children."""
-        self._is_shared = True
+        self.is_shared = True
         self._inherit()
 
     def update(self, options: Mapping[str, Any]) -> None:
@@ -93,7 +92,7 @@ class Configuration:
 
     def is_enabled(self) -> bool:
         self._inherit()
-        return bool(self.options.get("enabled", _variable("GPUMOND_ENABLED").lower() not in _OFF))
+        return bool(self.options.get("enabled", _variable("GPUMOND_ENABLED").lower() not in OFF))
 
     def resolve(self) -> Settings:
         """Fill in what the options leave open, from the parent's and from the environment."""
@@ -106,7 +105,7 @@ class Configuration:
 
     def _inherit(self) -> None:
         """A spawned child gets its parent's only after it has imported its script."""
-        if self._is_shared:
+        if self.is_shared:
             self.add_defaults(inherited("options") or {})
             pass_to_children("options", self.options)
 

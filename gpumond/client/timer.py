@@ -68,7 +68,7 @@ class Timer:
 
     def step(self, n: int | None = None) -> None:
         """End the open step, and begin step `n` or the next. If `n` is open, it goes on."""
-        if self.session.is_on():
+        if self.session.claim():
             number = _checked_step(n)
             self.session.note_going_on()
             self.session.stepper.end_stray_step()
@@ -174,7 +174,7 @@ class TimedSteps(Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         session = self._timer.session
-        if not session.is_on():
+        if not session.claim():
             return iter(self._iterable)
         start, self._start = self._start, None
         session.note_going_on()

@@ -83,6 +83,7 @@ def _point_fields(point: Point, wall_time: float) -> dict[str, Any]:
         "rss": point.rss_mib and round(point.rss_mib, 3),
         "between": int(point.at_step_end),
         "read": point.read_after_step is not None and [point.read_after_step, shared_mib],
+        "auto": point.source,
         "gc": pauses and [_short(figure, 3) for figure in dataclasses.astuple(pauses)],
     }
     return {name: value for name, value in fields.items() if value}
@@ -106,6 +107,7 @@ def _point(fields: Mapping[str, Any], wall_time: float) -> Point:
         pauses=_pauses(fields["gc"], fields.get("regions", ())) if "gc" in fields else None,
         read_after_step=read_after_step,
         shared_mib=shared_mib,
+        source=fields.get("auto"),
     )
 
 

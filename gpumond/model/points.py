@@ -2,8 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from gpumond.model.region_stats import RegionStats, Site
+
+StepSource = Literal["optimizer", "backward", "lightning", "transformers", "batches", "calls"]
+"""What steps were found by, in a program that does not time itself."""
+
+
+def standing_of(source: StepSource | None) -> int:
+    """Of what one process logs, only the highest counts: its own regions, training, inference."""
+    return 2 if source is None else 0 if source in ("batches", "calls") else 1
 
 
 @dataclass(frozen=True)
@@ -96,6 +105,7 @@ class Point:
     pauses: Pauses | None = None
     read_after_step: int | None = None  # which step's end that was
     shared_mib: float | None = None  # the part of that RSS that is mapped files or shared memory
+    source: StepSource | None = None  # None where the program placed the regions
 
 
 @dataclass(frozen=True)

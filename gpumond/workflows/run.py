@@ -25,13 +25,16 @@ from gpumond.model.errors import GpumondError, NoDriverError
 from gpumond.model.points import Ending
 from gpumond.model.text import printable
 from gpumond.sinks.printer import Printer
+from gpumond.startup.sitecustomize import is_wanted
 from gpumond.workflows.forwarding import SignalForwarder
+from gpumond.workflows.hooking import hooking_python
 
 _HEAD_START_S = 5.0  # the longest wait for the monitor, which normally starts in about 1 s
 _FLUSH_S = 1.0
 _NOT_FOUND, _CANNOT_EXECUTE = 127, 126  # the exit statuses that shells use
 _TIMER_HINT = (
-    "Time the loop with gpumond.client, and leave its logdir to GPUMOND_LOGDIR, which `run` sets."
+    "No PyTorch loop was seen. Time it with gpumond.client, and leave its logdir to "
+    "GPUMOND_LOGDIR, which `run` sets."
 )
 
 
@@ -72,7 +75,9 @@ class _Monitoring:
             self._say(printable(f"No GPU is monitored. {why}"))
 
 
-def run_monitored(command: Sequence[str], settings: DaemonSettings) -> NoReturn:
+def run_monitored(
+    command: Sequence[str], settings: DaemonSettings, *, auto: bool = True
+) -> NoReturn:
     """Run the command, print the report, and exit with the command's status."""
     if sys.stderr is None:  # it is closed, and print() would write to the command's stdout
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115
@@ -83,7 +88,11 @@ def run_monitored(command: Sequence[str], settings: DaemonSettings) -> NoReturn:
     if directory:
         environ["GPUMOND_LOGDIR"] = str(directory)
     say.flush(_FLUSH_S)
-    with contextlib.closing(SignalForwarder()) as forwarder:
+    with contextlib.closing(SignalForwarder()) as forwarder, contextlib.ExitStack() as stack:
+        if not auto:
+            environ["GPUMOND_AUTO"] = "0"
+        elif directory and is_wanted():
+            environ |= stack.enter_context(hooking_python(say))
         try:
             status, has_run = forwarder.run(command, environ), True
         except OSError as error:

@@ -5,7 +5,15 @@ from collections import deque
 
 from gpumond.client.aggregate.finished import FinishedRegion, Finisher
 from gpumond.client.aggregate.points import PointMaker
-from gpumond.client.record.marks import Counts, Mark, MemoryLevels, Restart, StepCounts, StepsBegin
+from gpumond.client.record.marks import (
+    Counts,
+    Mark,
+    MemoryLevels,
+    NewSource,
+    Restart,
+    StepCounts,
+    StepsBegin,
+)
 from gpumond.client.record.tree import Node
 from gpumond.model.points import Ending, Pauses
 
@@ -74,5 +82,7 @@ class Aggregator:
                 self.points.restart(keep_totals=keep_results)
                 if not keep_results:
                     self.history.clear()
+            case NewSource(source):
+                self.points.change_source(source)
             case threading.Event():
                 message.set()

@@ -14,7 +14,7 @@ from gpumond.client.record.memory import read_levels
 from gpumond.client.system import System
 from gpumond.client.warnings import Warnings
 from gpumond.model.client_tags import level_scalars
-from gpumond.model.points import Ending, Pauses, Point
+from gpumond.model.points import Ending, Pauses, Point, StepSource, standing_of
 from gpumond.model.region_stats import RegionStats, Site
 
 EARLY_SPACING_S = 1.0
@@ -39,6 +39,7 @@ class PointMaker:
         self._scalars = PendingScalars()
         self._newest: dict[str, float] = {}
         self._held_since: float | None = None
+        self._source: StepSource | None = None
         self._spacing_s = EARLY_SPACING_S
         self._steps_ended = 0
         self._step: int | None = None  # what points are drawn at, once there are steps
@@ -55,6 +56,12 @@ class PointMaker:
         """From here on the axis is the training step, and no longer counts points."""
         if self._step is None:
             self._step = step
+
+    def change_source(self, source: StepSource | None) -> None:
+        """What is held of a lower standing would not count, so it is not written."""
+        if standing_of(source) > standing_of(self._source):
+            self.window = Window()
+        self._source = source
 
     def training_step_ended(self, region: FinishedRegion) -> None:
         """A window is a power of two of steps, aligned to that power."""
@@ -153,6 +160,7 @@ class PointMaker:
                 allocator=levels.allocators.get(device) if device else None,
                 at_step_end=levels.after_step is not None,
                 read_after_step=levels.after_step,
+                source=self._source,
             )
             for device in regions
         }

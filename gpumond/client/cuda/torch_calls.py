@@ -33,9 +33,16 @@ def never_compile_alone(*functions: Callable[..., Any]) -> None:
             skip_code(function.__code__)
 
 
-is_tracing: Callable[[], bool] = getattr(
-    getattr(loaded_torch(), "compiler", None), "is_dynamo_compiling", _is_tracing
-)
+def frame_hook_setter() -> Callable[[Any], Any]:
+    """Sets what torch.compile does with this thread's new frames, and gives what it did before."""
+    return loaded_torch()._C._dynamo.eval_frame.set_eval_frame  # type: ignore[no-any-return]
+
+
+def tracing_check() -> Callable[[], bool]:
+    return getattr(getattr(loaded_torch(), "compiler", None), "is_dynamo_compiling", _is_tracing)
+
+
+is_tracing = tracing_check()
 """Whether torch.compile is reading this code rather than running it.
 
 torch's own function costs a quarter of ours. Changing over to it later would cause a recompile.
@@ -56,6 +63,12 @@ def distributed_rank() -> tuple[int, int] | None:
         distributed = loaded_torch().distributed
         if distributed.is_available() and distributed.is_initialized():
             return distributed.get_rank(), distributed.get_world_size()
+    return None
+
+
+def loader_worker() -> int | None:
+    with contextlib.suppress(AttributeError):
+        return int(loaded_torch().utils.data.get_worker_info().id)
     return None
 
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import BatchSampler
+from gpumond.client.cuda.torch_calls import loaded_torch
 
 _MAX_DEPTH = 4
 
@@ -12,7 +12,8 @@ _MAX_DEPTH = 4
 def batch_size_of(loader: Any) -> int | None:
     """How many samples a DataLoader puts in a full batch, if it says."""
     sampler = getattr(loader, "batch_sampler", None)
-    size = getattr(sampler if isinstance(sampler, BatchSampler) else loader, "batch_size", None)
+    is_plain = isinstance(sampler, loaded_torch().utils.data.BatchSampler)
+    size = getattr(sampler if is_plain else loader, "batch_size", None)
     # With a size of 1, the data set often makes the batches.
     return size if isinstance(size, int) and size > 1 else None
 
@@ -22,6 +23,9 @@ def samples_in(batch: Any, full: int | None) -> int | None:
 
     It can be the channels of the first image in a list, the nodes of all graphs, or time.
     """
+    first = batch[0] if type(batch) is list and batch else batch
+    if full is not None and type(first) is loaded_torch().Tensor and first.shape[:1] == (full,):
+        return full  # the usual case, at a tenth of the cost
     if isinstance(graphs := getattr(batch, "num_graphs", None), int):
         return graphs
     parts = list(_parts(batch))

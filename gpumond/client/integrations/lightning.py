@@ -49,7 +49,7 @@ class TimerCallback(_Callback):
     """Times data, forward, backward and optimizer, with evaluation and saving as phases."""
 
     def __init__(self, timer: Timer | None = None) -> None:
-        self._loop = Loop(timer or shared_timer)
+        self.loop = Loop(timer or shared_timer)
         self._runs: list[Patches] = []  # more than one while a hook of `fit` calls `test`
         self._accumulation = HandAccumulation()
         self._step_at_batch = 0
@@ -61,7 +61,7 @@ class TimerCallback(_Callback):
         if stage == "fit":
             while self._runs:
                 self.teardown()
-            self._loop.begin()
+            self.loop.begin()
             self._accumulation = HandAccumulation()
         self._phases_that_fetch.clear()
         patches, profiler = Patches(), trainer.profiler
@@ -69,7 +69,7 @@ class TimerCallback(_Callback):
             patches.wrap(profiler, "start", functools.partial(self._hear, trainer, True))
             patches.wrap(profiler, "stop", functools.partial(self._hear, trainer, False))
         if stage == "fit":
-            watch_passes(self._loop, patches)
+            watch_passes(self.loop, patches)
         self._runs.append(patches)
 
     def teardown(self, *_: Any, **__: Any) -> None:
@@ -78,7 +78,7 @@ class TimerCallback(_Callback):
             self._runs.pop().close()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._loop.abandon(exception)
+        self.loop.abandon(exception)
         self.teardown()
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
@@ -89,27 +89,27 @@ class TimerCallback(_Callback):
             self._accumulation.begin_batch(trainer.optimizers)
 
     def on_before_backward(self, *_: Any) -> None:
-        self._loop.begin_section("backward")
+        self.loop.begin_section("backward")
 
     def on_after_backward(self, *_: Any) -> None:
-        self._loop.end_section("backward")
+        self.loop.end_section("backward")
 
     def on_before_optimizer_step(self, *_: Any) -> None:
-        self._loop.begin_section("optimizer")
+        self.loop.begin_section("optimizer")
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, _: Any, batch: Any, *__: Any
     ) -> None:
-        self._loop.begin_section(None)
+        self.loop.begin_section(None)
         self._count_own_fetches(trainer, batch)
         goes_on = trainer.global_step == self._step_at_batch
         if not pl_module.automatic_optimization:
-            goes_on &= self._accumulation.goes_on(self._loop.has_unused_gradients)
+            goes_on &= self._accumulation.goes_on(self.loop.has_unused_gradients)
         if not goes_on:
-            self._loop.complete_step()
+            self.loop.complete_step()
 
     def on_train_epoch_end(self, *_: Any) -> None:
-        self._loop.end_step()
+        self.loop.end_step()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._begin_phase("sanity_check" if trainer.sanity_checking else "eval")
@@ -121,43 +121,43 @@ class TimerCallback(_Callback):
         self._begin_phase("predict")
 
     def on_validation_end(self, *_: Any) -> None:
-        self._loop.end_phase()
+        self.loop.end_phase()
 
     def on_validation_batch_start(self, trainer: Any, _: Any, batch: Any, *__: Any) -> None:
         self._got_batch(trainer, batch)
 
     def on_validation_batch_end(self, trainer: Any, _: Any, __: Any, batch: Any, *___: Any) -> None:
         self._count_own_fetches(trainer, batch)
-        self._loop.complete_step()
+        self.loop.complete_step()
 
     on_test_end = on_predict_end = on_validation_end
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
 
     def _got_batch(self, trainer: Any, batch: Any) -> None:
-        self._loop.got_batch(trainer.global_step)
+        self.loop.got_batch(trainer.global_step)
         self._fetches_in_batch = 0
-        if self._loop.phase not in self._phases_that_fetch:
-            self._loop.count("samples", lambda: self._samples_in(trainer, batch))
+        if self.loop.phase not in self._phases_that_fetch:
+            self.loop.count("samples", lambda: self._samples_in(trainer, batch))
 
     def _count_own_fetches(self, trainer: Any, batch: Any) -> None:
         """Of the batches that a step has fetched for itself, we are shown the last."""
         if fetches := self._fetches_in_batch:
-            self._phases_that_fetch.add(self._loop.phase)
-            self._loop.count("samples", lambda: fetches * (self._samples_in(trainer, batch) or 0))
+            self._phases_that_fetch.add(self.loop.phase)
+            self.loop.count("samples", lambda: fetches * (self._samples_in(trainer, batch) or 0))
 
     def _samples_in(self, trainer: Any, batch: Any) -> int | None:
-        loader = getattr(trainer, _LOADERS.get(self._loop.phase, "val_dataloaders"))
+        loader = getattr(trainer, _LOADERS.get(self.loop.phase, "val_dataloaders"))
         return None if batch is None else samples_in(batch, batch_size_of(loader))
 
     def _begin_phase(self, label: str) -> None:
-        if self._loop.phase != label:
+        if self.loop.phase != label:
             self._end_phase("tune")
-            self._loop.begin_phase(label)
+            self.loop.begin_phase(label)
 
     def _end_phase(self, label: str) -> None:
-        if self._loop.phase == label:
-            self._loop.end_phase()
+        if self.loop.phase == label:
+            self.loop.end_phase()
 
     def _hear(
         self, trainer: Any, is_start: bool, original: Callable[[str], None], action_name: str
@@ -180,22 +180,22 @@ class TimerCallback(_Callback):
     def _began(self, trainer: Any, action: str) -> None:
         if action in _TRAINING_FETCHES:
             self._end_phase("eval")  # one that had no batches, and so no hooks
-        if action in _TRAINING_FETCHES or (action in _EVALUATION_FETCHES and self._loop.phase):
-            self._fetches_in_batch += self._loop.is_working
-            self._loop.await_batch(trainer.global_step)
+        if action in _TRAINING_FETCHES or (action in _EVALUATION_FETCHES and self.loop.phase):
+            self._fetches_in_batch += self.loop.is_working
+            self.loop.await_batch(trainer.global_step)
         elif action in _MODEL_STEPS:
-            self._loop.begin_work()
+            self.loop.begin_work()
         elif action == "save_checkpoint":
-            self._loop.begin_phase("save")
+            self.loop.begin_phase("save")
 
     def _ended(self, trainer: Any, action: str) -> None:
         if action in _MODEL_STEPS:
             is_automatic = trainer.lightning_module.automatic_optimization
-            self._loop.end_work(None, "backward" if is_automatic else None)
-        elif action.endswith("_next") and self._loop.is_working:
-            self._loop.end_section("data")
+            self.loop.end_work(None, "backward" if is_automatic else None)
+        elif action.endswith("_next") and self.loop.is_working:
+            self.loop.end_section("data")
         elif action == "optimizer_step":
-            self._loop.end_section("optimizer")
+            self.loop.end_section("optimizer")
         elif action == "on_validation_model_zero_grad":
             self._begin_phase("eval")  # its loader's workers start before its first hook
         elif action == "run_training_epoch":

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 from gpumond.client.cuda.torch_calls import is_tracing
 from gpumond.client.record.marks import Start
+from gpumond.client.session import Session
 from gpumond.client.timer import Timer
 from gpumond.model.region_stats import DATA_LABEL
 
@@ -38,7 +39,7 @@ def _harmless(method: F) -> F:
 
     @functools.wraps(method)
     def call(self: "Loop", *args: Any) -> None:
-        if is_tracing():
+        if is_tracing() or (self.is_automatic and Session.program_times_itself):
             return
         try:
             method(self, *args)
@@ -53,6 +54,7 @@ class Loop:
 
     def __init__(self, timer: Timer) -> None:
         self.has_unused_gradients = False  # no optimizer has run since the last backward pass
+        self.is_automatic = False  # we gave the trainer its callback, and not the program
         self._timer = timer
         self._levels = [_Level()]  # training, then each open phase
         self._next_number = 0
@@ -78,6 +80,8 @@ class Loop:
     def begin(self) -> None:
         """Start training afresh, whatever an interrupted run has left open."""
         session = self._timer.session
+        if not self.is_automatic:
+            session.claim()
         self.abandon(None)
         session.stepper.abandon_step()
         session.note_going_on()

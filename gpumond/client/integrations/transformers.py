@@ -31,58 +31,58 @@ class TimerCallback(TrainerCallback):
     """
 
     def __init__(self, timer: Timer | None = None) -> None:
-        self._loop = Loop(timer or shared_timer)
+        self.loop = Loop(timer or shared_timer)
         self._patches = Patches()
         self._sees_fetches = self._sees_epochs = False
         self._tokens_seen = 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._patches.close()
-        self._loop.begin()
+        self.loop.begin()
         self._tokens_seen = getattr(state, "num_input_tokens_seen", 0)
         trainer = _calling_trainer(state)
         self._sees_fetches = hasattr(trainer, "get_batch_samples")  # from transformers 4.46
         self._sees_epochs = hasattr(trainer, "_run_epoch")
         if trainer is not None:
-            _Methods(trainer, self._loop, self._stop).wrap(self._patches)
-            watch_passes(self._loop, self._patches)
+            _Methods(trainer, self.loop, self._stop).wrap(self._patches)
+            watch_passes(self.loop, self._patches)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self._loop.end_step()
+        self.loop.end_step()
         self._stop(None)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not self._sees_epochs:
-            self._loop.await_batch(state.global_step)
+            self.loop.await_batch(state.global_step)
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
-        self._loop.end_step()
+        self.loop.end_step()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._loop.got_batch(state.global_step)
+        self.loop.got_batch(state.global_step)
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self._loop.begin_section("optimizer")
+        self.loop.begin_section("optimizer")
 
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self._loop.end_section("optimizer")
+        self.loop.end_section("optimizer")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         before, self._tokens_seen = self._tokens_seen, getattr(state, "num_input_tokens_seen", 0)
         tokens = self._tokens_seen - before  # of all ranks, and the report adds the ranks up
-        self._loop.count("tokens", lambda: tokens / args.world_size)
-        self._loop.complete_step()  # it goes on: logging reads the loss, and waits for it
+        self.loop.count("tokens", lambda: tokens / args.world_size)
+        self.loop.complete_step()  # it goes on: logging reads the loss, and waits for it
         if not self._sees_fetches:
-            self._loop.await_batch(state.global_step)
+            self.loop.await_batch(state.global_step)
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
-        if self._loop.phase == "eval":
-            self._loop.complete_step()
-            self._loop.await_batch()
+        if self.loop.phase == "eval":
+            self.loop.complete_step()
+            self.loop.await_batch()
 
     def _stop(self, error: BaseException | None) -> None:
         self._patches.close()
-        self._loop.abandon(error)
+        self.loop.abandon(error)
 
 
 def _calling_trainer(state: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from gpumond.client.cuda.torch_calls import distributed_rank, loaded_torch
+from gpumond.client.cuda.torch_calls import distributed_rank, loader_worker
 from gpumond.client.process.inherit import inherited, pass_to_children
 
 _SET_BY_LAUNCHERS = ("LOCAL_RANK", "OMPI_COMM_WORLD_RANK")
@@ -28,7 +28,7 @@ class Identity:
         self.launch = launch_name()
         self.job = run or self.launch
         self.program = program_name()
-        self.worker = _loader_worker()
+        self.worker = loader_worker()
         self.rank, self.world_size = launched_rank()
         self._given_rank = rank
         self.refresh()
@@ -110,7 +110,7 @@ def launched_rank(environ: Mapping[str, str] = os.environ) -> tuple[int, int | N
     ranks = (
         _number(environ, "RANK"),
         _spawn_index(),
-        None if _loader_worker() is None else inherited("rank"),
+        None if loader_worker() is None else inherited("rank"),
         _number(environ, "OMPI_COMM_WORLD_RANK", "SLURM_PROCID", "LOCAL_RANK"),
     )
     world_size = _number(environ, "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
@@ -123,10 +123,4 @@ def _spawn_index() -> int | None:
     with contextlib.suppress(AttributeError, IndexError):
         if process._target.__module__ == "torch.multiprocessing.spawn":
             return int(process._args[1])
-    return None
-
-
-def _loader_worker() -> int | None:
-    with contextlib.suppress(AttributeError):
-        return int(loaded_torch().utils.data.get_worker_info().id)
     return None

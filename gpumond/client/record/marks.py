@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from gpumond.client.cuda.streams import Device, Stream
 from gpumond.client.record.tree import Node
-from gpumond.model.points import Allocator, Pauses
+from gpumond.model.points import Allocator, Pauses, StepSource
 
 Outcome = Literal["raised", "abandoned", "cancelled"] | None
 """How a region ended, if not normally.
@@ -112,6 +112,13 @@ class Restart:
     keep_results: bool
 
 
-Message = Counts | StepCounts | MemoryLevels | Pauses | StepsBegin | Restart | threading.Event
-Mark = End | Node | Message
+@dataclass(frozen=True)
+class NewSource:
+    """From here on, steps are found in this way, or are the program's own."""
+
+    source: StepSource | None
+
+
+Message = Counts | StepCounts | MemoryLevels | Pauses | StepsBegin | Restart | NewSource
+Mark = End | Node | Message | threading.Event
 """A Node is one pass through a region that is only counted. An Event is set once it is reached."""

@@ -140,10 +140,15 @@ class Recorder:
         return start
 
     def interrupt(
-        self, others: tuple[Start, ...], node: Node, parent: Start | None, owner: object = None
+        self,
+        others: tuple[Start, ...],
+        node: Node,
+        parent: Start | None,
+        owner: object = None,
+        place: Place | None = None,
     ) -> Start:
         """Begin a region whose time the open `others` are to leave out, innermost first."""
-        start = self.begin(node, parent, 1, owner)
+        start = self.begin(node, parent, 1, owner, place)
         start.interrupts = others
         return start
 
@@ -179,6 +184,14 @@ class Recorder:
         else:
             queue.put_without_room(end, event is not None)
         return end
+
+    def count(self, outer: Node, label: str) -> None:
+        """Count a region without entering it."""
+        node, queue = outer.children.get(label) or self.tree.child(outer, label), self.queue
+        if len(queue.marks) < queue.limit:
+            queue.marks.append(node)
+        else:
+            queue.count_overflow(node)
 
     def _record(self, stream: Stream) -> Event | None:
         try:

@@ -105,9 +105,12 @@ class Stepper:
         if scope is None:
             self._send(Counts("", counts, self._log_began, self._recorder.clock()))
         elif scope.node.is_step:
-            self._send(StepCounts(scope, counts))
+            self.count_in(scope, counts)
         else:
             self._send(Counts(scope.node.site.path, counts, scope.began, self._recorder.clock()))
+
+    def count_in(self, step: Start, counts: Mapping[str, float]) -> None:
+        self._send(StepCounts(step, counts))
 
     def iterate(self, iterable: Iterable[T], first: int | None, accumulate: int) -> Iterator[T]:
         """Within a step of a loop that is running, it makes no steps, and only times its waits."""
@@ -139,7 +142,7 @@ class Stepper:
                 yield batch.pop()  # so that only the loop holds the batch, and can free it
                 taken += 1
                 if step is not None and (taken == accumulate or step not in recorder.open):
-                    step, taken = self._next_step(step, origin), 0
+                    step, taken = self.next_step(step, origin), 0
         finally:
             if step is not None and step in recorder.open:
                 self.end_step(step)
@@ -149,7 +152,7 @@ class Stepper:
         origin = None if step is None else self._recorder.open.get(step)
         return isinstance(origin, dict) and loops.is_in_loop_of(origin)
 
-    def _next_step(self, step: Start, origin: Origin) -> Start:
+    def next_step(self, step: Start, origin: Origin | None = None) -> Start:
         """`begin_step()`, without its searches where a loop has left all as it was."""
         recorder, parent = self._recorder, step.parent
         outer = recorder.tree.root if parent is None else parent.node

@@ -1,0 +1,270 @@
+"""Finding steps, their sections and evaluations in the events of a loop that nobody has marked.
+
+A step lasts until the first fetch or forward pass after its update.
+"""
+
+import weakref
+from typing import Any
+
+from gpumond.client.auto.marker import Marker
+from gpumond.client.auto.models import Model
+from gpumond.client.auto.updates import Updates, has_optimizer
+from gpumond.client.record.marks import Start
+from gpumond.model.points import StepSource
+
+_ROUNDS_THAT_MAKE_A_LOOP = 4  # without training; fewer are checks of shapes, or warm-ups
+
+
+class StepFinder:
+    def __init__(self, marker: Marker) -> None:
+        self.updates = Updates()
+        self.source: StepSource | None = None  # what steps go by, once that is known
+        self._marker = marker
+        self.is_training = False  # and so `source` is known, and not one of inference
+        self.backward_passes = 0
+        self._is_complete = False
+        self._has_gradients = False
+        self._has_call = False
+        self._learns = False  # a model was called with gradients since the last fetch
+        self._first_model: Model | None = None  # of the open step
+        self._dataset: int | None = None  # that the open step has a batch of, by id
+        self._had_batch = False  # the step before
+        self._samples_counted = False  # for the next backward pass, by a call
+        self._trained_on: set[int] = set()
+        self._evaluated_on: int | None = None
+        self._trained: tuple[Any, ...] = ()
+        self._waiting_samples = 0  # of a batch that came outside any step
+        self._rounds = 0
+
+    # Data
+
+    def fetching(self, dataset: int, has_gradients: bool, is_first: bool) -> None:
+        marker = self._marker
+        if marker.evaluation is not None and dataset == self._evaluated_on:
+            return
+        if self._is_evaluation(dataset, has_gradients, is_first):
+            self._evaluate()
+            self._evaluated_on = dataset
+            return
+        if self.source is None:
+            return
+        marker.end_evaluation()
+        is_over = self.updates.in_step if self.is_training else self._has_call
+        if is_over or self._is_complete or not marker.is_in_step():
+            self._next_step()
+        marker.begin_section("data")
+
+    def fetched(self, dataset: int, samples: int) -> None:
+        marker = self._marker
+        if marker.section == "data":
+            marker.end_section()
+            marker.samples += samples
+        else:
+            self._waiting_samples = samples
+        self._dataset = dataset
+        self._has_call = self._learns = False
+
+    def exhausted(self) -> None:
+        marker = self._marker
+        marker.cancel_section()
+        marker.end_evaluation()
+        self._waiting_samples, self._evaluated_on = 0, None
+        if not self._has_gradients and self._dataset is None:
+            marker.cancel_step()
+
+    def _is_evaluation(self, dataset: int, has_gradients: bool, is_first: bool) -> bool:
+        if dataset in self._trained_on:
+            if is_first and not has_gradients:
+                return True
+        elif not (self.is_training or (self.source is None and has_optimizer())):
+            return False
+        elif not has_gradients or not all(map(_is_in_training_mode, self._trained)):
+            return True
+        # The last batch of this data set went through a model, and nothing came of it.
+        is_idle = self._has_call and not (self._learns or self._has_gradients)
+        return is_idle and dataset == self._dataset and not self.updates.in_step
+
+    # Calls
+
+    def calling(self, model: Model, module: Any, args: Any, has_gradients: bool) -> bool:
+        """Whether the forward pass ends with this call. Otherwise it goes on until backward."""
+        marker = self._marker
+        in_training_mode = module is None or module.training
+        if in_training_mode and has_gradients and not model.was_trained and module is not None:
+            model.was_trained = True
+            self._trained = (*self._trained[-3:], weakref.ref(module))
+        if marker.section == "forward" and self.is_training:
+            return False
+        is_switched = not in_training_mode and (model.was_trained or not self.is_training)
+        if marker.evaluation is not None:
+            if is_switched or not has_gradients:
+                return False
+            marker.end_evaluation()
+        elif not self.is_training:
+            if not has_optimizer():
+                return self._infer(model, args)
+            if is_switched and not has_gradients:
+                self._evaluate()
+                return False
+        elif is_switched and (self._is_complete or marker.step is None):
+            self._evaluate()
+            return False
+        if not self.is_training and not self._train("optimizer"):
+            return False
+        follows = has_gradients or self._dataset is None
+        if (self._is_complete and follows) or not marker.is_in_step():
+            self._next_step()
+        self._note_call(model, args if has_gradients else ())
+        self._learns |= has_gradients
+        return not has_gradients
+
+    def _infer(self, model: Model, args: Any) -> bool:
+        """With no optimizer, a step is a batch, or else a call of the first model."""
+        marker, is_new = self._marker, self._first_model in (None, model) and self._dataset is None
+        if self.source is None:
+            self._rounds += is_new or not self._has_call
+            self._first_model, self._has_call = self._first_model or model, True
+            source: StepSource = "calls" if self._dataset is None else "batches"
+            if self._rounds < _ROUNDS_THAT_MAKE_A_LOOP or not marker.is_on(source):
+                return False
+            self.source = source
+            self._count_steps(self._rounds - 1)
+        if is_new or not marker.is_in_step():
+            self._next_step()
+        self._note_call(model, args)
+        return True
+
+    def _note_call(self, model: Model, args: Any) -> None:
+        marker = self._marker
+        self._first_model, self._has_call = self._first_model or model, True
+        has_loader = self._dataset is not None or self._had_batch
+        if args and not (has_loader or self._samples_counted or self.updates.in_step):
+            marker.samples += model.samples_in(args)
+            self._samples_counted = True
+        marker.begin_section("forward")
+
+    # Backward passes and updates
+
+    def backward_begins(self, label: str = "backward") -> None:
+        marker = self._marker
+        if marker.evaluation is not None:
+            return
+        if not self.is_training and not self._train("optimizer" if has_optimizer() else "backward"):
+            return
+        if self._is_complete or not marker.is_in_step():
+            self._next_step()
+        if self._dataset is not None:
+            self._trained_on.add(self._dataset)
+        self._has_gradients, self._samples_counted = True, False
+        self.backward_passes += 1
+        marker.begin_section(label)
+
+    def backward_ends(self) -> None:
+        self._marker.end_section()
+        if self.source == "backward":
+            self._is_complete = True
+
+    def update_begins(self, optimizer: int) -> None:
+        marker = self._marker
+        marker.end_evaluation()
+        if self.source != "optimizer" and not self._train("optimizer"):
+            return
+        if not marker.is_in_step() or (self._is_complete and optimizer in self.updates.in_step):
+            self._next_step()
+        elif optimizer in self.updates.in_step:  # we waited for another, which did not come
+            marker.abandon_step()
+            marker.next_step()
+        marker.begin_section("optimizer")
+
+    def update_ends(self, optimizer: int) -> None:
+        self._marker.end_section()
+        self._is_complete |= self.updates.add(optimizer)
+
+    # CUDA graphs
+
+    def replay_begins(self, sections: set[str], model: Model, graph: int) -> None:
+        """A graph that holds several sections is one of its own."""
+        if "backward" in sections:
+            self.backward_begins("graph" if sections & {"forward", "optimizer"} else "backward")
+        elif "optimizer" in sections:
+            self.update_begins(graph)
+        elif "forward" in sections:
+            self.calling(model, None, (), has_gradients=False)
+
+    def replay_ends(self, sections: set[str], graph: int) -> None:
+        if "optimizer" in sections:
+            self.update_ends(graph)
+            self._is_complete = True
+        elif "backward" in sections:
+            self.backward_ends()
+        elif "forward" in sections:
+            self._marker.end_section()
+
+    # Phases
+
+    def saving(self) -> Start | None:
+        if self.source is None:
+            return None
+        self._marker.end_evaluation()
+        if self._is_complete:
+            self._marker.end_step()
+        return self._marker.begin_phase("save")
+
+    def finish(self) -> None:
+        """The last step lasts until some unknown time before now."""
+        marker = self._marker
+        marker.end_evaluation()
+        if self._has_work():
+            marker.abandon_step()
+        else:
+            marker.cancel_step()
+
+    def _evaluate(self) -> None:
+        marker = self._marker
+        if marker.evaluation is not None or not (self.is_training or self._train("optimizer")):
+            return
+        if self._is_complete or self.updates.in_step:
+            marker.end_step()
+        elif not self._has_gradients:
+            marker.cancel_step()
+        marker.end_section()
+        marker.evaluation = marker.begin_phase("eval")
+
+    # Steps
+
+    def _has_work(self) -> bool:
+        if self.is_training:
+            return self._has_gradients or bool(self.updates.in_step)
+        return self._has_call
+
+    def _train(self, source: StepSource) -> bool:
+        """False if the timer is off."""
+        if not self.is_training:
+            self._marker.cancel_step()
+        if self._marker.is_on(source):
+            self.source, self.is_training = source, True
+        return self.is_training
+
+    def _count_steps(self, count: int) -> None:
+        for _ in range(count):
+            self._marker.next_step()
+            self._marker.abandon_step()
+
+    def _next_step(self) -> None:
+        marker = self._marker
+        if not marker.is_in_step() and not (self.source and marker.is_on(self.source)):
+            return
+        marker.next_step()
+        self._had_batch = self._dataset is not None
+        if self._waiting_samples:
+            marker.count_section("data")
+            marker.samples, self._waiting_samples = self._waiting_samples, 0
+        else:
+            self._dataset = None
+        self.updates.in_step.clear()
+        self._first_model = None
+        self._is_complete = self._has_gradients = self._has_call = self._samples_counted = False
+
+
+def _is_in_training_mode(reference: Any) -> bool:
+    return bool(getattr(reference(), "training", True))

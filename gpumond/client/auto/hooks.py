@@ -1,0 +1,167 @@
+"""Hooks on torch's classes and functions. None is on an instance, so all stay what they were."""
+
+import io
+import sys
+import weakref
+from typing import Any
+
+from gpumond.client.auto.models import Models
+from gpumond.client.auto.relay import Relay
+from gpumond.client.cuda.torch_calls import tracing_check
+from gpumond.client.integrations.batches import batch_size_of, samples_in
+
+
+def hook_modules(relay: Relay) -> None:
+    """It takes the place of torch's own two lines, so a call gains no frame, and little time."""
+    torch, is_tracing, models = sys.modules["torch"], tracing_check(), Models()
+    has_gradients = torch.is_grad_enabled
+    if torch.nn.Module.__call__.__code__.co_names != ("_compiled_call_impl", "_call_impl"):
+        raise NotImplementedError("torch.nn.Module.__call__ is not as we know it")
+
+    def calling(module: Any, args: Any) -> bool:
+        model = models.of(module)
+        return model.has_weights and relay.finder.calling(model, module, args, has_gradients())
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        run = self._call_impl if self._compiled_call_impl is None else self._compiled_call_impl
+        if is_tracing() or relay.is_inside or not relay.hears("forward"):
+            return run(*args, **kwargs)
+        ends_forward = relay.tell(calling, self, args)
+        with relay:
+            output = run(*args, **kwargs)
+        if ends_forward:
+            relay.tell(relay.marker.end_section)
+        return output
+
+    relay.replace(torch.nn.Module, "__call__", call)
+
+
+def hook_loaders(relay: Relay) -> None:
+    torch, is_tracing = sys.modules["torch"], tracing_check()
+    data, has_gradients = torch.utils.data, torch.is_grad_enabled
+    iterator_class = data.dataloader._BaseDataLoaderIter
+    begin, take = data.DataLoader.__iter__, iterator_class.__next__
+    full_sizes: dict[int, int | None] = {}  # by data set
+
+    def beginning(loader: Any) -> None:
+        """Starting the workers is part of the first wait, which goes on in `__next__`."""
+        full_sizes[id(loader.dataset)] = batch_size_of(loader)
+        relay.finder.fetching(id(loader.dataset), has_gradients(), True)
+
+    def fetched(dataset: int, batch: Any) -> None:
+        relay.finder.fetched(dataset, samples_in(batch, full_sizes.get(dataset)) or 0)
+
+    def iterate(self: Any) -> Any:
+        if is_tracing() or relay.is_inside or not relay.hears("data"):
+            return begin(self)
+        relay.tell(beginning, self)
+        with relay:
+            return begin(self)
+
+    def take_next(self: Any) -> Any:
+        if is_tracing() or relay.is_inside or not relay.hears("data"):
+            return take(self)
+        dataset = id(getattr(self, "_dataset", None))
+        relay.tell(relay.finder.fetching, dataset, has_gradients(), False)
+        with relay:
+            batch = take(self)
+        relay.tell(fetched, dataset, batch)
+        return batch
+
+    relay.replace(data.DataLoader, "__iter__", iterate)
+    relay.replace(iterator_class, "__next__", take_next)
+
+
+def hook_backward(relay: Relay) -> None:
+    autograd, is_tracing = sys.modules["torch"].autograd, tracing_check()
+    original = autograd.backward
+
+    def backward(*args: Any, **kwargs: Any) -> Any:
+        if is_tracing() or not relay.hears_backward():
+            return original(*args, **kwargs)
+        relay.tell(relay.finder.backward_begins)
+        with relay:
+            result = original(*args, **kwargs)
+        relay.tell(relay.updates.backward_ends)
+        return result
+
+    relay.replace(autograd, "backward", backward)
+
+
+def hook_optimizers(relay: Relay) -> None:
+    module, is_tracing = sys.modules["torch.optim.optimizer"], tracing_check()
+    original = module.Optimizer.__init__
+
+    def expect(optimizer: Any) -> None:
+        relay.finder.updates.expect(id(optimizer))
+        weakref.finalize(optimizer, relay.finder.updates.forget, id(optimizer))
+
+    def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if not is_tracing():
+            relay.tell(expect, self)
+
+    def before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not is_tracing() and relay.hears("optimizer"):
+            relay.tell(relay.updates.begin, id(optimizer))
+
+    def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not is_tracing() and relay.hears("optimizer"):
+            relay.tell(relay.updates.end)
+
+    relay.add_hooks(before_step, after_step)
+    module.register_optimizer_step_pre_hook(before_step)
+    module.register_optimizer_step_post_hook(after_step)
+    relay.replace(module.Optimizer, "__init__", initialise)
+
+
+def hook_scalers(relay: Relay) -> None:
+    """A step that it skips is a step all the same."""
+    torch, is_tracing = sys.modules["torch"], tracing_check()
+    scaler_class = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+    original = scaler_class.step
+
+    def step(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_tracing() or not relay.hears("optimizer"):
+            return original(self, optimizer, *args, **kwargs)
+        relay.tell(relay.updates.begin, id(optimizer))
+        try:
+            return original(self, optimizer, *args, **kwargs)
+        finally:
+            relay.tell(relay.updates.end)
+
+    relay.replace(scaler_class, "step", step)
+
+
+def hook_torch_save(relay: Relay) -> None:
+    torch = sys.modules["torch"]
+    _hook_save(relay, torch.serialization, "save")
+    torch.save = torch.serialization.save  # type: ignore[attr-defined]
+
+
+def hook_distributed_save(relay: Relay) -> None:
+    package = sys.modules["torch.distributed.checkpoint"]
+    for name in {"save", "async_save"} & vars(package).keys():
+        _hook_save(relay, package, name)
+
+
+def hook_safetensors(relay: Relay) -> None:
+    _hook_save(relay, sys.modules["safetensors.torch"], "save_file")
+
+
+def _hook_save(relay: Relay, owner: Any, name: str) -> None:
+    original, is_tracing = getattr(owner, name), tracing_check()
+
+    def save(*args: Any, **kwargs: Any) -> Any:
+        is_pickling = len(args) > 1 and isinstance(args[1], io.BytesIO)  # as of any tensor
+        if is_tracing() or is_pickling or relay.is_inside or not relay.hears("save"):
+            return original(*args, **kwargs)
+        phase = relay.tell(relay.finder.saving)
+        try:
+            with relay:
+                return original(*args, **kwargs)
+        finally:
+            if phase is not None:
+                relay.tell(relay.marker.session.leave, phase, None)
+
+    relay.replace(owner, name, save)

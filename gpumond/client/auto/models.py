@@ -1,0 +1,37 @@
+"""What is known of the modules and compiled functions that the program calls directly."""
+
+import sys
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(slots=True)
+class Model:
+    has_weights: bool = True  # a loss or a transform has none, and tells nothing about the loop
+    is_batch_first: bool = True
+    was_trained: bool = False  # it has been called in training mode, with gradients
+
+    def samples_in(self, args: tuple[Any, ...]) -> int:
+        """Going by the first argument of a call."""
+        if not self.is_batch_first or not args or type(args[0]) is not sys.modules["torch"].Tensor:
+            return 0
+        shape = args[0].shape
+        return shape[0] if len(shape) > 1 and type(shape[0]) is int else 0
+
+
+class Models:
+    """It keeps no module alive."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, Model] = {}
+
+    def of(self, module: Any) -> Model:
+        model = self._known.get(id(module))
+        if model is None:
+            model = self._known[id(module)] = Model(
+                has_weights=next(module.parameters(), None) is not None,
+                is_batch_first=all(vars(m).get("batch_first", True) for m in module.modules()),
+            )
+            weakref.finalize(module, self._known.pop, id(module), None)
+        return model

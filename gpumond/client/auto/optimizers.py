@@ -1,0 +1,33 @@
+"""Making one update of the calls within which an optimizer steps."""
+
+from gpumond.client.auto.finder import StepFinder
+from gpumond.client.auto.marker import Marker
+
+
+class UpdateWatch:
+    """A scaler calls its optimizer, that may call its base class, and L-BFGS calls the model."""
+
+    def __init__(self, finder: StepFinder, marker: Marker) -> None:
+        self._finder = finder
+        self._marker = marker
+        self._depth = 0  # after an error it is too high, but the section then tells
+        self._outermost = 0
+
+    def begin(self, optimizer: int) -> None:
+        if self._depth and self._marker.section == "optimizer":
+            self._depth += 1
+            self._finder.updates.unused.discard(optimizer)
+        else:
+            self._depth, self._outermost = 1, optimizer
+            self._finder.update_begins(optimizer)
+
+    def end(self) -> None:
+        if self._depth:
+            self._depth -= 1
+            if not self._depth:
+                self._finder.update_ends(self._outermost)
+
+    def backward_ends(self) -> None:
+        self._finder.backward_ends()
+        if self._depth:
+            self._marker.begin_section("optimizer")
