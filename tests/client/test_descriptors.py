@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from gpumond.logs.layout import event_files
-from gpumond.logs.reader import dropped_before, read_run
+from gpumond.logs.reader import read_run
 from gpumond.model.points import Ending
 from tests.client.support import calls, logged, only_run, run_program
 
@@ -61,7 +61,8 @@ print(timer.flush())
 """)
     assert out == "False\n"
     assert calls(only_run(logdir)) == {"x": 2}
-    assert sum(map(dropped_before, read_run(only_run(logdir)))) == 3
+    notes = [note for entry in read_run(only_run(logdir)) for note in entry.records("dropped")]
+    assert sum(note["entries"] for note in notes) == 3
 
 
 def test_a_program_that_dies_of_having_no_descriptors_is_logged_as_failed(logdir):

@@ -1,11 +1,13 @@
 import asyncio
 import copy
 import enum
+import gc
 import inspect
 import os
 import pickle
 import threading
 import time
+import weakref
 
 import pytest
 
@@ -280,3 +282,22 @@ def test_methods_of_every_kind_can_be_decorated_with_any_arguments(timer):
 def test_rss_is_read_where_there_is_no_proc(tmp_path):
     portable = rss_reader(os.getpid(), proc=tmp_path)
     assert portable().total == pytest.approx(read_rss().total, rel=0.1)
+
+
+def test_the_program_s_variables_are_freed_without_a_collection(timer):
+    class Weights:
+        pass
+
+    def train():
+        weights = Weights()
+        for _ in timer.steps(range(2)):
+            for _ in timer.steps(range(2)):
+                repeat(timer, "x")
+        timer.step()
+        return weakref.ref(weights)
+
+    gc.disable()
+    try:
+        assert train()() is None
+    finally:
+        gc.enable()

@@ -12,9 +12,14 @@ _POOL_WORKER = "multiprocessing.pool", "worker"
 
 
 def main_stack() -> Iterator[FrameType]:
-    """The main thread's frames, innermost first."""
-    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
-    return iter(()) if innermost is None else (f for f, _ in traceback.walk_stack(innermost))
+    """The main thread's frames, innermost first.
+
+    Its own and its caller's are left out. A frame that held itself would keep all the program's
+    variables alive until a garbage collection.
+    """
+    main = threading.main_thread().ident or 0
+    frame = sys._getframe(2) if threading.get_ident() == main else sys._current_frames().get(main)
+    return iter(()) if frame is None else (each for each, _ in traceback.walk_stack(frame))
 
 
 def is_at_prompt() -> bool:
