@@ -48,7 +48,7 @@ def build_report(
         findings=findings,
         job=figures,
         command=account.command,
-        usage=usage_figures(account),
+        usage=usage_figures(_usage_account(account, reader, jobs, request.period)),
         gpus=[gpu_figures(gpu) for gpu in account.gpus],
         other_jobs=[JobListing(other.name, *other.period, len(other.ranks)) for other in others],
         not_measured=not_measured(account, reader.dropped),
@@ -84,6 +84,18 @@ def _read_account(account: Account, reader: LogReader, request: Request) -> list
         if not account.gpus and not account.command:
             raise _nothing_error(reader, request)
     return jobs
+
+
+def _usage_account(
+    account: Account, reader: LogReader, jobs: Sequence[Job], period: Period
+) -> Account:
+    """A program with no timer of its own has a report on usage too, which programs rely on."""
+    if account.job is None or all(rank.source is None for rank in account.ranks):
+        return account
+    usage, dropped = Account(), reader.dropped
+    read_usage(usage, reader, jobs, period.within(account.job.period))
+    reader.dropped = dropped  # they have been counted once
+    return usage
 
 
 def read_scalars(request: Request, progress: Progress) -> tuple[Iterator[Decoded], LogReader]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpumond.model.client_tags import rates
+from gpumond.model.points import StepSource
 from gpumond.model.region_stats import Site
 from gpumond.model.region_summary import RegionSummary, summarize
 from gpumond.report.analyse.account import Account
@@ -74,6 +75,7 @@ class JobFigures:
     lead_rank: int
     wall: WallTime
     steps: StepFigures | None
+    steps_found_by: StepSource | None  # None where the program times itself
     throughput: Mapping[str, RateFigures]
     energy_joules: float | None
     regions: Sequence[RegionFigures]
@@ -98,6 +100,7 @@ def job_figures(account: Account, *, is_over: bool) -> JobFigures | None:
         error=next(filter(None, errors), account.command_error),
         lead_rank=lead.number,
         wall=wall,
+        steps_found_by=lead.source,
         steps=_steps(lead),
         throughput=dict(_throughput(account, lead)),
         energy_joules=sum(filter(None, joules)) if any(joules) else None,

@@ -4,7 +4,15 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from gpumond.logs.entries import Header
-from gpumond.model.points import Allocator, Ending, OutOfMemory, Point, Throughput
+from gpumond.model.points import (
+    Allocator,
+    Ending,
+    OutOfMemory,
+    Point,
+    StepSource,
+    Throughput,
+    standing_of,
+)
 from gpumond.report.analyse.clock import WallClock
 from gpumond.report.analyse.downsample import Curve
 from gpumond.report.analyse.series import BATCHES_CHARTED, BATCHES_KEPT, StepSeries
@@ -52,20 +60,25 @@ class Rank:
         self.silent_s = 0.0  # for which it stayed on its GPU after its last entry
         self.from_the_start = period.since <= min(f.period.since for f in process.files)
         self.gpus = {gpu_name(f.header): f.header for f in process.files if gpu_name(f.header)}
-        series = StepSeries(BATCHES_CHARTED if for_charts else BATCHES_KEPT)
-        self.steps = StepLog(series, from_the_start=self.from_the_start)
-        self.throughput: dict[str, Throughput] = defaultdict(Throughput)
+        self.source: StepSource | None = None  # what its steps were found by
         self.cuda: dict[str, CudaMemory] = {}
         self.rss_mib: float | None = None  # the most
-        self.first_region_began: float | None = None
         self.oom: OutOfMemory | None = None  # the last
         self.oom_count = 0
         self.ending: Ending | None = None
         self.memory_curves: dict[str, Curve] = defaultdict(Curve)  # "tensors" and "RSS"
-        self.call_curves: dict[str, Curve] = {}  # of the outermost regions, until there are steps
         self._for_charts = for_charts
+        self._standing = 0
+        self._start_over()
         self._read(reader, period)
         self.profile = StepProfile.of(self.steps)
+
+    def _start_over(self) -> None:
+        series = StepSeries(BATCHES_CHARTED if self._for_charts else BATCHES_KEPT)
+        self.steps = StepLog(series, from_the_start=self.from_the_start)
+        self.throughput: dict[str, Throughput] = defaultdict(Throughput)
+        self.first_region_began: float | None = None
+        self.call_curves: dict[str, Curve] = {}  # of the outermost regions, until there are steps
 
     def _read(self, reader: LogReader, period: Period) -> None:
         began = self.process.launch.process_began
@@ -87,6 +100,14 @@ class Rank:
 
     def _add(self, point: Point, file: LogFile) -> None:
         self.ending = None  # a reset ends a run, but not the process
+        standing = standing_of(point.source) if point.regions else self._standing
+        if standing < self._standing:
+            return
+        if standing > self._standing:
+            self._standing = standing
+            self._start_over()
+        if point.steps or (point.regions and not self.steps.began):
+            self.source = point.source
         self.first_region_began = self.first_region_began or point.began
         for phase, counted in point.throughput.items():
             self.throughput[phase].add(counted.seconds, counted.counts)

@@ -39,12 +39,17 @@ def _of_job(account: Account, lead: Rank) -> Iterator[str]:
         yield f"Rank {units.listed(missing)} of {world_size}: no logs. Name their directories too."
     if not any(rank.gpus for rank in account.ranks):
         yield "GPU time and CUDA memory: the timer saw no CUDA, and has host time and RSS only."
-    if profile is None and any(site.kind == "step" for site in lead.steps.outside):
+    if profile is None and lead.source is not None:
+        yield (
+            "Steps, on which most findings rest: no loop was found that trains or infers. "
+            "If there is one, loop over timer.steps(loader)."
+        )
+    elif profile is None and any(site.kind == "step" for site in lead.steps.outside):
         yield "Training steps, on which most findings rest: all steps lay inside a timer.phase()."
     elif profile is None:
         yield "Steps, on which most findings rest: none ended. Loop over timer.steps(loader)."
     else:
-        yield from _of_steps(lead.steps, profile)
+        yield from _of_steps(lead.steps, profile, is_found=lead.source is not None)
         long = [part for part in profile.work if part.own_ms >= LAUNCH_SHARE * profile.step_ms]
         emptied = [part for part in long if part.empties_queue]
         if emptied and profile.step.on_gpu and account.busy_share(lead) is None:
@@ -91,10 +96,15 @@ def _of_job(account: Account, lead: Rank) -> Iterator[str]:
         yield "The hardware during training alone: no whole sample lies within the steps."
 
 
-def _of_steps(log: StepLog, profile: StepProfile) -> Iterator[str]:
+def _of_steps(log: StepLog, profile: StepProfile, *, is_found: bool) -> Iterator[str]:
     if log.includes_warm_up:
         yield "The steps after the warm-up: the run was too short to tell them apart."
-    if not profile.data:
+    if not profile.data and is_found:
+        yield (
+            "The wait for input: the loop takes nothing from a DataLoader. Whatever makes its "
+            "batches lies in the untimed part, or in forward."
+        )
+    elif not profile.data:
         yield 'The wait for input: label it timer("data"), or loop over timer.steps(loader).'
     if not log.steady.counts:
         yield "Throughput, and energy per sample: call timer.count(samples=...) in each step."

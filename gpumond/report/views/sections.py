@@ -15,12 +15,20 @@ from gpumond.report.views.region_tables import region_table
 
 _JOBS_LISTED = 10
 _RANK_COLUMNS = 6
+_FOUND_BY = {
+    "optimizer": "A step is an update by the optimizer.",
+    "backward": "No optimizer was seen, so a step is a backward pass.",
+    "lightning": "The steps are Lightning's.",
+    "transformers": "The steps are the Hugging Face Trainer's.",
+    "batches": "Nothing was trained, so a step is a batch of the DataLoader.",
+    "calls": "Nothing was trained, so a step is a call of the model.",
+}
 
 
 def report_document(report: Report) -> Document:
     job = report.job
     sections = _job_sections(job) if job else {}
-    sections["Usage"] = _usage(report.usage) if report.usage else []
+    sections["Usage"] = _usage(report.usage) if report.usage and not job else []
     sections["GPUs"] = list(_gpus(report.gpus))
     sections["Other jobs" if job else "Jobs"] = _jobs(report.other_jobs)
     sections["Skipped"] = [list(report.skipped)]
@@ -61,6 +69,8 @@ def _job_sections(job: JobFigures) -> dict[str, list[Block]]:
     if steps := job.steps:
         left_out = f", after {steps.warm_up_count:,} of warm-up" if steps.warm_up_count else ""
         about = f"{counted(steps.count, 'step')}{left_out}. Times are in ms, and memory in MiB."
+        if job.steps_found_by is not None:
+            about += f" {_FOUND_BY.get(job.steps_found_by, '')}"
         in_steps = [region for region in job.regions if region.in_steps]
         sections[f"The training step{whose}"] = [about, region_table(in_steps)]
     if outside := [region for region in job.regions if not region.in_steps]:
