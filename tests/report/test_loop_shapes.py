@@ -132,3 +132,36 @@ def test_a_collection_is_logged_with_the_steps_that_it_fell_in(logdir):
     ]
     assert point.steps.first <= 120 <= point.steps.last
     assert point.pauses.in_steps_ms == point.pauses.in_steps_max_ms == pytest.approx(200)
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize(("every", "length"), [(20, 100), (32, 128), (128, 128)])
+@pytest.mark.parametrize("place", ["before", "first", "last", "after"])
+def test_a_count_for_many_steps_gives_the_true_rate(logdir, report, place, every, length, on_gpu):
+    def count_if(is_due):
+        if is_due:
+            rank.timer.count(samples=8 * every)
+
+    with running(logdir, on_gpu=on_gpu) as rank:
+        for _ in range(length // every):
+            count_if(place == "before")
+            for number in rank.timer.steps(range(every)):
+                count_if((place, number) in [("first", 0), ("last", every - 1)])
+                rank.wait(40)
+            count_if(place == "after")
+    rate = report().job.throughput["samples"]
+    assert rate.total == 8 * length
+    assert rate.per_second == pytest.approx(200, rel=0.005)
+
+
+def test_the_rate_of_two_loops_is_over_the_time_of_both(logdir, report):
+    with running(logdir, on_gpu=False) as rank:
+        for _, (label, length, ms) in itertools.product(range(9), [("a", 30, 20), ("b", 20, 5)]):
+            with rank.timer(label):
+                for _ in rank.timer.steps(range(length)):
+                    rank.wait(ms)
+                    rank.timer.count(samples=7)
+    job = report().job
+    assert job.throughput["samples"].per_second == pytest.approx(500, rel=0.02)
+    assert job.steps.mean_ms == pytest.approx(20, rel=0.01)
+    assert job.wall.training_s == pytest.approx(6.3, rel=0.01)

@@ -136,9 +136,13 @@ def _throughput(account: Account, lead: Rank) -> Iterator[tuple[str, RateFigures
             step_ms, steady = rank.profile.step_ms, rank.steps.steady
             if rank.steps.last_step == lead.steps.last_step and lead_has_phases:
                 step_ms = lead.profile.step_ms  # its own steps hold its wait for the lead's phases
+            if rank.steps.has_several_loops:  # all of them count, and the step is that of one
+                step_ms *= steady.step.host_ms / steady.count / (rank.profile.step.host_ms or 1.0)
             if steady.counted_ms > _ALIKE * steady.step.host_ms:  # some counts lay between steps
                 step_ms *= steady.counted_ms / steady.step.host_ms
-            own |= {name: n / steady.count / step_ms * 1e3 for name, n in steady.counts.items()}
+            own |= {
+                name: rank.steps.amount_per_step(name) / step_ms * 1e3 for name in steady.counts
+            }
         for name, rate in own.items():
             per_second[name] += rate
         for phase, counted in rank.throughput.items():

@@ -69,6 +69,11 @@ class StepBatch:
                 ms = gpu_ms * stats.calls
             self.regions[site].add(ms, host_ms, ms / steps, ms / steps)
 
+    def add_counts(self, other: "StepBatch") -> None:
+        self.counted_ms += other.counted_ms
+        for name, amount in other.counts.items():
+            self.counts[name] += amount
+
     def merge(self, later: "StepBatch") -> None:
         if not self.count:
             self.first, self.began = later.first, later.began
@@ -76,14 +81,12 @@ class StepBatch:
             self.slowest, self.slowest_ms = later.slowest, later.slowest_ms
         self.count += later.count
         self.last, self.ended = later.last, later.ended
-        self.counted_ms += later.counted_ms
         self.long_gc_ms += later.long_gc_ms
         self.longest_gc_ms = max(self.longest_gc_ms, later.longest_gc_ms)
         self.step.merge(later.step)
         for site, time in later.regions.items():
             self.regions[site].merge(time)
-        for name, amount in later.counts.items():
-            self.counts[name] += amount
+        self.add_counts(later)
         self.levels.update(later.levels)
 
 

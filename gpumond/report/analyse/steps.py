@@ -17,6 +17,7 @@ _WINDOWS_TO_JUDGE_BY = 16
 _SLOWER_WHILE_WARMING = 1.25
 _EARLY_STEPS = 16
 _PAUSE_IN_STEPS = 2.0
+_SEVERAL_STEPS = 2.0
 _ROUNDING = 1.01
 _UNBROKEN_SHARE = 0.95
 _LONGEST_SPAN_S = 600.0
@@ -73,6 +74,14 @@ class StepWindow:
         batch.step = BatchTime(ms * steps.count, host_ms * steps.count, ms, ms)
 
 
+def _steps_of_all_loops(point: Point) -> RegionStats:
+    total = RegionStats()
+    for site, stats in point.regions.items():
+        if site.kind == "step" and site.in_training_step:
+            total.merge(stats)
+    return total
+
+
 def _warm_up_length(batches: Sequence[StepBatch]) -> int:
     """The first batch, any slow one within the first few steps, and slow ones right after those.
 
@@ -117,11 +126,11 @@ class StepLog:
         if not self._window.takes(point, gpu):
             self._end_window()
         window = self._window
+        if point.steps and (stats := _steps_of_all_loops(point)).calls:
+            window.note_steps(point.steps, stats)
         for site, stats in point.regions.items():
             if site.in_training_step:
                 merge_into(window.regions, self.loops.in_first(site), stats)
-                if site.kind == "step" and point.steps and stats.calls:
-                    window.note_steps(point.steps, stats)
             else:
                 if self.began is None:
                     self.before_steps.setdefault(site, RegionStats()).merge(stats)
@@ -130,11 +139,27 @@ class StepLog:
         if (batch := window.batch).count:
             self.began, self.last_step = self.began or batch.began, batch.last
 
+    @property
+    def has_several_loops(self) -> bool:
+        return sum(site.kind == "step" for site in self.regions) > 1
+
+    def amount_per_step(self, name: str) -> float:
+        """Without the warm-up, unless one count stands for many steps, as an epoch's does."""
+        amount = self.steady.counts[name] / self.steady.count
+        if not self.warm_up:
+            return amount
+        first, whole = self.warm_up[0], merged([*self.warm_up, self.steady])
+        if 0 < first.counts.get(name, 0) / first.count <= _SEVERAL_STEPS * amount:
+            return amount
+        return whole.counts[name] / whole.count
+
     def close(self) -> None:
         if self._window.batch.count:
             self._end_window()
         self._end_warm_up()
         self.steady = merged(self.series.batches())
+        if self.steady.count:
+            self.steady.add_counts(self._window.batch)  # those made after the last step
         for site, stats in self._window.regions.items():
             if self.began is None:  # a first step that never ended
                 merge_into(self.outside, site, stats)

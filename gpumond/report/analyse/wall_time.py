@@ -58,8 +58,7 @@ def threads_overlap(rank: Rank) -> bool:
 
 def _training_s(log: StepLog) -> float:
     loops_s = [region_s(stats) for site, stats in log.regions.items() if site.kind == "step"]
-    # A point gives one loop's pace for all its steps, but knows of those that were not timed.
-    of_points_s = log.steady.step.host_ms / 1e3 if len(loops_s) < 2 else 0.0
+    of_points_s = log.steady.step.host_ms / 1e3  # these know of steps that were not timed
     return merged(log.warm_up).step.host_ms / 1e3 + max(of_points_s, sum(loops_s))
 
 

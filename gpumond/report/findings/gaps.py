@@ -52,7 +52,7 @@ def _of_job(account: Account, lead: Rank) -> Iterator[str]:
             yield f"Whether the GPU idles in {own_code_of(part)}, where its queue runs empty."
     if lead.steps.loops.has_several:
         yield "Each numbered loop by itself: they are summed, under the first one's name."
-    if lead.profile and sum(site.kind == "step" for site in lead.steps.regions) > 1:
+    if lead.profile and lead.steps.has_several_loops:
         yield (
             f"The other loops: the step's figures are those of {lead.profile.step.path!r}, which "
             "took the longest. Put a loop that does not train in a timer.phase()."
