@@ -21,6 +21,7 @@ from gpumond.report.findings.rules import RULES
 from gpumond.report.period import Period
 from gpumond.report.read.commands import command_error, command_without_job
 from gpumond.report.read.jobs import Job, choose_job, find_jobs
+from gpumond.report.read.latest import latest_job
 from gpumond.report.read.records import Decoded, LogReader, Progress
 
 
@@ -61,7 +62,8 @@ def _read_account(account: Account, reader: LogReader, request: Request) -> list
     """Chooses a job, a command without one, or the usage. Gives all the jobs of the period."""
     all_jobs, period = [job for job in find_jobs(reader) if job.ranks], request.period
     jobs = [job for job in all_jobs if job.period.meets(period)]
-    job = next(reversed(jobs), None)
+    job = latest_job(reader, jobs)
+    reader.dropped = 0  # choosing may have read some entries, and those of other jobs
     if request.run is not None:
         job = choose_job(jobs or all_jobs, request.run)
         if not job.period.meets(period):

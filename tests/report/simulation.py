@@ -36,7 +36,7 @@ class Rank:
         self.rss_mib, self.shared_mib = 2000.0, 500.0
         self.busy = defaultdict(lambda: [0.0, 0.0])  # by second: kernels, and their share of SMs
         self.random = random.Random(rank)
-        self.pid = 1000 + rank
+        self.pid = options.pop("pid", 1000 + rank)
         self._polled_at = 0.0
 
         def clock():

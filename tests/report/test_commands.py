@@ -239,3 +239,34 @@ def test_a_command_without_a_job_is_the_latest_if_it_came_after_the_jobs_first_e
     assert (found.job is None, found.command is not None) == (is_latest, is_latest)
     train(logdir / "jobs/third", began=EPOCH + 300)
     assert (report().job.state, report().command) == ("finished", None)
+
+
+def test_a_child_that_only_helps_is_not_the_latest_run(logdir, report):
+    train(logdir)
+    with running(logdir, began=EPOCH + 4, pid=7) as child, child.timer("upload"):
+        child.wait(100)
+    assert report().job.ranks[0].pid == 1000
+
+    failing = running(logdir, began=EPOCH + 5, pid=8)
+    with failing as child, pytest.raises(KeyError), child.timer, child.timer("load"):
+        raise KeyError
+    assert (report().job.ranks[0].pid, report().job.state) == (8, "failed")
+
+
+def test_a_later_job_without_steps_is_the_latest_run(logdir, report):
+    train(logdir)
+    with running(logdir, began=EPOCH + 100, pid=7) as later, later.timer("load"):
+        later.wait(100)
+    assert report().job.ranks[0].pid == 7
+
+
+def test_a_command_that_fails_after_its_child_has_trained_does_not_pass(tmp_path, monkeypatch):
+    train(tmp_path / "a")
+    with running(tmp_path / "b/jobs/sweep", pid=7) as parent, parent.timer("sweep"):
+        parent.wait(60e3)
+    train(tmp_path / "b/jobs/sweep", began=EPOCH + 5)
+    monkeypatch.setattr(commands, "time", SimpleNamespace(time=lambda: EPOCH + 70))
+    commands.log_command(tmp_path / "b/jobs/sweep", Ending("status 2"), print)
+    gpumond("compare", tmp_path / "a", tmp_path / "b", "--fail-above", "5", status=1)
+    job = json.loads(gpumond("report", tmp_path / "b", "--json"))["job"]
+    assert (job["state"], job["ranks"][0]["steps"]) == ("failed", 150)

@@ -26,7 +26,7 @@ def command_error(reader: LogReader, job: Job, jobs: Sequence[Job]) -> str | Non
     """How its `gpumond run` failed. If that ran several jobs, the failure is the last one's."""
     commands = _files_by_directory(reader)
     for directory in commands.keys() & _directories_around([job]):
-        later = [other for other in jobs if other.period.until > job.period.until]
+        later = [other for other in jobs if _came_after(other, job)]
         command = _command(reader, directory, commands[directory])
         was_last = directory not in _directories_around(later)
         if was_last and command.error and job.period.since <= (command.ended or 0.0):
@@ -48,6 +48,12 @@ def command_without_job(
     without = [_command(reader, path, commands[path]) for path in commands.keys() - with_jobs]
     within = [command for command in without if period.since <= command.began <= period.until]
     return max(within, key=lambda command: command.began, default=None)
+
+
+def _came_after(job: Job, other: Job) -> bool:
+    """A parent that outlives its child does not, so the command's failure is the child's too."""
+    is_later = job.period.since > other.period.since and job.period.until > other.period.until
+    return is_later and not job.ran_beside(other)
 
 
 def _files_by_directory(reader: LogReader) -> dict[Path, list[LogFile]]:

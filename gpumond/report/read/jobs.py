@@ -45,6 +45,14 @@ class Job:
     def processes(self) -> list[JobProcess]:
         return [*self.ranks.values(), *self.workers]
 
+    def ran_beside(self, other: "Job") -> bool:
+        """Whether both are of one launch and ran at the same time, as a parent and its child."""
+        own, theirs = (
+            {(process.host, process.launch.launch) for process in job.processes}
+            for job in (self, other)
+        )
+        return bool(own & theirs) and self.period.meets(other.period)
+
     def takes(self, process: JobProcess) -> bool:
         """Whether a process of the same name belongs to it. Across hosts, only time can tell."""
         if process.launch.worker is not None:
