@@ -164,4 +164,5 @@ def test_the_rate_of_two_loops_is_over_the_time_of_both(logdir, report):
     job = report().job
     assert job.throughput["samples"].per_second == pytest.approx(500, rel=0.02)
     assert job.steps.mean_ms == pytest.approx(20, rel=0.01)
+    assert job.steps.warm_up_count == 1
     assert job.wall.training_s == pytest.approx(6.3, rel=0.01)

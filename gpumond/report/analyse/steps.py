@@ -64,14 +64,28 @@ class StepWindow:
             batch.long_gc_ms += gc.in_steps_ms
             batch.longest_gc_ms = max(batch.longest_gc_ms, gc.in_steps_max_ms)
 
+    @property
+    def loops(self) -> list[Site]:
+        return [s for s, stats in self.regions.items() if s.kind == "step" and stats.host_ms.weight]
+
+    def pace_ms(self, loop: Site | None) -> float:
+        """The mean step. Where the steps are of several loops, that of `loop`."""
+        if len(loops := self.loops) < 2 or loop is None or loop not in loops:
+            return self.batch.step_ms
+        return _step_ms(self.regions[loop]) or self.batch.step_ms
+
     def note_steps(self, steps: Steps, stats: RegionStats) -> None:
         batch = self.batch
         batch.count, batch.first, batch.last = steps.count, steps.first, steps.last
         batch.began, batch.ended = steps.began, steps.ended
         batch.slowest, batch.slowest_ms = steps.slowest, steps.slowest_ms
         host_ms = stats.host_ms.mean or (steps.ended - steps.began) * 1e3 / steps.count
-        ms = host_ms if stats.gpu_ms.is_sampled else stats.gpu_ms.mean or host_ms
+        ms = _step_ms(stats) or host_ms
         batch.step = BatchTime(ms * steps.count, host_ms * steps.count, ms, ms)
+
+
+def _step_ms(stats: RegionStats) -> float | None:
+    return (None if stats.gpu_ms.is_sampled else stats.gpu_ms.mean) or stats.host_ms.mean
 
 
 def _steps_of_all_loops(point: Point) -> RegionStats:
@@ -82,20 +96,22 @@ def _steps_of_all_loops(point: Point) -> RegionStats:
     return total
 
 
-def _warm_up_length(batches: Sequence[StepBatch]) -> int:
+def _warm_up_length(windows: Sequence[StepWindow]) -> int:
     """The first batch, any slow one within the first few steps, and slow ones right after those.
 
     It ends before a pause that comes later than those steps, and is no more than half of a run.
     """
+    batches, first_loop = [window.batch for window in windows], next(iter(windows[0].loops), None)
+    paces_ms = [window.pace_ms(first_loop) for window in windows]
     length, steps_before = min(len(batches) - 1, 1), 0
     half = sum(batch.count for batch in batches) / 2
     for number, batch in enumerate(batches[: min(len(batches) - 1, _WINDOWS_TO_JUDGE_BY // 2)]):
-        has_pause = batch.slowest_ms > _PAUSE_IN_STEPS * batch.step_ms
+        has_pause = batch.slowest_ms > _PAUSE_IN_STEPS * paces_ms[number]
         is_late = steps_before + batch.slowest - batch.first >= _EARLY_STEPS
         if (has_pause and is_late) or steps_before + batch.count > half:
             break
-        usual_ms = statistics.median(later.step_ms for later in batches[number + 1 :])
-        is_slow = batch.step_ms > _SLOWER_WHILE_WARMING * usual_ms
+        usual_ms = statistics.median(paces_ms[number + 1 :])
+        is_slow = paces_ms[number] > _SLOWER_WHILE_WARMING * usual_ms
         if is_slow and (number == length or steps_before < _EARLY_STEPS):
             length = number + 1
         steps_before += batch.count
@@ -178,9 +194,8 @@ class StepLog:
     def _end_warm_up(self) -> None:
         windows, self._opening = self._opening, None
         if windows:
-            batches = [window.batch for window in windows]
             self.includes_warm_up = len(windows) == 1
-            for window in windows[: _warm_up_length(batches)]:
+            for window in windows[: _warm_up_length(windows)]:
                 window.batch.add_regions(window.regions, window.batch.count)
                 self.warm_up.append(window.batch)
             for window in windows[len(self.warm_up) :]:
