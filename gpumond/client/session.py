@@ -19,7 +19,7 @@ from gpumond.client.aggregate.writer import JobWriter
 from gpumond.client.cuda.torch_calls import is_tracing
 from gpumond.client.out_of_memory import OutOfMemoryLog
 from gpumond.client.process import endings
-from gpumond.client.process.idle import call_when_task_ends
+from gpumond.client.process.idle import call_when_task_ends, is_daemon
 from gpumond.client.process.inherit import is_child_starting
 from gpumond.client.record.boundary import StepBoundary
 from gpumond.client.record.budget import Budget
@@ -63,6 +63,7 @@ class Session:
         self.is_claimed = False  # it is running, and has heard from the program itself
         self.source: StepSource | None = None  # of its steps, while hooks do the timing
         self.before_end: Callable[[], None] = lambda: None
+        self._is_early = False  # it started in a child that had yet to inherit
         self._default_budget: float | None = None
         self._settings = Settings()
         self._outlived = endings.SeenError()
@@ -85,6 +86,9 @@ class Session:
         """Whether what the program does now is to be timed. If so, the threads are running."""
         if not self.enabled or is_tracing():
             return False
+        if self._is_early and not is_child_starting():
+            self._watch_tasks()
+            self.configure({})
         if self.thread is None:
             self.enabled = self.configuration.is_enabled()  # GPUMOND_ENABLED may be new
             if self.enabled:
@@ -96,7 +100,7 @@ class Session:
         if not self.is_on():
             return False
         if not self.is_claimed:
-            self.is_claimed = True
+            self.is_claimed = not self._is_early
             if self.configuration.is_shared or self._settings.logdir is not None:
                 Session.program_times_itself = True
                 for session in list(_hooked):
@@ -132,8 +136,7 @@ class Session:
                 return
             _running.add(self)
             endings.call_when_child_ends(_at_exit)
-            with self.warnings.isolating("follow the pool's tasks"):
-                self.rest.is_pool_worker = call_when_task_ends(_at_task_end)
+            self._watch_tasks()
             self.note_going_on()
             settings = Settings()
             with self.warnings.isolating("find the log directory"):
@@ -205,6 +208,11 @@ class Session:
         is_written = writer is None or writer.flush(left_until(self.system.disk_deadline_s))
         return has_caught_up and is_written and not any(map(self.warnings.get, _LOSSES))
 
+    def end_task(self) -> None:
+        with self.warnings.isolating("write logs"):
+            if self.rest.end_task():
+                self.flush()
+
     def note_going_on(self) -> None:
         """An error that is being handled now has not ended the run: this is a second try."""
         self._outlived = endings.SeenError(sys.exc_info()[1])
@@ -256,6 +264,12 @@ class Session:
         self._gc_watch.stop()
         self.recorder.open.clear()
         return Session(self.system, self.configuration)
+
+    def _watch_tasks(self) -> None:
+        self._is_early = is_child_starting()
+        with self.warnings.isolating("follow the pool's tasks"):
+            self.rest.is_pool_worker = call_when_task_ends(_at_task_end)
+            self.rest.is_daemon = is_daemon() and not self.rest.is_pool_worker
 
     def _apply(self, settings: Settings) -> None:
         self._settings = settings
@@ -316,9 +330,7 @@ def _at_exit() -> None:
 
 def _at_task_end() -> None:
     for session in list(_running):
-        with session.warnings.isolating("write logs"):
-            if session.rest.end_task():
-                session.flush()
+        session.end_task()
 
 
 def _after_fork() -> None:

@@ -1,5 +1,6 @@
 """The timer: what a program calls."""
 
+import functools
 import math
 import numbers
 import operator
@@ -13,7 +14,7 @@ from gpumond.client import settings
 from gpumond.client.cuda.streams import Place, device_index
 from gpumond.client.cuda.torch_calls import is_tracing
 from gpumond.client.output import files, tables
-from gpumond.client.record.loops import origin_of_call
+from gpumond.client.record.loops import is_in_loop, stack_here
 from gpumond.client.region import Phase, Region
 from gpumond.client.results import Occurrence, Summary, occurrence_of
 from gpumond.client.session import Session
@@ -72,7 +73,8 @@ class Timer:
             number = _checked_step(n)
             self.session.note_going_on()
             self.session.stepper.end_stray_step()
-            self.session.stepper.begin_step(number, origin_of_call())
+            still_runs = functools.partial(is_in_loop, stack_here(depth=3), {})
+            self.session.stepper.begin_step(number, still_runs)
 
     def phase(self, label: str) -> Region:
         """A region, such as evaluation, that is kept out of the training step's figures."""
@@ -178,10 +180,21 @@ class TimedSteps(Generic[T]):
             return iter(self._iterable)
         start, self._start = self._start, None
         session.note_going_on()
-        return session.stepper.iterate(self._iterable, start, self._accumulate)
+        batches = session.stepper.iterate(self._iterable, start, self._accumulate)
+        return _resting_after(batches, session) if session.rest.is_daemon else batches
 
     def __len__(self) -> int:
         return len(cast(Sized, self._iterable))
+
+
+def _resting_after(batches: Iterator[T], session: Session) -> Iterator[T]:
+    """A daemon process is terminated when its parent ends, so each loop is a task of its own."""
+    is_outermost = session.stepper.open_step() is None
+    try:
+        yield from batches
+    finally:
+        if is_outermost and not session.stepper.is_training():
+            session.end_task()
 
 
 def _checked_label(label: object) -> str:

@@ -1,4 +1,4 @@
-"""Evaluation and saving are kept out of the step. Without training, steps go by batches or calls."""
+"""Evaluation and saving are kept out of the step. Inference goes by batches or calls."""
 
 import contextlib
 import copy

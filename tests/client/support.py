@@ -15,6 +15,7 @@ from gpumond.logs.layout import event_files
 from gpumond.logs.reader import find_runs, read_header, read_run
 from gpumond.model.points import Point
 from gpumond.model.region_stats import RegionStats
+from gpumond.startup.sitecustomize import FOLDER
 
 ROOT = Path(__file__).parents[2]
 
@@ -30,10 +31,10 @@ def torchrun(ranks):
     return ["-m", "torch.distributed.run", *options]
 
 
-def start_program(source, *, launcher=(), **variables):
-    """Start `source` as train.py in the current directory."""
+def start_program(source, *, launcher=(), hooked=False, **variables):
+    """Start `source` as train.py in the current directory; if `hooked`, as `gpumond run` would."""
     Path("train.py").write_text(textwrap.dedent(source))
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [hooked and FOLDER, str(ROOT), os.environ.get("PYTHONPATH")]))
     return subprocess.Popen(
         [sys.executable, *launcher, "train.py"],
         env={**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **variables},

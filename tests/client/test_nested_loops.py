@@ -4,11 +4,12 @@ import itertools
 
 import pytest
 
-from tests.client.support import counts, spent_ms
+from tests.client.support import counts, spent_ms, step_numbers
 
 
 def progress_bar(iterable):
-    yield from iterable
+    for item in iterable:  # noqa: UP028 - as tqdm does
+        yield item
 
 
 def inner_loop(timer, wrap=iter):
@@ -110,3 +111,47 @@ def test_an_error_in_the_inner_loader_passes_through_the_step(clocked):
     summary = clocked.summary()
     assert (summary["step"].count, summary["step"].raised) == (2, 0)
     assert summary["update/data"].raised == 2
+
+
+def test_a_peek_in_a_loop_over_trials_swallows_no_steps(clocked):
+    held = []
+
+    def peek():
+        held.append(iter(clocked.steps(range(9))))
+        next(held[-1])
+
+    for _ in range(2):
+        peek()
+        inner_loop(clocked)
+    assert counts(clocked)["step"] == 2 * (1 + 4)
+
+
+def test_each_stage_that_keeps_its_iterator_has_its_steps(clocked):
+    held = []
+
+    def stage():
+        held.append(iter(clocked.steps(itertools.count())))
+        for _ in range(5):
+            next(held[-1])
+
+    for _ in range(3):
+        stage()
+    clocked.close()
+    assert counts(clocked)["step"] == 15
+
+
+def test_a_step_call_in_a_helper_has_its_inner_loop(clocked):
+    def iteration():
+        (lambda: clocked.step())()
+        inner_loop(clocked)
+
+    for _ in range(3):
+        iteration()
+    clocked.close()
+    assert counts(clocked)["step"] == 3
+
+
+def test_an_inner_loop_that_numbers_its_steps_makes_them(clocked):
+    for epoch in clocked.steps(range(1)):
+        list(clocked.steps(range(4), start=10 + epoch))
+    assert step_numbers(clocked) == [10, 11, 12, 13]

@@ -29,6 +29,19 @@ POOL = """
         for _ in range(20):
             timer.step()
 
+    def evaluating(_):
+        with timer.phase("eval"):
+            list(timer.steps(range(20)))
+
+    def daemon(is_done):
+        loop(0)
+        is_done.set()
+        time.sleep(600)
+
+    if os.environ.get("EARLY"):
+        with timer("import"):
+            pass
+
     def own_timer(_):
         with Timer(logdir=None) as own:
             own.step()
@@ -57,6 +70,26 @@ def test_all_of_a_task_is_on_disk_before_the_pool_is_terminated(logdir, method):
     run = only_run(logdir)
     assert calls(run) == {"trial/data": 40, "trial/step": 40, "trial/save": 2, "trial": 2}
     assert has_ended(run)
+
+
+def test_a_task_without_training_steps_is_on_disk_too(logdir):
+    run_program(POOL.format("pool.map(evaluating, [0, 1], 1)"), METHOD="fork")
+    assert calls(only_run(logdir))["eval/step"] == 40
+
+
+def test_a_worker_that_timed_its_import_inherits_and_is_written(logdir):
+    source = POOL.format("pool.map(loop, [0])").replace(
+        "        with multiprocessing",
+        '        timer.configure(run="late")\n        with multiprocessing',
+    )
+    run_program(source, METHOD="spawn", EARLY="1")
+    assert calls(only_run(logdir / "jobs/late"))["trial/step"] == 20
+
+
+def test_a_daemon_process_s_loop_is_on_disk_when_it_is_terminated(logdir):
+    start = "multiprocessing.Process(target=daemon, args=[done], daemon=True).start()"
+    run_program(POOL.format(f"done = multiprocessing.Event(); {start}; done.wait()"), METHOD="fork")
+    assert calls(only_run(logdir))["trial/step"] == 20
 
 
 def test_a_task_s_last_step_ends_with_it(logdir):

@@ -195,3 +195,16 @@ def test_tensors_are_counted_unless_that_would_wait_for_the_gpu(timer):
     with pytest.raises(ValueError, match="would wait for the GPU"):
         timer.count(tokens=types.SimpleNamespace(is_cuda=True))
     assert timer.summary().counts == {"tokens": 7}
+
+
+def test_a_count_of_something_else_between_loops_lowers_no_rate(clocked):
+    def batches():
+        yield from range(10)
+        clocked.count(samples=20)  # in the fetch that ends the loop
+
+    for _ in clocked.steps(batches()):
+        clocked.spend(100)
+        clocked.count(samples=8)
+    clocked.spend(5000)
+    clocked.count(checkpoints=1)
+    assert clocked.summary().per_second["samples"] == pytest.approx(100)

@@ -29,6 +29,7 @@ class Aggregator:
         self.points = points
         self.history: deque[FinishedRegion] = deque(maxlen=HISTORY_LENGTH)
         self._finisher = Finisher()
+        self._counted_in_steps: set[str] = set()  # names
         self._counted_until: dict[str, float] = {}  # by phase
 
     def take(self, marks: deque[Mark]) -> None:
@@ -45,6 +46,8 @@ class Aggregator:
                     break
                 region, node = finish(mark), start.node
                 if outcome == "cancelled" or node.label is None:
+                    if region.counts:  # in the fetch that ended a loop
+                        points.window.add_counts(node.site.phase or "", 0.0, region.counts)
                     continue
                 points.window.regions.append(region)
                 if start.weight and outcome != "abandoned":
@@ -67,11 +70,18 @@ class Aggregator:
         match message:
             case StepCounts():
                 self._finisher.add_counts(message)
+                self._counted_in_steps.update(message.counts)
             case MemoryLevels():
                 self.points.levels = message
             case Counts(phase, counts, since, now):
-                # They took the time since the last count or step.
+                # They took the time since the last count or step, unless that did other work.
                 since = max(since, self._counted_until.get(phase, since))
+                if (
+                    not phase
+                    and self._counted_in_steps
+                    and self._counted_in_steps.isdisjoint(counts)
+                ):
+                    since = now
                 self.points.window.add_counts(phase, max(now - since, 0.0), counts)
                 self._counted_until[phase] = now
             case Pauses():

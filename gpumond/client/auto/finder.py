@@ -105,6 +105,7 @@ class StepFinder:
                 return self._infer(model, args)
             if is_switched and not has_gradients:
                 self._evaluate()
+                self._evaluated_on, self._waiting_samples = self._dataset, 0
                 return False
         elif is_switched and (self._is_complete or marker.step is None):
             self._evaluate()
@@ -120,7 +121,8 @@ class StepFinder:
 
     def _infer(self, model: Model, args: Any) -> bool:
         """With no optimizer, a step is a batch, or else a call of the first model."""
-        marker, is_new = self._marker, self._first_model in (None, model) and self._dataset is None
+        marker, is_first = self._marker, self._first_model in (None, model)
+        is_new = is_first and self._dataset is None
         if self.source is None:
             self._rounds += is_new or not self._has_call
             self._first_model, self._has_call = self._first_model or model, True
@@ -148,7 +150,9 @@ class StepFinder:
     def backward_begins(self, label: str = "backward") -> None:
         marker = self._marker
         if marker.evaluation is not None:
-            return
+            if self.backward_passes:
+                return  # as in an adversarial evaluation
+            marker.end_evaluation()
         if not self.is_training and not self._train("optimizer" if has_optimizer() else "backward"):
             return
         if self._is_complete or not marker.is_in_step():

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Model:
     has_weights: bool = True  # a loss or a transform has none, and tells nothing about the loop
     is_batch_first: bool = True

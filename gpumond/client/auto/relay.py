@@ -17,9 +17,8 @@ class Relay:
 
     def __init__(self, timer: Timer) -> None:
         self.timer = timer
-        self._hooks: list[Callable[..., Any]] = [
-            Relay.tell, Relay.hears, Relay.hears_backward, Relay.__enter__, Relay.__exit__
-        ]  # fmt: skip
+        self._hooks: list[Callable[..., Any]] = [Relay.tell, Relay.__enter__, Relay.__exit__]
+        self._hooks += Relay.hears, Relay.hears_backward, in_backward
         self._set_frame_hook: Callable[[Any], Any] | None = None
         self.start_over()
 
@@ -43,9 +42,11 @@ class Relay:
 
     def hears_backward(self) -> bool:
         """It is what shows which thread trains. One within another is part of that."""
-        if self.thread != get_ident() and not self.finder.is_training and not in_backward():
+        if in_backward():
+            return False
+        if not self.finder.is_training:
             self.thread = get_ident()
-        return self.hears("backward") and self.marker.section != "backward"
+        return self.hears("backward")
 
     def __enter__(self) -> None:
         """Around the program's own work for an event."""

@@ -53,6 +53,7 @@ class TimerCallback(_Callback):
         self._runs: list[Patches] = []  # more than one while a hook of `fit` calls `test`
         self._accumulation = HandAccumulation()
         self._step_at_batch = 0
+        self._awaits_first_work = False  # of a step
         self._fetches_in_batch = 0
         self._phases_that_fetch: set[str | None] = set()  # whose steps take `dataloader_iter`
 
@@ -84,6 +85,7 @@ class TimerCallback(_Callback):
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
         self._end_phase("eval")
         self._step_at_batch = trainer.global_step
+        self._awaits_first_work = not self.loop.has_unused_gradients
         self._got_batch(trainer, batch)
         if not pl_module.automatic_optimization:
             self._accumulation.begin_batch(trainer.optimizers)
@@ -100,6 +102,7 @@ class TimerCallback(_Callback):
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, _: Any, batch: Any, *__: Any
     ) -> None:
+        self._awaits_first_work = False
         self.loop.begin_section(None)
         self._count_own_fetches(trainer, batch)
         goes_on = trainer.global_step == self._step_at_batch
@@ -109,6 +112,9 @@ class TimerCallback(_Callback):
             self.loop.complete_step()
 
     def on_train_epoch_end(self, *_: Any) -> None:
+        if self._awaits_first_work:  # a hook has returned -1
+            self.loop.forget_batch()
+        self._awaits_first_work = False
         self.loop.end_step()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:

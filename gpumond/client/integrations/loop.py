@@ -129,6 +129,12 @@ class Loop:
             stepper.cancel_step(level.step)
         level.step = None
 
+    @_harmless
+    def forget_batch(self) -> None:
+        """The framework has passed over the batch that came."""
+        self._levels[-1].has_batch = False
+        self._levels[-1].counts.clear()
+
     def end_step_if_complete(self) -> None:
         level = self._levels[-1]
         if level.is_complete or not level.has_batch:
@@ -203,7 +209,7 @@ class Loop:
         self._wind_up_step()
         is_training = level.label is None
         level.step = session.stepper.begin_step(
-            max(number, self._next_number) if is_training else None
+            max(number, self._next_number) if is_training else None, lambda: self.is_working
         )
         level.has_batch = level.is_complete = False
 

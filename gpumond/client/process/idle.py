@@ -1,12 +1,15 @@
 """Processes that live on after their work, and may be ended without notice at any time."""
 
 import contextlib
+import multiprocessing
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
+
+from gpumond.client.cuda.torch_calls import loader_worker
 
 _POOL_WORKER = "multiprocessing.pool", "worker"
 
@@ -28,6 +31,11 @@ def is_at_prompt() -> bool:
         return False
     users = vars(sys.modules["__main__"])
     return not any(frame.f_globals is users for frame in main_stack())
+
+
+def is_daemon() -> bool:
+    """Whether this process is terminated when its parent ends. A loader's worker is asked first."""
+    return multiprocessing.current_process().daemon and loader_worker() is None
 
 
 def call_when_task_ends(callback: Callable[[], None]) -> bool:

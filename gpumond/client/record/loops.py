@@ -5,41 +5,48 @@ An iterator cannot tell: it is suspended in both cases. The program's stack can.
 
 import dis
 import functools
+import inspect
 import itertools
 import sys
-import traceback
+from collections.abc import Callable
 from types import CodeType, FrameType
 
-Origin = dict[tuple[int, CodeType], int]
-"""The frames that began a step, by id and code, and the instruction that each was at.
+Stack = dict[tuple[int, CodeType], int]
+"""Frames by id and code, innermost first, and the instruction that each was at.
 
 The frames themselves would keep their variables alive.
 """
 
+StillRuns = Callable[[], bool]
+"""Whether the program is still in the loop that began a step."""
 
-def origin_here() -> Origin:
-    return {(id(frame), frame.f_code): frame.f_lasti for frame in _callers()}
-
-
-def origin_of_call() -> Origin:
-    """Only the frame that called our caller, which is cheap enough for every step."""
-    frame = sys._getframe(2)
-    return {(id(frame), frame.f_code): frame.f_lasti}
+_GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
-def is_in_loop_of(origin: Origin) -> bool:
-    """Whether the innermost frame of `origin` that still runs has stayed in the loop it was in."""
-    for each in _callers():
-        if (began_at := origin.get((id(each), each.f_code))) is not None:
-            around = [loop for loop in _loops(each.f_code) if began_at in loop]
-            return bool(around) and each.f_lasti in max(around, key=lambda loop: loop.start)
+def stack_here(depth: int = 64) -> Stack:
+    """From our caller's caller. Beyond a script or a notebook's cell, no loop is the program's."""
+    stack: Stack = {}
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and len(stack) < depth:
+        stack[id(frame), frame.f_code] = frame.f_lasti
+        frame = None if frame.f_code.co_name == "<module>" else frame.f_back
+    return stack
+
+
+def is_in_loop(began: Stack, made: Stack) -> bool:
+    """Whether we are in the innermost loop around where a step `began`.
+
+    A loop within which the step's iterator was `made` is one around the step's own.
+    """
+    now = stack_here()
+    for frame, instruction in began.items():
+        loops = [loop for loop in _loops(frame[1]) if instruction in loop]
+        loop = max(loops, key=lambda loop: loop.start, default=range(0))
+        if loop and frame in now:  # a progress bar makes its iterator at the loop's very start
+            return now[frame] in loop and made.get(frame, -1) not in loop[1:]
+        if loop and not frame[1].co_flags & _GENERATOR:  # it has returned; a progress bar has not
+            return False
     return False
-
-
-def _callers() -> list[FrameType]:
-    """Innermost first, without our own, whose ids come again and again."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return [frame for frame in frames if frame.f_globals.get("__package__") != __package__]
 
 
 @functools.lru_cache(maxsize=64)

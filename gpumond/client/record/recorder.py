@@ -35,7 +35,7 @@ class Recorder:
         self.memory_probe: MemoryProbe | None = None
         # The last region entered in this thread or task. It stays when that ends, to save a call.
         self.latest = contextvars.ContextVar[Start | None]("gpumond_region", default=None)
-        self.open: dict[Start, object] = {}  # each with what is to end it, or a step's origin
+        self.open: dict[Start, object] = {}  # each with what is to end it, or a step's `StillRuns`
         self.step: int | None = None  # the latest training step to have begun
         self.regions_timed = 0
         self._system = system

@@ -1,13 +1,13 @@
 """Steps, phases and counts."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
-from gpumond.client.record import loops
 from gpumond.client.record.boundary import StepBoundary
 from gpumond.client.record.budget import Budget
-from gpumond.client.record.loops import Origin
+from gpumond.client.record.loops import Stack, StillRuns, is_in_loop, stack_here
 from gpumond.client.record.marks import Counts, End, Outcome, Restart, Start, StepCounts, StepsBegin
 from gpumond.client.record.recorder import Recorder
 from gpumond.client.record.tree import Node
@@ -23,6 +23,7 @@ class Stepper:
 
     def __init__(self, recorder: Recorder, boundary: StepBoundary) -> None:
         self.training_step: Start | None = None  # the latest to have begun, open or not
+        self.steps_begun = 0  # in phases too
         self.budget: Budget | None = None
         self._recorder = recorder
         self._boundary = boundary
@@ -48,7 +49,7 @@ class Stepper:
             s.node.site.phase and step in s.interrupts for s in opened
         )
 
-    def begin_step(self, number: int | None = None, origin: Origin | None = None) -> Start:
+    def begin_step(self, number: int | None = None, still_runs: StillRuns | None = None) -> Start:
         """End the open step and begin step `number`, or the next. If that is open, it goes on."""
         step, end = self.open_step(), None
         if step is not None:
@@ -57,7 +58,7 @@ class Stepper:
             end = self.end_step(step)
         parent = self._recorder.innermost()
         node = self._child(parent, STEP_LABEL, "step")
-        return self._begin_step(node, parent, number, end, origin)
+        return self._begin_step(node, parent, number, end, still_runs)
 
     def end_step(self, step: Start, outcome: Outcome = None) -> End:
         recorder = self._recorder
@@ -114,10 +115,22 @@ class Stepper:
 
     def iterate(self, iterable: Iterable[T], first: int | None, accumulate: int) -> Iterator[T]:
         """Within a step of a loop that is running, it makes no steps, and only times its waits."""
-        recorder, origin, step = self._recorder, loops.origin_here(), None
-        if not self._is_in_running_loop():
+        left_open = None if self._is_in_running_loop() else self.open_step()
+        return self._iterate(iterable, first, accumulate, stack_here(), left_open)
+
+    def _iterate(
+        self,
+        iterable: Iterable[T],
+        first: int | None,
+        accumulate: int,
+        made: Stack,
+        left_open: Start | None,
+    ) -> Iterator[T]:
+        recorder, step = self._recorder, None
+        still_runs, is_first_step = functools.partial(is_in_loop, stack_here(), made), True
+        if first is not None or left_open in recorder.open or not self._is_in_running_loop():
             self.abandon_step()
-            step = self.begin_step(first, origin)
+            step = self.begin_step(first, still_runs)
         batches: Iterator[T] | None = None
         taken = 0  # in this step
         try:
@@ -142,17 +155,20 @@ class Stepper:
                 yield batch.pop()  # so that only the loop holds the batch, and can free it
                 taken += 1
                 if step is not None and (taken == accumulate or step not in recorder.open):
-                    step, taken = self.next_step(step, origin), 0
+                    if is_first_step:  # which may have been fetched ahead of the loop
+                        still_runs = functools.partial(is_in_loop, stack_here(), made)
+                        is_first_step = False
+                    step, taken = self.next_step(step, still_runs), 0
         finally:
             if step is not None and step in recorder.open:
                 self.end_step(step)
 
     def _is_in_running_loop(self) -> bool:
         step = self.open_step()
-        origin = None if step is None else self._recorder.open.get(step)
-        return isinstance(origin, dict) and loops.is_in_loop_of(origin)
+        still_runs = None if step is None else self._recorder.open.get(step)
+        return callable(still_runs) and still_runs()
 
-    def next_step(self, step: Start, origin: Origin | None = None) -> Start:
+    def next_step(self, step: Start, still_runs: StillRuns | None = None) -> Start:
         """`begin_step()`, without its searches where a loop has left all as it was."""
         recorder, parent = self._recorder, step.parent
         outer = recorder.tree.root if parent is None else parent.node
@@ -161,8 +177,8 @@ class Stepper:
             and (parent is None or parent in recorder.open)
             and outer.children.get(_STEP_KEY) is step.node
         ):
-            return self._begin_step(step.node, parent, None, self.end_step(step), origin)
-        return self.begin_step(None, origin)
+            return self._begin_step(step.node, parent, None, self.end_step(step), still_runs)
+        return self.begin_step(None, still_runs)
 
     def _begin_step(
         self,
@@ -170,18 +186,19 @@ class Stepper:
         parent: Start | None,
         number: int | None,
         last_end: End | None,
-        origin: Origin | None,
+        still_runs: StillRuns | None,
     ) -> Start:
         recorder, weight = self._recorder, 1
+        self.steps_begun += 1
         is_training = node.site.phase is None
         if is_training:
             number = self._take_number(number)
             if self.budget is not None:
                 weight = self.budget.weight(number)
         if last_end is None:
-            step = recorder.begin(node, parent, weight, origin)
+            step = recorder.begin(node, parent, weight, still_runs)
         else:
-            step = recorder.begin(node, parent, weight, origin, None, last_end[0].stream)
+            step = recorder.begin(node, parent, weight, still_runs, None, last_end[0].stream)
             step.began = last_end[1]  # consecutive steps leave no gap, so rates are true
         if is_training:
             self.training_step = step
