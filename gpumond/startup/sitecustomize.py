@@ -85,7 +85,10 @@ def _instrument():
     try:
         __import__("gpumond.client.auto").client.auto.instrument()
     except Exception as error:  # noqa: BLE001 - the program has to run as it would have
-        advice = "Run: " + sys.executable + " -m pip install --upgrade gpumond"
+        source = os.path.dirname(os.path.dirname(FOLDER))
+        if not os.path.exists(os.path.join(source, "pyproject.toml")):
+            source = "(gpumond's source or wheel)"
+        advice = "Run: " + sys.executable + " -m pip install " + source
         _note("cannot import gpumond's timer (" + str(error) + "), so it is not timed. " + advice)
 
 

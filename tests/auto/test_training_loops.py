@@ -245,3 +245,17 @@ def test_fast_steps_are_all_counted_and_few_are_timed():
     assert found.calls == {"forward": 1500, "backward": 1500, "optimizer": 1500, "step": 1500}
     assert found.counts == {"samples": 6000}
     assert 50 < found.total_ms["step"] < 400
+
+
+def unheard():
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for number, (x, _) in enumerate(loader(8), 1):
+        model(x).sum().backward()
+        if number % 2 == 0:
+            torch.optim.SGD.step.__wrapped__(optimizer)
+
+
+def test_an_update_that_runs_no_hook_shows_in_the_weights():
+    found = instrumented(unheard)
+    assert (found.calls["step"], found.usual_ms["step"]) == (4, 680)

@@ -34,7 +34,9 @@ def torchrun(ranks):
 def start_program(source, *, launcher=(), hooked=False, **variables):
     """Start `source` as train.py in the current directory; if `hooked`, as `gpumond run` would."""
     Path("train.py").write_text(textwrap.dedent(source))
-    path = os.pathsep.join(filter(None, [hooked and FOLDER, str(ROOT), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(
+        filter(None, [hooked and FOLDER, str(ROOT), os.environ.get("PYTHONPATH")])
+    )
     return subprocess.Popen(
         [sys.executable, *launcher, "train.py"],
         env={**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **variables},

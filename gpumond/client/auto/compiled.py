@@ -18,8 +18,8 @@ def hook_functions(relay: Relay) -> None:
     torch, is_tracing = sys.modules["torch"], tracing_check()
     original = torch.compile
 
-    def watched(compiled: Callable[..., Any]) -> Callable[..., Any]:
-        function = _CompiledFunction(relay, torch.is_grad_enabled)
+    def watched(compiled: Callable[..., Any], model: Any) -> Callable[..., Any]:
+        function = _CompiledFunction(relay, model)
 
         @functools.wraps(compiled)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -38,36 +38,47 @@ def hook_functions(relay: Relay) -> None:
         result = original(model, *args, **kwargs)
         if is_tracing() or model is None or result is model or not inspect.isfunction(result):
             return result
-        return watched(result)
+        return watched(result, model)
 
     relay.replace(torch, "compile", compile)
 
 
 class _CompiledFunction:
-    """Its first call with gradients tells whether it is a forward pass, or such as an update."""
+    """Its first calls tell whether it is a forward pass, an update, both, or something else."""
 
-    def __init__(self, relay: Relay, has_gradients: Callable[[], bool]) -> None:
+    def __init__(self, relay: Relay, function: Any) -> None:
+        torch = sys.modules["torch"]
         self._relay = relay
-        self._has_gradients = has_gradients
+        self._has_gradients = torch.is_grad_enabled
         self._model = Model()
         self._is_forward: bool | None = None
+        self._updates = isinstance(getattr(function, "__self__", None), torch.optim.Optimizer)
         self._ends_forward = False
         self._passes_before = 0
 
     def begin(self, args: Any) -> None:
-        finder = self._relay.finder
+        finder, updates = self._relay.finder, self._relay.updates
         self._passes_before, self._ends_forward = finder.backward_passes, False
-        if self._is_forward is not False and self._relay.marker.section != "optimizer":
+        updates.was_compiled = False
+        if self._updates and not self._is_forward:
+            updates.begin(id(self))
+        elif self._is_forward is not False and self._relay.marker.section != "optimizer":
             self._ends_forward = finder.calling(self._model, None, args, self._has_gradients())
+            updates.after_backward = id(self) if self._updates else None
 
     def end(self, result: Any) -> None:
-        finder, marker = self._relay.finder, self._relay.marker
+        finder, marker, updates = self._relay.finder, self._relay.marker, self._relay.updates
+        has_backward = finder.backward_passes > self._passes_before
         if self._is_forward is None and finder.is_training and self._has_gradients():
-            has_graph = any(tensor.requires_grad for tensor in tensors_in(result))
-            self._is_forward = has_graph or finder.backward_passes > self._passes_before
+            self._is_forward = has_backward or any(t.requires_grad for t in tensors_in(result))
             self._ends_forward |= not self._is_forward
         if self._ends_forward and marker.section == "forward":
             marker.end_section()
+        if updates.was_compiled and not self._updates and marker.section != "optimizer":
+            self._updates = True
+            updates.begin(id(self))
+        if self._updates:
+            updates.end_compiled()
 
 
 def hook_graphs(relay: Relay) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from gpumond.client.auto.marker import Marker
 from gpumond.client.auto.models import Model
-from gpumond.client.auto.updates import Updates, has_optimizer
+from gpumond.client.auto.updates import Updates
 from gpumond.client.record.marks import Start
 from gpumond.model.points import StepSource
 
@@ -40,6 +40,9 @@ class StepFinder:
 
     def fetching(self, dataset: int, has_gradients: bool, is_first: bool) -> None:
         marker = self._marker
+        self._is_complete |= bool(self.updates.unheard) and self.updates.add_unheard()
+        if is_first:
+            self._waiting_samples = 0
         if marker.evaluation is not None and dataset == self._evaluated_on:
             return
         if self._is_evaluation(dataset, has_gradients, is_first):
@@ -60,7 +63,7 @@ class StepFinder:
             marker.end_section()
             marker.samples += samples
         else:
-            self._waiting_samples = samples
+            self._waiting_samples += samples
         self._dataset = dataset
         self._has_call = self._learns = False
 
@@ -76,7 +79,7 @@ class StepFinder:
         if dataset in self._trained_on:
             if is_first and not has_gradients:
                 return True
-        elif not (self.is_training or (self.source is None and has_optimizer())):
+        elif not (self.is_training or (self.source is None and self.updates.has_optimizer)):
             return False
         elif not has_gradients or not all(map(_is_in_training_mode, self._trained)):
             return True
@@ -89,6 +92,7 @@ class StepFinder:
     def calling(self, model: Model, module: Any, args: Any, has_gradients: bool) -> bool:
         """Whether the forward pass ends with this call. Otherwise it goes on until backward."""
         marker = self._marker
+        self._is_complete |= bool(self.updates.unheard) and self.updates.add_unheard()
         in_training_mode = module is None or module.training
         if in_training_mode and has_gradients and not model.was_trained and module is not None:
             model.was_trained = True
@@ -98,10 +102,11 @@ class StepFinder:
         is_switched = not in_training_mode and (model.was_trained or not self.is_training)
         if marker.evaluation is not None:
             if is_switched or not has_gradients:
+                self._waiting_samples, self._dataset = 0, None
                 return False
             marker.end_evaluation()
         elif not self.is_training:
-            if not has_optimizer():
+            if not self.updates.has_optimizer:
                 return self._infer(model, args)
             if is_switched and not has_gradients:
                 self._evaluate()
@@ -153,7 +158,9 @@ class StepFinder:
             if self.backward_passes:
                 return  # as in an adversarial evaluation
             marker.end_evaluation()
-        if not self.is_training and not self._train("optimizer" if has_optimizer() else "backward"):
+        if not self.is_training and not self._train(
+            "optimizer" if self.updates.has_optimizer else "backward"
+        ):
             return
         if self._is_complete or not marker.is_in_step():
             self._next_step()
@@ -165,12 +172,15 @@ class StepFinder:
 
     def backward_ends(self) -> None:
         self._marker.end_section()
+        if self.updates.unheard:
+            self.updates.note_weights()
         if self.source == "backward":
             self._is_complete = True
 
     def update_begins(self, optimizer: int) -> None:
         marker = self._marker
         marker.end_evaluation()
+        self.updates.unheard.pop(optimizer, None)
         if self.source != "optimizer" and not self._train("optimizer"):
             return
         if not marker.is_in_step() or (self._is_complete and optimizer in self.updates.in_step):

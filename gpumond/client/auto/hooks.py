@@ -2,12 +2,11 @@
 
 import io
 import sys
-import weakref
 from typing import Any
 
 from gpumond.client.auto.models import Models
 from gpumond.client.auto.relay import Relay
-from gpumond.client.cuda.torch_calls import tracing_check
+from gpumond.client.cuda.torch_calls import run_while_compiling, tracing_check
 from gpumond.client.integrations.batches import batch_size_of, samples_in
 
 
@@ -92,17 +91,20 @@ def hook_optimizers(relay: Relay) -> None:
     module, is_tracing = sys.modules["torch.optim.optimizer"], tracing_check()
     original = module.Optimizer.__init__
 
-    def expect(optimizer: Any) -> None:
-        relay.finder.updates.expect(id(optimizer))
-        weakref.finalize(optimizer, relay.finder.updates.forget, id(optimizer))
-
     def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         if not is_tracing():
-            relay.tell(expect, self)
+            relay.tell(relay.finder.updates.expect, self)
+
+    @run_while_compiling
+    def note_compiled_update() -> bool:
+        relay.updates.was_compiled = True
+        return True
 
     def before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not is_tracing() and relay.hears("optimizer"):
+        if is_tracing():
+            note_compiled_update()
+        elif relay.hears("optimizer"):
             relay.tell(relay.updates.begin, id(optimizer))
 
     def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:

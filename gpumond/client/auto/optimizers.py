@@ -8,6 +8,8 @@ class UpdateWatch:
     """A scaler calls its optimizer, that may call its base class, and L-BFGS calls the model."""
 
     def __init__(self, finder: StepFinder, marker: Marker) -> None:
+        self.was_compiled = False  # the compiler has just met an update, which no hook will tell of
+        self.after_backward: int | None = None  # a compiled function that goes on to update
         self._finder = finder
         self._marker = marker
         self._depth = 0  # after an error it is too high, but the section then tells
@@ -16,7 +18,8 @@ class UpdateWatch:
     def begin(self, optimizer: int) -> None:
         if self._depth and self._marker.section == "optimizer":
             self._depth += 1
-            self._finder.updates.unused.discard(optimizer)
+            if optimizer != self._outermost:
+                self._finder.updates.forget(optimizer)
         else:
             self._depth, self._outermost = 1, optimizer
             self._finder.update_begins(optimizer)
@@ -27,7 +30,16 @@ class UpdateWatch:
             if not self._depth:
                 self._finder.update_ends(self._outermost)
 
+    def end_compiled(self) -> None:
+        """We do not know which optimizer that was, so the function stands for one."""
+        self.after_backward, updates = None, self._finder.updates
+        if updates.unused:
+            updates.forget(next(iter(updates.unused)))
+        self.end()
+
     def backward_ends(self) -> None:
         self._finder.backward_ends()
         if self._depth:
             self._marker.begin_section("optimizer")
+        elif self.after_backward is not None:
+            self.begin(self.after_backward)

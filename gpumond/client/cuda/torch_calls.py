@@ -33,6 +33,15 @@ def never_compile_alone(*functions: Callable[..., Any]) -> None:
             skip_code(function.__code__)
 
 
+def run_while_compiling(function: Callable[[], bool]) -> Callable[[], bool]:
+    """The compiler calls it, and the compiled code does not.
+
+    `torch.compiler.assume_constant_result` does the same, but takes seconds to import the compiler.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def frame_hook_setter() -> Callable[[Any], Any]:
     """Sets what torch.compile does with this thread's new frames, and gives what it did before."""
     return loaded_torch()._C._dynamo.eval_frame.set_eval_frame  # type: ignore[no-any-return]
@@ -74,6 +83,11 @@ def loader_worker() -> int | None:
 
 def private_call(torch: Any, name: str, fallback: Any) -> Any:
     return getattr(torch._C, name, fallback)
+
+
+def version_of(tensor: Any) -> int:
+    """How often it has been changed in place."""
+    return int(getattr(tensor, "_version", 0))
 
 
 def in_backward() -> bool:

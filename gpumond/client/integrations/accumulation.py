@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
+from gpumond.client.cuda.torch_calls import version_of
+
 _MAX_BATCHES = 256  # without an update: then the program's updates are of a kind that we cannot see
 
 
@@ -33,5 +35,5 @@ class HandAccumulation:
         return 0 < self._batches <= _MAX_BATCHES
 
     def _read_version(self) -> int:
-        """torch counts the changes to a tensor. One weight stands for its group."""
-        return sum(getattr(group[-1], "_version", 0) for group in self._groups if group)
+        """One weight stands for its group."""
+        return sum(version_of(group[-1]) for group in self._groups if group)
