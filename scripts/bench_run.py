@@ -1,0 +1,129 @@
+"""What `gpumond run` adds to an unedited loop: its hooks, its timer and its daemon.
+
+One process under `run` takes turns with and without all three, in a shuffled order. Separate
+processes would differ by more than that.
+"""
+
+import argparse
+import contextlib
+import os
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from gpumond.client import timer
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def is_hooked() -> bool:
+    return hasattr(torch.autograd.backward, "__wrapped__")
+
+
+@contextlib.contextmanager
+def bare() -> Iterator[None]:
+    """torch's own functions are back, and the daemon, which is our parent, stands still."""
+    optimizers = sys.modules["torch.optim.optimizer"]
+    hooks = [optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks]
+    places = [
+        (torch.nn.Module, "__call__"),
+        (torch.autograd, "backward"),
+        (DataLoader, "__iter__"),
+        (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__"),
+    ]
+    with contextlib.ExitStack() as undo:
+        for owner, name in places:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, getattr(owner, name).__wrapped__)
+        for table in hooks:
+            undo.callback(table.update, dict(table))
+            table.clear()
+        os.kill(os.getppid(), signal.SIGSTOP)
+        undo.callback(os.kill, os.getppid(), signal.SIGCONT)
+        yield
+
+
+def training(model: Any, inputs: Any, steps: int, *, bf16: bool) -> Callable[[], float]:
+    """Gives a turn, which gives its seconds a step."""
+    batch = [inputs.to(DEVICE), torch.randint(10, (len(inputs),), device=DEVICE)]
+    loader = DataLoader(range(steps * len(inputs)), len(inputs), collate_fn=lambda _: batch)
+    optimizer = torch.optim.AdamW(model.to(DEVICE).parameters(), lr=1e-5)
+
+    def turn() -> float:
+        began = time.perf_counter()
+        for x, y in loader:
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=bf16):
+                loss = torch.nn.functional.cross_entropy(model(x), y)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        loss.item()
+        if is_hooked() and (consumer := timer.session.thread):
+            consumer.run_pass(1.0)  # or the next turn would pay for this one's last marks
+        return (time.perf_counter() - began) / steps
+
+    return turn
+
+
+def mlp() -> Callable[[], float]:
+    width = 512 if DEVICE == "cuda" else 32
+    layers = [m for _ in range(8) for m in (torch.nn.Linear(width, width), torch.nn.ReLU())]
+    return training(torch.nn.Sequential(*layers), torch.randn(width // 2, width), 256, bf16=False)
+
+
+def resnet() -> Callable[[], float]:
+    import torchvision
+
+    return training(torchvision.models.resnet50(), torch.randn(128, 3, 224, 224), 30, bf16=True)
+
+
+def measure(name: str, turn: Callable[[], float], length_s: float) -> None:
+    with_run = turn
+
+    def without() -> float:
+        with bare():
+            return turn()
+
+    for _ in range(4):
+        turn()
+    percents, bare_ms, deadline = [], [], time.monotonic() + length_s
+    while time.monotonic() < deadline or len(percents) < 3:
+        seconds = {}
+        for each in random.sample([with_run, without], 2):
+            seconds[each] = each()
+        percents.append(100 * (seconds[with_run] / seconds[without] - 1))
+        bare_ms.append(seconds[without] * 1e3)
+    medians = [statistics.median(random.choices(percents, k=len(percents))) for _ in range(500)]
+    print(
+        f"{name}: a step of {statistics.median(bare_ms):.2f} ms is {statistics.median(percents):.2f}% "
+        f"slower, with a standard error of {statistics.stdev(medians):.2f}, in {len(percents)} rounds",
+        flush=True,
+    )
+
+
+def main() -> None:
+    benches = {"mlp": mlp, "resnet": resnet}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bench", choices=benches)
+    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--under-run", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.under_run:
+        measure(options.bench, benches[options.bench](), options.seconds)
+        return
+    with tempfile.TemporaryDirectory() as logdir:
+        run = [sys.executable, "-m", "gpumond", "run", "--logdir", logdir, "--"]
+        sys.exit(subprocess.call([*run, sys.executable, *sys.argv, "--under-run"]))
+
+
+if __name__ == "__main__":
+    main()
