@@ -103,11 +103,9 @@ def measure(name: str, turn: Callable[[], float], length_s: float) -> None:
         percents.append(100 * (seconds[with_run] / seconds[without] - 1))
         bare_ms.append(seconds[without] * 1e3)
     medians = [statistics.median(random.choices(percents, k=len(percents))) for _ in range(500)]
-    print(
-        f"{name}: a step of {statistics.median(bare_ms):.2f} ms is {statistics.median(percents):.2f}% "
-        f"slower, with a standard error of {statistics.stdev(medians):.2f}, in {len(percents)} rounds",
-        flush=True,
-    )
+    slowdown = f"{statistics.median(percents):.2f}% +- {statistics.stdev(medians):.2f}"
+    step = f"a step of {statistics.median(bare_ms):.2f} ms"
+    print(f"{name}: {step} is {slowdown} slower, in {len(percents)} rounds", flush=True)
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from gpumond.client.aggregate.aggregator import Aggregator
 from gpumond.client.aggregate.consumer import Consumer
@@ -48,6 +48,16 @@ _hooked: set["Session"] = set()  # that hooks have timed with
 _parents: set["Session"] = set()  # a forked child must not even destroy its parent's CUDA events
 
 
+class Hooks(Protocol):
+    """What times a program that does not time itself."""
+
+    def catch_up(self) -> None:
+        """Mark all the steps that have ended."""
+
+    def finish(self) -> None:
+        """End whatever is open."""
+
+
 class Session:
     """It has no threads until the first region, and none after `close` until the next."""
 
@@ -62,7 +72,7 @@ class Session:
         self.counted_names: set[str] = set()  # by the program; a callback does not count them too
         self.is_claimed = False  # it is running, and has heard from the program itself
         self.source: StepSource | None = None  # of its steps, while hooks do the timing
-        self.before_end: Callable[[], None] = lambda: None
+        self.hooks: Hooks | None = None
         self._is_early = False  # it started in a child that had yet to inherit
         self._default_budget: float | None = None
         self._settings = Settings()
@@ -200,6 +210,8 @@ class Session:
     def flush(self) -> bool:
         thread, left_until = self.thread, _countdown()
         has_caught_up = True
+        if self.hooks is not None:
+            self.hooks.catch_up()
         if thread is not None:
             has_caught_up = thread.catch_up(left_until(self.system.gpu_deadline_s))
             with self.warnings.isolating("write logs"), self._aggregator.lock:
@@ -210,6 +222,8 @@ class Session:
 
     def end_task(self) -> None:
         with self.warnings.isolating("write logs"):
+            if self.hooks is not None:
+                self.hooks.finish()
             if self.rest.end_task():
                 self.flush()
 
@@ -228,7 +242,8 @@ class Session:
         """End the step that `step()` left open, write everything, and end the threads."""
         if (failure := endings.failure_in(error) or endings.fatal_failure()) is not None:
             self.note_exit(failure)
-        self.before_end()
+        if self.hooks is not None:
+            self.hooks.finish()
         if (step := self.stepper.open_step() or self.stepper.training_step) is not None:
             self.stepper.end_step(step)
         _stop_all([self], endings.ending_of(failure))
@@ -244,10 +259,13 @@ class Session:
     def note_exit(self, error: BaseException | None) -> None:
         """`steps()` never sees the error that ends its loop, and nothing ends a `step()`."""
         with self.warnings.isolating("end the log"):
+            if self.hooks is not None:
+                self.hooks.catch_up()
             innermost = self.recorder.innermost() or self.stepper.training_step
             if error is not None and not self._out_of_memory.has_seen(error):
                 self._out_of_memory.note(error, innermost)
-            self.before_end()
+            if self.hooks is not None:
+                self.hooks.finish()
             self.stepper.abandon_step()
 
     def stop(self, ending: Ending) -> None:
@@ -290,6 +308,8 @@ class Session:
         self.recorder.queue.marks.append(levels)
 
     def _catch_up(self) -> None:
+        if self.hooks is not None:
+            self.hooks.catch_up()
         if (thread := self.thread) is not None and not thread.catch_up(_RESULTS_WAIT_S):
             self.warnings.begin(
                 "incomplete",

@@ -232,19 +232,37 @@ def test_loader_workers_are_not_timed(tmp_path):
     assert [run.name for run in tmp_path.glob("runs/jobs/job/*")] == ["rank0-cpu"]
 
 
-def fast():
+def fast(style):
+    from gpumond.client import timer
+
     model = nn.Linear(2, 2)
+    model.register_forward_hook(lambda *_: spend(1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
-    for _ in range(1500):
-        update(model, optimizer)
-        spend(1)
+    batches = DataLoader(torch.ones(1198, 2), batch_size=4)
+    for epoch in range(3):
+        for number, x in enumerate(batches if style == "loader" else [X] * 300):
+            spend(500 * ((epoch, number) == (2, 151)))
+            update(model, optimizer, x)
+            if number == 100:
+                torch.save(model.state_dict(), "model.pt")
+        spend(0 if style == "calls" else 1000)
+        model.eval()
+        with torch.no_grad():
+            for x in batches if style == "loader" else [X] * 300:
+                model(x)
+        model.train()
+    return timer.summary()["step"].host_ms
 
 
-def test_fast_steps_are_all_counted_and_few_are_timed():
-    found = instrumented(fast)
-    assert found.calls == {"forward": 1500, "backward": 1500, "optimizer": 1500, "step": 1500}
-    assert found.counts == {"samples": 6000}
-    assert 50 < found.total_ms["step"] < 400
+@pytest.mark.parametrize(("style", "samples"), [("loader", 3 * 1198), ("calls", 3600)])
+def test_fast_steps_are_all_counted_and_few_are_timed(style, samples):
+    found = instrumented(fast, style)
+    sections = ["forward", "backward", "optimizer", "step", *["data"] * (style == "loader")]
+    assert found.calls == dict.fromkeys(sections, 900) | {"eval": 3, "save": 3}
+    assert (found.counts, found.total_ms["eval"]) == ({"samples": samples}, 900)
+    assert found.total_ms["step"] < 300
+    assert (found.value.measured, found.value.max) == (900, pytest.approx(501))
+    assert found.value.total == pytest.approx(900 + 500)
 
 
 def unheard():

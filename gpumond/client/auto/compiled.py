@@ -23,7 +23,7 @@ def hook_functions(relay: Relay) -> None:
 
         @functools.wraps(compiled)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if is_tracing() or relay.is_inside or not relay.hears("forward"):
+            if is_tracing() or relay.is_inside or relay.skipper.left or not relay.hears("forward"):
                 return compiled(*args, **kwargs)
             relay.tell(function.begin, args)
             with relay:
@@ -52,7 +52,7 @@ class _CompiledFunction:
         self._has_gradients = torch.is_grad_enabled
         self._model = Model()
         self._is_forward: bool | None = None
-        self._updates = isinstance(getattr(function, "__self__", None), torch.optim.Optimizer)
+        self.updates = isinstance(getattr(function, "__self__", None), torch.optim.Optimizer)
         self._ends_forward = False
         self._passes_before = 0
 
@@ -60,11 +60,11 @@ class _CompiledFunction:
         finder, updates = self._relay.finder, self._relay.updates
         self._passes_before, self._ends_forward = finder.backward_passes, False
         updates.was_compiled = False
-        if self._updates and not self._is_forward:
+        if self.updates and not self._is_forward:
             updates.begin(id(self))
         elif self._is_forward is not False and self._relay.marker.section != "optimizer":
             self._ends_forward = finder.calling(self._model, None, args, self._has_gradients())
-            updates.after_backward = id(self) if self._updates else None
+            updates.after_backward = id(self) if self.updates else None
 
     def end(self, result: Any) -> None:
         finder, marker, updates = self._relay.finder, self._relay.marker, self._relay.updates
@@ -74,10 +74,10 @@ class _CompiledFunction:
             self._ends_forward |= not self._is_forward
         if self._ends_forward and marker.section == "forward":
             marker.end_section()
-        if updates.was_compiled and not self._updates and marker.section != "optimizer":
-            self._updates = True
+        if updates.was_compiled and not self.updates and marker.section != "optimizer":
+            self.updates = True
             updates.begin(id(self))
-        if self._updates:
+        if self.updates:
             updates.end_compiled()
 
 
@@ -100,13 +100,24 @@ def hook_graphs(relay: Relay) -> None:
         return end(self, *args, **kwargs)
 
     def replay(self: Any) -> Any:
-        if is_tracing() or relay.is_inside or self not in contents or not relay.hears("replay"):
+        if is_tracing() or relay.is_inside or self not in contents:
             return original(self)
         sections, model = contents[self]
+        if relay.skipper.left and "optimizer" not in sections:
+            return original(self)
+        if relay.skipper.passes_update(id(self)):
+            try:
+                return original(self)
+            finally:
+                relay.update_ends(id(self))
+        if not relay.hears("replay"):
+            return original(self)
         relay.tell(relay.finder.replay_begins, sections, model, id(self))
         with relay:
             result = original(self)
         relay.tell(relay.finder.replay_ends, sections, id(self))
+        if "optimizer" in sections:
+            relay.tell(relay.skipper.after_update, id(self))
         return result
 
     for hook in (capture_begin, capture_end, replay):

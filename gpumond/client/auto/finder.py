@@ -22,16 +22,17 @@ class StepFinder:
         self._marker = marker
         self.is_training = False  # and so `source` is known, and not one of inference
         self.backward_passes = 0
-        self._is_complete = False
+        self.is_complete = False
         self._has_gradients = False
         self._has_call = False
         self._learns = False  # a model was called with gradients since the last fetch
         self._first_model: Model | None = None  # of the open step
-        self._dataset: int | None = None  # that the open step has a batch of, by id
+        self.dataset: int | None = None  # that the open step has a batch of, by id
         self._had_batch = False  # the step before
         self._samples_counted = False  # for the next backward pass, by a call
         self._trained_on: set[int] = set()
         self._evaluated_on: int | None = None
+        self.trained_modules: set[int] = set()
         self._trained: tuple[Any, ...] = ()
         self._waiting_samples = 0  # of a batch that came outside any step
         self._rounds = 0
@@ -40,7 +41,7 @@ class StepFinder:
 
     def fetching(self, dataset: int, has_gradients: bool, is_first: bool) -> None:
         marker = self._marker
-        self._is_complete |= bool(self.updates.unheard) and self.updates.add_unheard()
+        self.is_complete |= bool(self.updates.unheard) and self.updates.add_unheard()
         if is_first:
             self._waiting_samples = 0
         if marker.evaluation is not None and dataset == self._evaluated_on:
@@ -53,8 +54,8 @@ class StepFinder:
             return
         marker.end_evaluation()
         is_over = self.updates.in_step if self.is_training else self._has_call
-        if is_over or self._is_complete or not marker.is_in_step():
-            self._next_step()
+        if is_over or self.is_complete or not marker.is_in_step():
+            self.next_step()
         marker.begin_section("data")
 
     def fetched(self, dataset: int, samples: int) -> None:
@@ -64,7 +65,7 @@ class StepFinder:
             marker.samples += samples
         else:
             self._waiting_samples += samples
-        self._dataset = dataset
+        self.dataset = dataset
         self._has_call = self._learns = False
 
     def exhausted(self) -> None:
@@ -72,7 +73,7 @@ class StepFinder:
         marker.cancel_section()
         marker.end_evaluation()
         self._waiting_samples, self._evaluated_on = 0, None
-        if not self._has_gradients and self._dataset is None:
+        if not self._has_gradients and self.dataset is None:
             marker.cancel_step()
 
     def _is_evaluation(self, dataset: int, has_gradients: bool, is_first: bool) -> bool:
@@ -85,24 +86,25 @@ class StepFinder:
             return True
         # The last batch of this data set went through a model, and nothing came of it.
         is_idle = self._has_call and not (self._learns or self._has_gradients)
-        return is_idle and dataset == self._dataset and not self.updates.in_step
+        return is_idle and dataset == self.dataset and not self.updates.in_step
 
     # Calls
 
     def calling(self, model: Model, module: Any, args: Any, has_gradients: bool) -> bool:
         """Whether the forward pass ends with this call. Otherwise it goes on until backward."""
         marker = self._marker
-        self._is_complete |= bool(self.updates.unheard) and self.updates.add_unheard()
+        self.is_complete |= bool(self.updates.unheard) and self.updates.add_unheard()
         in_training_mode = module is None or module.training
         if in_training_mode and has_gradients and not model.was_trained and module is not None:
             model.was_trained = True
             self._trained = (*self._trained[-3:], weakref.ref(module))
+            self.trained_modules.add(id(module))
         if marker.section == "forward" and self.is_training:
             return False
         is_switched = not in_training_mode and (model.was_trained or not self.is_training)
         if marker.evaluation is not None:
             if is_switched or not has_gradients:
-                self._waiting_samples, self._dataset = 0, None
+                self._waiting_samples, self.dataset = 0, None
                 return False
             marker.end_evaluation()
         elif not self.is_training:
@@ -110,16 +112,16 @@ class StepFinder:
                 return self._infer(model, args)
             if is_switched and not has_gradients:
                 self._evaluate()
-                self._evaluated_on, self._waiting_samples = self._dataset, 0
+                self._evaluated_on, self._waiting_samples = self.dataset, 0
                 return False
-        elif is_switched and (self._is_complete or marker.step is None):
+        elif is_switched and (self.is_complete or marker.step is None or self._is_empty()):
             self._evaluate()
             return False
         if not self.is_training and not self._train("optimizer"):
             return False
-        follows = has_gradients or self._dataset is None
-        if (self._is_complete and follows) or not marker.is_in_step():
-            self._next_step()
+        follows = has_gradients or self.dataset is None
+        if (self.is_complete and follows) or not marker.is_in_step():
+            self.next_step()
         self._note_call(model, args if has_gradients else ())
         self._learns |= has_gradients
         return not has_gradients
@@ -127,24 +129,24 @@ class StepFinder:
     def _infer(self, model: Model, args: Any) -> bool:
         """With no optimizer, a step is a batch, or else a call of the first model."""
         marker, is_first = self._marker, self._first_model in (None, model)
-        is_new = is_first and self._dataset is None
+        is_new = is_first and self.dataset is None
         if self.source is None:
             self._rounds += is_new or not self._has_call
             self._first_model, self._has_call = self._first_model or model, True
-            source: StepSource = "calls" if self._dataset is None else "batches"
+            source: StepSource = "calls" if self.dataset is None else "batches"
             if self._rounds < _ROUNDS_THAT_MAKE_A_LOOP or not marker.is_on(source):
                 return False
             self.source = source
             self._count_steps(self._rounds - 1)
         if is_new or not marker.is_in_step():
-            self._next_step()
+            self.next_step()
         self._note_call(model, args)
         return True
 
     def _note_call(self, model: Model, args: Any) -> None:
         marker = self._marker
         self._first_model, self._has_call = self._first_model or model, True
-        has_loader = self._dataset is not None or self._had_batch
+        has_loader = self.dataset is not None or self._had_batch
         if args and not (has_loader or self._samples_counted or self.updates.in_step):
             marker.samples += model.samples_in(args)
             self._samples_counted = True
@@ -158,14 +160,13 @@ class StepFinder:
             if self.backward_passes:
                 return  # as in an adversarial evaluation
             marker.end_evaluation()
-        if not self.is_training and not self._train(
-            "optimizer" if self.updates.has_optimizer else "backward"
-        ):
+        source: StepSource = "optimizer" if self.updates.has_optimizer else "backward"
+        if not self.is_training and not self._train(source):
             return
-        if self._is_complete or not marker.is_in_step():
-            self._next_step()
-        if self._dataset is not None:
-            self._trained_on.add(self._dataset)
+        if self.is_complete or not marker.is_in_step():
+            self.next_step()
+        if self.dataset is not None:
+            self._trained_on.add(self.dataset)
         self._has_gradients, self._samples_counted = True, False
         self.backward_passes += 1
         marker.begin_section(label)
@@ -175,7 +176,7 @@ class StepFinder:
         if self.updates.unheard:
             self.updates.note_weights()
         if self.source == "backward":
-            self._is_complete = True
+            self.is_complete = True
 
     def update_begins(self, optimizer: int) -> None:
         marker = self._marker
@@ -183,8 +184,8 @@ class StepFinder:
         self.updates.unheard.pop(optimizer, None)
         if self.source != "optimizer" and not self._train("optimizer"):
             return
-        if not marker.is_in_step() or (self._is_complete and optimizer in self.updates.in_step):
-            self._next_step()
+        if not marker.is_in_step() or (self.is_complete and optimizer in self.updates.in_step):
+            self.next_step()
         elif optimizer in self.updates.in_step:  # we waited for another, which did not come
             marker.abandon_step()
             marker.next_step()
@@ -192,7 +193,7 @@ class StepFinder:
 
     def update_ends(self, optimizer: int) -> None:
         self._marker.end_section()
-        self._is_complete |= self.updates.add(optimizer)
+        self.is_complete |= self.updates.add(optimizer)
 
     # CUDA graphs
 
@@ -208,7 +209,7 @@ class StepFinder:
     def replay_ends(self, sections: set[str], graph: int) -> None:
         if "optimizer" in sections:
             self.update_ends(graph)
-            self._is_complete = True
+            self.is_complete = True
         elif "backward" in sections:
             self.backward_ends()
         elif "forward" in sections:
@@ -220,7 +221,7 @@ class StepFinder:
         if self.source is None:
             return None
         self._marker.end_evaluation()
-        if self._is_complete:
+        if self.is_complete:
             self._marker.end_step()
         return self._marker.begin_phase("save")
 
@@ -237,7 +238,7 @@ class StepFinder:
         marker = self._marker
         if marker.evaluation is not None or not (self.is_training or self._train("optimizer")):
             return
-        if self._is_complete or self.updates.in_step:
+        if self.is_complete or self.updates.in_step:
             marker.end_step()
         elif not self._has_gradients:
             marker.cancel_step()
@@ -245,6 +246,9 @@ class StepFinder:
         marker.evaluation = marker.begin_phase("eval")
 
     # Steps
+
+    def _is_empty(self) -> bool:
+        return not (self._has_call or self._has_work() or self._marker.samples)
 
     def _has_work(self) -> bool:
         if self.is_training:
@@ -264,20 +268,20 @@ class StepFinder:
             self._marker.next_step()
             self._marker.abandon_step()
 
-    def _next_step(self) -> None:
+    def next_step(self) -> None:
         marker = self._marker
         if not marker.is_in_step() and not (self.source and marker.is_on(self.source)):
             return
         marker.next_step()
-        self._had_batch = self._dataset is not None
+        self._had_batch = self.dataset is not None
         if self._waiting_samples:
             marker.count_section("data")
             marker.samples, self._waiting_samples = self._waiting_samples, 0
         else:
-            self._dataset = None
+            self.dataset = None
         self.updates.in_step.clear()
         self._first_model = None
-        self._is_complete = self._has_gradients = self._has_call = self._samples_counted = False
+        self.is_complete = self._has_gradients = self._has_call = self._samples_counted = False
 
 
 def _is_in_training_mode(reference: Any) -> bool:

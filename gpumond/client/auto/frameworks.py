@@ -46,7 +46,7 @@ def _attached(relay: Relay, framework: Framework, holder: Any) -> Iterator[None]
     if relay.is_paused or not relay.marker.is_on(framework):
         yield
         return
-    relay.tell(relay.finder.finish)
+    relay.finish()
     callback = _callback(relay, framework)
     holder.callbacks = [*holder.callbacks, callback]
     relay.is_paused = True

@@ -2,6 +2,7 @@
 
 import io
 import sys
+from threading import get_ident
 from typing import Any
 
 from gpumond.client.auto.models import Models
@@ -23,7 +24,15 @@ def hook_modules(relay: Relay) -> None:
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         run = self._call_impl if self._compiled_call_impl is None else self._compiled_call_impl
-        if is_tracing() or relay.is_inside or not relay.hears("forward"):
+        if (
+            is_tracing()
+            or (
+                relay.skipper.left
+                and (self.training or id(self) not in relay.finder.trained_modules)
+            )
+            or relay.is_inside
+            or not relay.hears("forward")
+        ):
             return run(*args, **kwargs)
         ends_forward = relay.tell(calling, self, args)
         with relay:
@@ -50,6 +59,9 @@ def hook_loaders(relay: Relay) -> None:
     def fetched(dataset: int, batch: Any) -> None:
         relay.finder.fetched(dataset, samples_in(batch, full_sizes.get(dataset)) or 0)
 
+    def skipped(dataset: int, batch: Any) -> None:
+        relay.skipper.samples += samples_in(batch, full_sizes.get(dataset)) or 0
+
     def iterate(self: Any) -> Any:
         if is_tracing() or relay.is_inside or not relay.hears("data"):
             return begin(self)
@@ -58,9 +70,20 @@ def hook_loaders(relay: Relay) -> None:
             return begin(self)
 
     def take_next(self: Any) -> Any:
-        if is_tracing() or relay.is_inside or not relay.hears("data"):
+        if is_tracing():
             return take(self)
-        dataset = id(getattr(self, "_dataset", None))
+        dataset, skipper = id(getattr(self, "_dataset", None)), relay.skipper
+        if skipper.left and dataset == skipper.dataset and relay.thread == get_ident():
+            try:
+                batch = take(self)
+            except StopIteration:
+                relay.catch_up()
+                relay.tell(relay.finder.exhausted)
+                raise
+            relay.tell(skipped, dataset, batch)
+            return batch
+        if relay.is_inside or not relay.hears("data"):
+            return take(self)
         relay.tell(relay.finder.fetching, dataset, has_gradients(), False)
         with relay:
             batch = take(self)
@@ -76,7 +99,10 @@ def hook_backward(relay: Relay) -> None:
     original = autograd.backward
 
     def backward(*args: Any, **kwargs: Any) -> Any:
-        if is_tracing() or not relay.hears_backward():
+        if is_tracing():
+            return original(*args, **kwargs)
+        relay.skipper.depth = 0  # after an error in an update, it would stay above
+        if relay.skipper.left or not relay.hears_backward():
             return original(*args, **kwargs)
         relay.tell(relay.finder.backward_begins)
         with relay:
@@ -104,12 +130,12 @@ def hook_optimizers(relay: Relay) -> None:
     def before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
         if is_tracing():
             note_compiled_update()
-        elif relay.hears("optimizer"):
-            relay.tell(relay.updates.begin, id(optimizer))
+        else:
+            relay.update_begins(id(optimizer))
 
     def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not is_tracing() and relay.hears("optimizer"):
-            relay.tell(relay.updates.end)
+        if not is_tracing():
+            relay.update_ends(id(optimizer))
 
     relay.add_hooks(before_step, after_step)
     module.register_optimizer_step_pre_hook(before_step)
@@ -124,13 +150,13 @@ def hook_scalers(relay: Relay) -> None:
     original = scaler_class.step
 
     def step(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_tracing() or not relay.hears("optimizer"):
+        if is_tracing():
             return original(self, optimizer, *args, **kwargs)
-        relay.tell(relay.updates.begin, id(optimizer))
+        relay.update_begins(id(optimizer))
         try:
             return original(self, optimizer, *args, **kwargs)
         finally:
-            relay.tell(relay.updates.end)
+            relay.update_ends(id(optimizer))
 
     relay.replace(scaler_class, "step", step)
 

@@ -1,5 +1,9 @@
 """Marking what the finder has found: a step is a row of sections, and phases lie between steps."""
 
+import itertools
+import math
+from collections.abc import Sequence
+
 from gpumond.client.cuda.streams import HOST, Place
 from gpumond.client.cuda.torch_calls import loader_worker
 from gpumond.client.record.marks import Start
@@ -18,6 +22,7 @@ class Marker:
         self.section: str | None = None
         self.evaluation: Start | None = None
         self.samples = 0  # of the open step
+        self.sections: list[str] = []  # so far, if that is timed
         self._section: Start | None = None
         self._recorder = session.recorder
         self._stepper = session.stepper
@@ -32,12 +37,32 @@ class Marker:
         return self.step in self._recorder.open
 
     def next_step(self) -> None:
-        step = self.step
+        step, self.sections = self.step, []
         self._wind_up()
         if step is not None and step in self._recorder.open:
             self.step = self._stepper.next_step(step)
         else:
             self.step = self._stepper.begin_step()
+
+    def add_counted_steps(self, ends: Sequence[tuple[float, int]], sections: Sequence[str]) -> None:
+        """The open step, and those after it, ended at these times, and had so many samples."""
+        step, recorder, stepper = self.step, self._recorder, self._stepper
+        if step is None or step not in recorder.open:
+            return
+        nodes = [recorder.tree.child(step.node, label) for label in sections]
+        counts_samples = "samples" not in self.session.counted_names
+        rested_s = math.inf  # a notebook's rest lies in the longest of them
+        if ends and step is self.session.rest.last_step:
+            times = [step.began, *(ended for ended, _ in ends)]
+            rested_s = max(later - earlier for earlier, later in itertools.pairwise(times))
+        for ended, samples in ends:
+            if not recorder.queue.is_full:
+                recorder.queue.marks.extend(nodes)
+            if samples and counts_samples:
+                stepper.count_in(step, {"samples": samples})
+            is_rest = ended - step.began >= rested_s
+            step = self.step = stepper.next_step_at(step, ended, "abandoned" if is_rest else None)
+        self.sections = []
 
     def end_step(self) -> None:
         if self.is_in_step() and self.step is not None:
@@ -68,6 +93,7 @@ class Marker:
             self.section = label
             if step.weight:
                 self._section = self._recorder.enter(label)
+                self.sections.append(label)
 
     def end_section(self, error: BaseException | None = None) -> None:
         label, self.section = self.section, None

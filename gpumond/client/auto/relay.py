@@ -8,6 +8,7 @@ from typing import Any
 from gpumond.client.auto.finder import StepFinder
 from gpumond.client.auto.marker import Marker
 from gpumond.client.auto.optimizers import UpdateWatch
+from gpumond.client.auto.skipping import Skipper
 from gpumond.client.cuda.torch_calls import frame_hook_setter, in_backward, never_compile_alone
 from gpumond.client.timer import Timer
 
@@ -18,7 +19,9 @@ class Relay:
     def __init__(self, timer: Timer) -> None:
         self.timer = timer
         self._hooks: list[Callable[..., Any]] = [Relay.tell, Relay.__enter__, Relay.__exit__]
-        self._hooks += Relay.hears, Relay.hears_backward, in_backward
+        self._hooks += Relay.hears, Relay.hears_backward, Relay.catch_up, in_backward
+        self._hooks += Relay.update_begins, Relay.update_ends
+        self._hooks += Skipper.passes_update, Skipper.ends_update
         self._set_frame_hook: Callable[[Any], Any] | None = None
         self.start_over()
 
@@ -26,19 +29,41 @@ class Relay:
         """Also in a forked child, whose timer has a new session."""
         self.marker = Marker(self.timer.session)
         self.finder = StepFinder(self.marker)
-        self.updates = UpdateWatch(self.finder, self.marker)
+        self.skipper = Skipper(self.finder, self.marker)
+        self.updates = UpdateWatch(self.finder, self.marker, self.skipper)
         self.thread = get_ident()
         self.is_inside = False  # a call or a fetch, within which further ones do not count
         self.is_paused = False  # as it is while a framework's callback does the timing
         self.captured: set[str] | None = None  # the sections so far, while a graph is captured
         self._depth = 0
-        self.timer.session.before_end = functools.partial(self.tell, self.finder.finish)
+        self.timer.session.hooks = self
+
+    def catch_up(self) -> None:
+        if self.skipper.left and self.thread == get_ident():
+            self.tell(self.skipper.stop)
+
+    def finish(self) -> None:
+        self.tell(self.skipper.stop)
+        self.tell(self.finder.finish)
 
     def hears(self, section: str) -> bool:
+        """Whatever is heard is followed event by event."""
         if self.captured is not None:
             self.captured.add(section)
             return False
+        self.catch_up()
         return self.thread == get_ident() and not self.is_paused
+
+    def update_begins(self, optimizer: int) -> None:
+        if not self.skipper.passes_update(optimizer) and self.hears("optimizer"):
+            self.tell(self.updates.begin, optimizer)
+
+    def update_ends(self, optimizer: int) -> None:
+        if not self.skipper.depth:
+            if self.hears("optimizer"):
+                self.tell(self.updates.end)
+        elif self.skipper.ends_update(optimizer):
+            self.tell(self.skipper.catch_up)
 
     def hears_backward(self) -> bool:
         """It is what shows which thread trains. One within another is part of that."""

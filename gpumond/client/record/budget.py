@@ -54,6 +54,16 @@ class Budget:
         self._steps += 1
         return len(self._block) if step == self._timed else 0
 
+    @property
+    def is_sampling(self) -> bool:
+        return len(self._block) > 1
+
+    def counted_from(self, step: int) -> int:
+        """How many steps of its block are only counted, from this one to the next that is not."""
+        if step not in self._block:
+            return 0
+        return (self._timed if step <= self._timed else self._block.stop) - step
+
     def _begin_block(self, step: int) -> None:
         size = self._wanted_size()
         while step == self._block.stop and step % size:  # so that each step is in one block

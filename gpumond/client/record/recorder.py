@@ -152,9 +152,10 @@ class Recorder:
         start.interrupts = others
         return start
 
-    def end(self, start: Start, outcome: Outcome = None) -> End:
+    def end(self, start: Start, outcome: Outcome = None, ended: float | None = None) -> End:
         """Mark an end, unless the region has ended already."""
-        ended = self.clock()
+        if ended is None:
+            ended = self.clock()
         if self.open.pop(start, start) is start:
             return start, ended, 0.0, "abandoned", None
         queue, away_ms = self.queue, self._away_ms.pop(start, 0.0) if self._away_ms else 0.0

@@ -180,6 +180,11 @@ class Stepper:
             return self._begin_step(step.node, parent, None, self.end_step(step), still_runs)
         return self.begin_step(None, still_runs)
 
+    def next_step_at(self, step: Start, ended: float, outcome: Outcome = None) -> Start:
+        """For a step that was only counted, and that ended a while ago."""
+        end = self._recorder.end(step, outcome, ended)
+        return self._begin_step(step.node, step.parent, None, end, None)
+
     def _begin_step(
         self,
         node: Node,

@@ -1,0 +1,70 @@
+"""Passing over the steps that the budget only counts, at little more than a reading of the clock.
+
+Each is taken to have the sections of the last one that was timed. An event that such a step should
+not have ends the skipping. In a loop this fast, a step ends with its update.
+"""
+
+from gpumond.client.auto.finder import StepFinder
+from gpumond.client.auto.marker import Marker
+
+
+class Skipper:
+    def __init__(self, finder: StepFinder, marker: Marker) -> None:
+        self.left = 0  # steps to skip; while there are any, the hooks let the usual events pass
+        self.depth = 0  # of the calls within which an optimizer updates
+        self.samples = 0  # fetched for the open step
+        self.dataset: int | None = None
+        self._finder = finder
+        self._marker = marker
+        self._clock = marker.session.recorder.clock
+        self._ends: list[tuple[float, int]] = []  # of the steps so far, each with its samples
+        self._sections: list[str] = []
+        self._samples_by_calls = 0
+        self._optimizers: set[int] = set()
+        self._last: int | None = None  # the one that completes a step
+
+    def after_update(self, optimizer: int) -> None:
+        """Of a step that was followed event by event."""
+        finder, marker = self._finder, self._marker
+        budget = marker.session.stepper.budget
+        if not (finder.is_complete and marker.step and budget and budget.is_sampling):
+            return
+        if marker.step.weight:
+            self._sections, self.dataset = marker.sections, finder.dataset
+            self._samples_by_calls = marker.samples if finder.dataset is None else 0
+            self._optimizers, self._last = set(finder.updates.in_step), optimizer
+        finder.next_step()
+        self._go_on()
+
+    def passes_update(self, optimizer: int) -> bool:
+        if not self.left or not (self.depth or optimizer in self._optimizers):
+            return False
+        self.depth += 1
+        return True
+
+    def ends_update(self, optimizer: int) -> bool:
+        """Whether that was the last step to skip."""
+        self.depth -= 1
+        if self.depth or optimizer != self._last:
+            return False
+        self._ends.append((self._clock(), self.samples or self._samples_by_calls))
+        self.samples = 0
+        self.left -= 1
+        return not self.left
+
+    def catch_up(self) -> None:
+        self.stop()
+        self._go_on()
+
+    def stop(self) -> None:
+        marker, ends, self._ends = self._marker, self._ends, []
+        marker.add_counted_steps(ends, self._sections)
+        if self.samples:
+            marker.count_section("data")
+            marker.samples += self.samples
+        self.left = self.depth = self.samples = 0
+
+    def _go_on(self) -> None:
+        budget, step = self._marker.session.stepper.budget, self._marker.step
+        if budget and step and self._last is not None:
+            self.left = budget.counted_from(step.step or 0)
