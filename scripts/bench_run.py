@@ -25,26 +25,26 @@ from gpumond.client import timer
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def is_hooked() -> bool:
-    return hasattr(torch.autograd.backward, "__wrapped__")
+def optimizer_hooks() -> list[dict[int, Any]]:
+    module = sys.modules["torch.optim.optimizer"]
+    return [module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks]
 
 
 @contextlib.contextmanager
 def bare() -> Iterator[None]:
     """torch's own functions are back, and the daemon, which is our parent, stands still."""
-    optimizers = sys.modules["torch.optim.optimizer"]
-    hooks = [optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks]
     places = [
         (torch.nn.Module, "__call__"),
         (torch.autograd, "backward"),
         (DataLoader, "__iter__"),
         (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__"),
     ]
+    timer.session.hooks.catch_up()  # which puts back any hooks that are lifted
     with contextlib.ExitStack() as undo:
         for owner, name in places:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, getattr(owner, name).__wrapped__)
-        for table in hooks:
+        for table in optimizer_hooks():
             undo.callback(table.update, dict(table))
             table.clear()
         os.kill(os.getppid(), signal.SIGSTOP)
@@ -67,7 +67,7 @@ def training(model: Any, inputs: Any, steps: int, *, bf16: bool) -> Callable[[],
             optimizer.step()
             optimizer.zero_grad()
         loss.item()
-        if is_hooked() and (consumer := timer.session.thread):
+        if optimizer_hooks()[0] and (consumer := timer.session.thread):
             consumer.run_pass(1.0)  # or the next turn would pay for this one's last marks
         return (time.perf_counter() - began) / steps
 
@@ -77,7 +77,7 @@ def training(model: Any, inputs: Any, steps: int, *, bf16: bool) -> Callable[[],
 def mlp() -> Callable[[], float]:
     width = 512 if DEVICE == "cuda" else 32
     layers = [m for _ in range(8) for m in (torch.nn.Linear(width, width), torch.nn.ReLU())]
-    return training(torch.nn.Sequential(*layers), torch.randn(width // 2, width), 256, bf16=False)
+    return training(torch.nn.Sequential(*layers), torch.randn(width // 2, width), 512, bf16=False)
 
 
 def resnet() -> Callable[[], float]:

@@ -295,7 +295,7 @@ class Session:
         if settings.memory != "off":
             self.recorder.memory_probe = MemoryProbe(self.system, settings, self.warnings)
         if budget := settings.budget or self._default_budget:
-            self.stepper.budget = Budget(budget, self.recorder)
+            self.stepper.budget = Budget(budget, self.recorder, is_skipping=self.source is not None)
 
     def _on_backlog(self, is_outside_capture: bool) -> None:
         if (thread := self.thread) is None:

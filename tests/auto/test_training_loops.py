@@ -175,6 +175,25 @@ def test_a_fetch_between_forward_and_backward():
     assert (found.calls["step"], found.usual_ms["step"], found.usual_ms["data"]) == (6, 370, 40)
 
 
+def with_more_between(has_criterion):
+    model, optimizer = model_and_optimizer()
+    for number, (x, _) in enumerate(loader(6)):
+        output = model(x)
+        spend(3)
+        loss = nn.MSELoss()(output, x) if has_criterion else output.sum()
+        spend(20)
+        loss.backward()
+        optimizer.step()
+        if number == 3:
+            model(x), spend(500)
+
+
+@pytest.mark.parametrize(("has_criterion", "ms"), [(True, 103), (False, 123)])
+def test_a_forward_pass_ends_with_its_loss_or_else_at_backward(has_criterion, ms):
+    found = instrumented(with_more_between, has_criterion)
+    assert (found.calls["step"], found.total_ms["forward"]) == (6, 6 * ms)
+
+
 def distilling():
     student, optimizer = model_and_optimizer()
     teacher = Net().eval()
@@ -260,7 +279,7 @@ def test_fast_steps_are_all_counted_and_few_are_timed(style, samples):
     sections = ["forward", "backward", "optimizer", "step", *["data"] * (style == "loader")]
     assert found.calls == dict.fromkeys(sections, 900) | {"eval": 3, "save": 3}
     assert (found.counts, found.total_ms["eval"]) == ({"samples": samples}, 900)
-    assert found.total_ms["step"] < 300
+    assert found.total_ms["forward"] < 300
     assert (found.value.measured, found.value.max) == (900, pytest.approx(501))
     assert found.value.total == pytest.approx(900 + 500)
 

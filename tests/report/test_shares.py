@@ -123,3 +123,14 @@ def test_the_warm_up_of_a_short_run_leaves_its_pauses(logdir, report, steps, eve
     assert found.job.steps.warm_up_count <= 16
     assert [(f.kind, f.region) for f in found.findings] == [("stall", "update_dashboard")]
     assert found.findings[0].figures["pauses"] >= steps // every - (every < 16)
+
+
+def test_the_parts_of_steps_that_timing_slows_add_up_to_the_step(logdir, report):
+    with running(logdir, on_gpu=False, budget=0.01) as rank:
+        for _ in rank.timer.steps(range(3000)):
+            is_timed = rank.timer.session.stepper.training_step.weight > 0
+            for label in ("forward", "backward"):
+                with rank.timer(label):
+                    rank.wait(0.7 if is_timed else 0.5)
+    shares = {region.path: region.share for region in report().job.regions}
+    assert shares == pytest.approx({"step": 1, "data": 0, "forward": 0.5, "backward": 0.5})

@@ -35,6 +35,9 @@ def hook_functions(relay: Relay) -> None:
         return call
 
     def compile(model: Any = None, *args: Any, **kwargs: Any) -> Any:  # noqa: A001
+        if not is_tracing():
+            relay.lifted.is_allowed = False
+            relay.catch_up()
         result = original(model, *args, **kwargs)
         if is_tracing() or model is None or result is model or not inspect.isfunction(result):
             return result
@@ -129,6 +132,7 @@ def hook_compiler(relay: Relay) -> None:
     compiling: list[Start | None] = []
 
     def begin() -> None:
+        relay.lifted.is_allowed = False
         is_timed = not compiling and relay.marker.session.source is not None
         compiling.append(
             relay.tell(relay.marker.begin_compiling, relay.thread) if is_timed else None

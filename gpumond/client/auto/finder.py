@@ -25,6 +25,8 @@ class StepFinder:
         self.is_complete = False
         self._has_gradients = False
         self._has_call = False
+        self._awaits_backward = False
+        self._fetches_first = False  # as opposed to fetching ahead, after a forward pass
         self._learns = False  # a model was called with gradients since the last fetch
         self._first_model: Model | None = None  # of the open step
         self.dataset: int | None = None  # that the open step has a batch of, by id
@@ -56,6 +58,10 @@ class StepFinder:
         is_over = self.updates.in_step if self.is_training else self._has_call
         if is_over or self.is_complete or not marker.is_in_step():
             self.next_step()
+        if self.dataset is None:  # the step's first fetch
+            if self._fetches_first and marker.section == "forward":
+                marker.cancel_section()  # such as a sample to look at, after the last update
+            self._fetches_first = not self._has_call
         marker.begin_section("data")
 
     def fetched(self, dataset: int, samples: int) -> None:
@@ -124,7 +130,14 @@ class StepFinder:
             self.next_step()
         self._note_call(model, args if has_gradients else ())
         self._learns |= has_gradients
+        self._awaits_backward |= has_gradients
         return not has_gradients
+
+    def calling_loss(self) -> bool:
+        """A module without weights goes on with a forward pass that has had no backward yet."""
+        if self._awaits_backward and self._marker.section is None:
+            self._marker.begin_section("forward")
+        return False
 
     def _infer(self, model: Model, args: Any) -> bool:
         """With no optimizer, a step is a batch, or else a call of the first model."""
@@ -169,6 +182,7 @@ class StepFinder:
             self._trained_on.add(self.dataset)
         self._has_gradients, self._samples_counted = True, False
         self.backward_passes += 1
+        self._awaits_backward = False
         marker.begin_section(label)
 
     def backward_ends(self) -> None:
@@ -275,12 +289,12 @@ class StepFinder:
         marker.next_step()
         self._had_batch = self.dataset is not None
         if self._waiting_samples:
-            marker.count_section("data")
+            marker.abandon_section("data")
             marker.samples, self._waiting_samples = self._waiting_samples, 0
         else:
             self.dataset = None
         self.updates.in_step.clear()
-        self._first_model = None
+        self._first_model, self._awaits_backward = None, False
         self.is_complete = self._has_gradients = self._has_call = self._samples_counted = False
 
 

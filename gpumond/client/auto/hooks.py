@@ -5,9 +5,9 @@ import sys
 from threading import get_ident
 from typing import Any
 
-from gpumond.client.auto.models import Models
+from gpumond.client.auto.models import Models, has_loss
 from gpumond.client.auto.relay import Relay
-from gpumond.client.cuda.torch_calls import run_while_compiling, tracing_check
+from gpumond.client.cuda.torch_calls import batches_left, run_while_compiling, tracing_check
 from gpumond.client.integrations.batches import batch_size_of, samples_in
 
 
@@ -20,7 +20,13 @@ def hook_modules(relay: Relay) -> None:
 
     def calling(module: Any, args: Any) -> bool:
         model = models.of(module)
-        return model.has_weights and relay.finder.calling(model, module, args, has_gradients())
+        if not model.has_weights:
+            return relay.finder.calling_loss()
+        return relay.finder.calling(model, module, args, has_gradients())
+
+    def called(ends_forward: bool, output: Any) -> None:
+        if relay.marker.section == "forward" and (ends_forward or has_loss(output)):
+            relay.marker.end_section()
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         run = self._call_impl if self._compiled_call_impl is None else self._compiled_call_impl
@@ -37,8 +43,7 @@ def hook_modules(relay: Relay) -> None:
         ends_forward = relay.tell(calling, self, args)
         with relay:
             output = run(*args, **kwargs)
-        if ends_forward:
-            relay.tell(relay.marker.end_section)
+        relay.tell(called, ends_forward, output)
         return output
 
     relay.replace(torch.nn.Module, "__call__", call)
@@ -56,7 +61,8 @@ def hook_loaders(relay: Relay) -> None:
         full_sizes[id(loader.dataset)] = batch_size_of(loader)
         relay.finder.fetching(id(loader.dataset), has_gradients(), True)
 
-    def fetched(dataset: int, batch: Any) -> None:
+    def fetched(dataset: int, batch: Any, iterator: Any) -> None:
+        relay.skipper.full_batches = batches_left(iterator) - 1 if full_sizes.get(dataset) else 0
         relay.finder.fetched(dataset, samples_in(batch, full_sizes.get(dataset)) or 0)
 
     def skipped(dataset: int, batch: Any) -> None:
@@ -87,11 +93,12 @@ def hook_loaders(relay: Relay) -> None:
         relay.tell(relay.finder.fetching, dataset, has_gradients(), False)
         with relay:
             batch = take(self)
-        relay.tell(fetched, dataset, batch)
+        relay.tell(fetched, dataset, batch, self)
         return batch
 
     relay.replace(data.DataLoader, "__iter__", iterate)
     relay.replace(iterator_class, "__next__", take_next)
+    relay.lifted.add("data", iterator_class, "__next__")
 
 
 def hook_backward(relay: Relay) -> None:
@@ -111,6 +118,7 @@ def hook_backward(relay: Relay) -> None:
         return result
 
     relay.replace(autograd, "backward", backward)
+    relay.lifted.add("backward", autograd, "backward")
 
 
 def hook_optimizers(relay: Relay) -> None:

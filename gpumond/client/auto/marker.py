@@ -110,6 +110,10 @@ class Marker:
             self._recorder.leave(self._section, "cancelled")
         self.section = self._section = None
 
+    def abandon_section(self, label: str) -> None:
+        """Count one that lay before its step began."""
+        self._recorder.leave(self._recorder.enter(label), "abandoned")
+
     def count_section(self, label: str) -> None:
         if self.step is not None:
             self._recorder.count(self.step.node, label)

@@ -20,6 +20,16 @@ class Model:
         return shape[0] if len(shape) > 1 and type(shape[0]) is int else 0
 
 
+def has_loss(output: Any) -> bool:
+    """Whether a call gave a single number to differentiate, alone or beside other things."""
+    parts = output.values() if isinstance(output, dict) else output
+    tensor_class = sys.modules["torch"].Tensor
+    return any(
+        isinstance(each, tensor_class) and each.requires_grad and not each.dim()
+        for each in (parts if isinstance(output, dict | tuple) else [output])
+    )
+
+
 class Models:
     """It keeps no module alive."""
 

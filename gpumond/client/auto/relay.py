@@ -6,6 +6,7 @@ from threading import get_ident
 from typing import Any
 
 from gpumond.client.auto.finder import StepFinder
+from gpumond.client.auto.lifting import LiftedHooks
 from gpumond.client.auto.marker import Marker
 from gpumond.client.auto.optimizers import UpdateWatch
 from gpumond.client.auto.skipping import Skipper
@@ -23,13 +24,15 @@ class Relay:
         self._hooks += Relay.update_begins, Relay.update_ends
         self._hooks += Skipper.passes_update, Skipper.ends_update
         self._set_frame_hook: Callable[[Any], Any] | None = None
+        self.lifted = LiftedHooks()
         self.start_over()
 
     def start_over(self) -> None:
         """Also in a forked child, whose timer has a new session."""
+        self.lifted.put_back()
         self.marker = Marker(self.timer.session)
         self.finder = StepFinder(self.marker)
-        self.skipper = Skipper(self.finder, self.marker)
+        self.skipper = Skipper(self.finder, self.marker, self.lifted)
         self.updates = UpdateWatch(self.finder, self.marker, self.skipper)
         self.thread = get_ident()
         self.is_inside = False  # a call or a fetch, within which further ones do not count

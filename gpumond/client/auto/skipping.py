@@ -5,21 +5,26 @@ not have ends the skipping. In a loop this fast, a step ends with its update.
 """
 
 from gpumond.client.auto.finder import StepFinder
+from gpumond.client.auto.lifting import LiftedHooks
 from gpumond.client.auto.marker import Marker
+
+_WORTH_LIFTING = 16  # steps; changing a class empties Python's caches of it
 
 
 class Skipper:
-    def __init__(self, finder: StepFinder, marker: Marker) -> None:
+    def __init__(self, finder: StepFinder, marker: Marker, hooks: LiftedHooks) -> None:
         self.left = 0  # steps to skip; while there are any, the hooks let the usual events pass
         self.depth = 0  # of the calls within which an optimizer updates
         self.samples = 0  # fetched for the open step
         self.dataset: int | None = None
+        self.full_batches = 0  # that the loader is known to have yet to give
         self._finder = finder
         self._marker = marker
+        self._hooks = hooks
         self._clock = marker.session.recorder.clock
         self._ends: list[tuple[float, int]] = []  # of the steps so far, each with its samples
         self._sections: list[str] = []
-        self._samples_by_calls = 0
+        self._usual_samples = 0
         self._optimizers: set[int] = set()
         self._last: int | None = None  # the one that completes a step
 
@@ -31,7 +36,7 @@ class Skipper:
             return
         if marker.step.weight:
             self._sections, self.dataset = marker.sections, finder.dataset
-            self._samples_by_calls = marker.samples if finder.dataset is None else 0
+            self._usual_samples = marker.samples
             self._optimizers, self._last = set(finder.updates.in_step), optimizer
         finder.next_step()
         self._go_on()
@@ -47,18 +52,23 @@ class Skipper:
         self.depth -= 1
         if self.depth or optimizer != self._last:
             return False
-        self._ends.append((self._clock(), self.samples or self._samples_by_calls))
+        self._ends.append((self._clock(), self.samples or self._usual_samples))
         self.samples = 0
         self.left -= 1
         return not self.left
 
     def catch_up(self) -> None:
-        self.stop()
+        self._mark_steps()
         self._go_on()
 
     def stop(self) -> None:
+        self._mark_steps()
+        self._hooks.put_back()
+
+    def _mark_steps(self) -> None:
         marker, ends, self._ends = self._marker, self._ends, []
         marker.add_counted_steps(ends, self._sections)
+        self.full_batches -= len(ends) * self._sections.count("data")
         if self.samples:
             marker.count_section("data")
             marker.samples += self.samples
@@ -68,3 +78,8 @@ class Skipper:
         budget, step = self._marker.session.stepper.budget, self._marker.step
         if budget and step and self._last is not None:
             self.left = budget.counted_from(step.step or 0)
+        has_batches = self.full_batches >= self.left * self._sections.count("data") > 0
+        if not self.left or (self._hooks.is_lifted("data") and not has_batches):
+            self._hooks.put_back()
+        if self.left >= _WORTH_LIFTING:
+            self._hooks.lift("backward", *["data"] * has_batches)

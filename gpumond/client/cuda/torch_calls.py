@@ -90,6 +90,14 @@ def version_of(tensor: Any) -> int:
     return int(getattr(tensor, "_version", 0))
 
 
+def batches_left(iterator: Any) -> int:
+    """Of a DataLoader's iterator; 0 where that is not known."""
+    try:
+        return int(len(iterator) - iterator._num_yielded)
+    except (TypeError, AttributeError, NotImplementedError):
+        return 0
+
+
 def in_backward() -> bool:
     """Whether autograd is running this thread. Where torch cannot tell, all counts as forward."""
     task_id = getattr(sys.modules["torch"]._C, "_current_graph_task_id", lambda: -1)

@@ -9,6 +9,8 @@ from gpumond.client.record.recorder import Recorder
 _TIMED_ON_GPU_S = 20e-6
 _TIMED_ON_HOST_S = 8e-6
 _COUNTED_S = 8e-6
+_COLD_AFTER_STEPS = 8  # in which the code has not run
+_DEARER_WHEN_COLD = 8
 
 _LEAST_SHARE_FOR_TIMING = 0.25  # of a budget that counting alone would use up
 _MAX_BLOCK = 1024
@@ -38,7 +40,9 @@ def _hash_bit(number: int) -> int:
 class Budget:
     """Times one step of each block, which then stands for the whole block."""
 
-    def __init__(self, share: float, recorder: Recorder) -> None:
+    def __init__(self, share: float, recorder: Recorder, *, is_skipping: bool = False) -> None:
+        """`is_skipping` if the steps that are counted run none of the code that times one."""
+        self._is_skipping = is_skipping
         self._share = share
         self._recorder = recorder
         self._block = range(0)
@@ -82,5 +86,7 @@ class Budget:
         for_timing_s = max(allowed_s - regions * _COUNTED_S, allowed_s * _LEAST_SHARE_FOR_TIMING)
         timing_s = regions * (_TIMED_ON_GPU_S if recorder.streams.devices else _TIMED_ON_HOST_S)
         wanted = 1 << max(math.ceil(timing_s / max(for_timing_s, 1e-12)) - 1, 0).bit_length()
+        if self._is_skipping and wanted >= _COLD_AFTER_STEPS:
+            wanted *= _DEARER_WHEN_COLD
         largest = 1 << max(self._steps // _LEAST_BLOCKS, 1).bit_length() - 1
         return min(wanted, largest, _MAX_BLOCK)

@@ -22,6 +22,7 @@ class Part:
     steps: int
     on_gpu: bool  # whether the step's clock is the GPU's
     children: list["Part"] = field(default_factory=list)  # in the order in which they run
+    scale: float = 1.0  # the few steps that a budget times are slowed by that
 
     @property
     def path(self) -> str:
@@ -43,11 +44,11 @@ class Part:
 
     @property
     def ms(self) -> float:
-        return (self.times.mean or 0.0) * self.calls
+        return (self.times.mean or 0.0) * self.calls * (1.0 if self.on_gpu else self.scale)
 
     @property
     def host_ms(self) -> float:
-        return (self.stats.host_ms.mean or 0.0) * self.calls
+        return (self.stats.host_ms.mean or 0.0) * self.calls * self.scale
 
     @property
     def own_ms(self) -> float:
@@ -112,7 +113,12 @@ class StepProfile:
         for part in parts.values():
             if part.site.parent in parts and part.site.kind != "step":
                 parts[part.site.parent].children.append(part)
-        return cls(parts[loop.path])
+        profile = cls(parts[loop.path])
+        inner_ms = sum(child.host_ms for child in profile.step.children)
+        if profile.is_sampled and inner_ms > profile.step.host_ms:
+            for part in profile.parts[1:]:
+                part.scale = profile.step.host_ms / inner_ms
+        return profile
 
     @property
     def steps(self) -> int:
