@@ -31,6 +31,7 @@ from gpumond.sinks.console import ConsoleSink
 from gpumond.sinks.printer import Printer
 from gpumond.sinks.tensorboard import TensorBoardSink
 from gpumond.sources import replay
+from gpumond.workflows.hooking import hook_variables
 
 _WATCH_S = 5.0
 _REPLAY_PRINTS_EVERY = 5
@@ -63,7 +64,9 @@ def _monitor(logdir: Path, say: Say) -> None:
         names = ", ".join(sorted({gpu.gpu.name or "a GPU" for gpu in daemon.status().gpus}))
         printer(printable(f"Monitoring {names} into {logdir}"))
         if importlib.util.find_spec("torch"):
-            printer("Training a small network, timed by gpumond.client:")
+            printer(
+                "Training a small network, unedited, as `gpumond run -- python train.py` would:"
+            )
             _train(logdir)
         else:
             length = exact_seconds(_WATCH_S)
@@ -75,7 +78,9 @@ def _monitor(logdir: Path, say: Say) -> None:
 
 def _train(logdir: Path) -> None:
     command = [sys.executable, "-m", "gpumond.workflows.demo_training"]
-    code = subprocess.call(command, env={**os.environ, "GPUMOND_LOGDIR": str(logdir)})
+    code = subprocess.call(
+        command, env={**os.environ, **hook_variables(), "GPUMOND_LOGDIR": str(logdir)}
+    )
     if code:
         raise GpumondError(f"The demo's training exited with status {code}. See `gpumond doctor`.")
 

@@ -1,6 +1,7 @@
 """The demo's workload: a small network whose data loader turns slow halfway through.
 
-It runs as a process of its own, so that the monitor never imports torch.
+It has no line of ours, and is timed as under `gpumond run`. It runs as a process of its own, so
+that the monitor never imports torch.
 """
 
 import time
@@ -8,33 +9,32 @@ from collections.abc import Iterator
 
 import torch
 from torch import nn
-
-from gpumond.client import timer
+from torch.utils.data import DataLoader, IterableDataset
 
 _SLOW_LOADER_S = 0.03
 
 
-def batches(device: str, shape: tuple[int, int], length_s: float) -> Iterator[torch.Tensor]:
-    began_s = time.monotonic()
-    while (elapsed_s := time.monotonic() - began_s) < length_s:
-        if elapsed_s > length_s / 2:
-            time.sleep(_SLOW_LOADER_S)
-        yield torch.randn(shape, device=device)
+class Batches(IterableDataset[torch.Tensor]):
+    def __init__(self, device: str, shape: tuple[int, int], length_s: float) -> None:
+        self._device, self._shape, self._length_s = device, shape, length_s
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        began_s = time.monotonic()
+        while (elapsed_s := time.monotonic() - began_s) < self._length_s:
+            if elapsed_s > self._length_s / 2:
+                time.sleep(_SLOW_LOADER_S)
+            yield torch.randn(self._shape, device=self._device)
 
 
 def train(device: str, batch_size: int, width: int, length_s: float) -> None:
     blocks = (nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(6))
     model = nn.Sequential(*blocks).to(device)
     optimizer = torch.optim.AdamW(model.parameters())
-    for batch in timer.steps(batches(device, (batch_size, width), length_s)):
-        with timer("forward"):
-            loss = nn.functional.mse_loss(model(batch), batch)
-        with timer("backward"):
-            loss.backward()  # type: ignore[no-untyped-call]
-        with timer("optimizer"):
-            optimizer.step()
-            optimizer.zero_grad()
-        timer.count(samples=len(batch))
+    for batch in DataLoader(Batches(device, (batch_size, width), length_s), batch_size=None):
+        loss = nn.functional.mse_loss(model(batch), batch)
+        loss.backward()  # type: ignore[no-untyped-call]
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 if __name__ == "__main__":

@@ -83,6 +83,22 @@ def test_evaluation_and_saves_without_a_loader():
     assert found.total_ms["step"] == 8 * 330
 
 
+def with_a_teacher_and_a_last_test():
+    (model, optimizer), teacher = model_and_optimizer(), Net().eval()
+    update(model, optimizer), teacher(X)
+    for _ in range(5):
+        with torch.no_grad():
+            teacher(X)
+        update(model, optimizer)
+    with torch.no_grad():
+        copy.deepcopy(model).eval()(X)
+
+
+def test_a_copy_of_the_model_is_evaluated_and_a_teacher_is_not():
+    found = instrumented(with_a_teacher_and_a_last_test)
+    assert (found.calls["step"], found.calls["eval"], found.total_ms["eval"]) == (6, 1, 100)
+
+
 def inferring(has_loader, count=10):
     first, second = Net().eval(), Net().eval()
     with torch.inference_mode():

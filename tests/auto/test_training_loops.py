@@ -138,6 +138,7 @@ def by_hand():
 def test_without_an_optimizer_a_step_is_a_backward_pass():
     found = instrumented(by_hand)
     assert (found.source, found.calls["step"], found.usual_ms["step"]) == ("backward", 8, 340)
+    assert list(found.calls.items()) == [("data", 8), ("forward", 8), ("backward", 8), ("step", 8)]
 
 
 def with_a_closure():
@@ -296,3 +297,20 @@ def unheard():
 def test_an_update_that_runs_no_hook_shows_in_the_weights():
     found = instrumented(unheard)
     assert (found.calls["step"], found.usual_ms["step"]) == (4, 680)
+
+
+def with_rollouts():
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    for number in range(1200):
+        with torch.no_grad():
+            for _ in range(number % 7):
+                model(X)
+        update(model, optimizer)
+        spend(1)
+
+
+def test_fast_steps_that_differ_are_not_taken_for_one_another():
+    found = instrumented(with_rollouts)
+    assert found.calls["step"] == found.calls["backward"] == 1200
+    assert found.calls["forward"] == pytest.approx(4 * 1200, rel=0.1)

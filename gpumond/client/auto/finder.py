@@ -107,7 +107,8 @@ class StepFinder:
             self.trained_modules.add(id(module))
         if marker.section == "forward" and self.is_training:
             return False
-        is_switched = not in_training_mode and (model.was_trained or not self.is_training)
+        is_new = not (has_gradients or model.was_in_step) and self.backward_passes  # as a copy is
+        is_switched = not in_training_mode and (model.was_trained or is_new or not self.is_training)
         if marker.evaluation is not None:
             if is_switched or not has_gradients:
                 self._waiting_samples, self.dataset = 0, None
@@ -129,6 +130,7 @@ class StepFinder:
         if (self.is_complete and follows) or not marker.is_in_step():
             self.next_step()
         self._note_call(model, args if has_gradients else ())
+        model.was_in_step = True
         self._learns |= has_gradients
         self._awaits_backward |= has_gradients
         return not has_gradients
@@ -177,7 +179,10 @@ class StepFinder:
         if not self.is_training and not self._train(source):
             return
         if self.is_complete or not marker.is_in_step():
+            missed_call = self._has_call and not self.backward_passes
             self.next_step()
+            if missed_call:
+                marker.abandon_section("forward")
         if self.dataset is not None:
             self._trained_on.add(self.dataset)
         self._has_gradients, self._samples_counted = True, False

@@ -11,6 +11,7 @@ class Model:
     has_weights: bool = True  # a loss or a transform has none, and tells nothing about the loop
     is_batch_first: bool = True
     was_trained: bool = False  # it has been called in training mode, with gradients
+    was_in_step: bool = False
 
     def samples_in(self, args: tuple[Any, ...]) -> int:
         """Going by the first argument of a call."""

@@ -1,6 +1,6 @@
 """Passing over the steps that the budget only counts, at little more than a reading of the clock.
 
-Each is taken to have the sections of the last one that was timed. An event that such a step should
+Each is taken to have the sections of the last two that were timed. An event that such a step should
 not have ends the skipping. In a loop this fast, a step ends with its update.
 """
 
@@ -24,6 +24,7 @@ class Skipper:
         self._clock = marker.session.recorder.clock
         self._ends: list[tuple[float, int]] = []  # of the steps so far, each with its samples
         self._sections: list[str] = []
+        self._repeats = False  # the last two steps that were timed had the same sections
         self._usual_samples = 0
         self._optimizers: set[int] = set()
         self._last: int | None = None  # the one that completes a step
@@ -35,6 +36,7 @@ class Skipper:
         if not (finder.is_complete and marker.step and budget and budget.is_sampling):
             return
         if marker.step.weight:
+            self._repeats = marker.sections == self._sections
             self._sections, self.dataset = marker.sections, finder.dataset
             self._usual_samples = marker.samples
             self._optimizers, self._last = set(finder.updates.in_step), optimizer
@@ -76,7 +78,7 @@ class Skipper:
 
     def _go_on(self) -> None:
         budget, step = self._marker.session.stepper.budget, self._marker.step
-        if budget and step and self._last is not None:
+        if budget and step and self._repeats:
             self.left = budget.counted_from(step.step or 0)
         has_batches = self.full_batches >= self.left * self._sections.count("data") > 0
         if not self.left or (self._hooks.is_lifted("data") and not has_batches):
