@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
+from gpumond.client import timer
 from tests.auto.support import Net, Samples, Sgd, instrumented, loader, model_and_optimizer, spend
 
 X = torch.ones(4, 2)
@@ -187,12 +188,26 @@ def with_more_between(has_criterion):
         optimizer.step()
         if number == 3:
             model(x), spend(500)
+    return [each.host_ms for each in timer.history() if each.path == "step"]
 
 
 @pytest.mark.parametrize(("has_criterion", "ms"), [(True, 103), (False, 123)])
 def test_a_forward_pass_ends_with_its_loss_or_else_at_backward(has_criterion, ms):
     found = instrumented(with_more_between, has_criterion)
     assert (found.calls["step"], found.total_ms["forward"]) == (6, 6 * ms)
+    assert found.value[3] - found.value[4] == pytest.approx(600)
+
+
+def several_updates_a_batch():
+    model, optimizer = model_and_optimizer()
+    for x, _ in loader(3):
+        for _ in range(4):
+            update(model, optimizer, x)
+
+
+def test_each_of_several_updates_on_one_batch_is_a_step():
+    found = instrumented(several_updates_a_batch)
+    assert (found.calls["step"], found.calls["forward"], found.calls["data"]) == (12, 12, 3)
 
 
 def distilling():
@@ -253,8 +268,6 @@ def test_loader_workers_are_not_timed(tmp_path):
 
 
 def fast(style):
-    from gpumond.client import timer
-
     model = nn.Linear(2, 2)
     model.register_forward_hook(lambda *_: spend(1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0)

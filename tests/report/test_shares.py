@@ -134,3 +134,15 @@ def test_the_parts_of_steps_that_timing_slows_add_up_to_the_step(logdir, report)
                     rank.wait(0.7 if is_timed else 0.5)
     shares = {region.path: region.share for region in report().job.regions}
     assert shares == pytest.approx({"step": 1, "data": 0, "forward": 0.5, "backward": 0.5})
+
+
+def test_a_phase_within_the_first_step_is_no_part_of_the_start_up(logdir, report):
+    with running(logdir) as rank:
+        with rank.timer.phase("eval"):
+            rank.wait(500)
+        for step in rank.timer.steps(range(50)):
+            with rank.timer.phase("compile") if step == 0 else contextlib.nullcontext():
+                rank.wait(2000 * (step == 0))
+            rank.cnn_step()
+    wall = report().job.wall
+    assert (wall.startup_s, wall.untimed_s) == pytest.approx((3, 0), abs=0.1)

@@ -55,12 +55,12 @@ class StepFinder:
         if self.source is None:
             return
         marker.end_evaluation()
+        if self.is_complete:
+            marker.cancel_section()  # a forward pass that came to nothing, such as for a sample
         is_over = self.updates.in_step if self.is_training else self._has_call
         if is_over or self.is_complete or not marker.is_in_step():
             self.next_step()
         if self.dataset is None:  # the step's first fetch
-            if self._fetches_first and marker.section == "forward":
-                marker.cancel_section()  # such as a sample to look at, after the last update
             self._fetches_first = not self._has_call
         marker.begin_section("data")
 
@@ -126,7 +126,7 @@ class StepFinder:
             return False
         if not self.is_training and not self._train("optimizer"):
             return False
-        follows = has_gradients or self.dataset is None
+        follows = self.dataset is None or (has_gradients and not self._fetches_first)
         if (self.is_complete and follows) or not marker.is_in_step():
             self.next_step()
         self._note_call(model, args if has_gradients else ())
@@ -179,7 +179,7 @@ class StepFinder:
         if not self.is_training and not self._train(source):
             return
         if self.is_complete or not marker.is_in_step():
-            missed_call = self._has_call and not self.backward_passes
+            missed_call, self._fetches_first = self._has_call and not self.backward_passes, False
             self.next_step()
             if missed_call:
                 marker.abandon_section("forward")

@@ -20,7 +20,7 @@ class Updates:
         self._last: int | None = None
 
     def expect(self, optimizer: Any) -> None:
-        self.has_optimizer = True
+        self.has_optimizer, self._last = True, None
         self.unused.add(id(optimizer))
         self.unheard[id(optimizer)] = weakref.ref(optimizer)
         weakref.finalize(optimizer, self.forget, id(optimizer))
@@ -46,7 +46,7 @@ class Updates:
     def add_unheard(self) -> bool:
         """`add()` for updates that show only in the weights, as after a compile in torch 2.1."""
         before, self._versions = self._versions, {}
-        now = self._read_versions() if before and not self.in_step else {}
+        now = self._read_versions() if before and self.in_step <= self.unheard.keys() else {}
         changed = [each for each in now if now[each] != before.get(each, now[each])]
         return sum(map(self.add, changed)) > 0
 
