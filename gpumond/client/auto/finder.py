@@ -43,7 +43,7 @@ class StepFinder:
 
     def fetching(self, dataset: int, has_gradients: bool, is_first: bool) -> None:
         marker = self._marker
-        self.is_complete |= bool(self.updates.unheard) and self.updates.add_unheard()
+        self._look_for_updates()
         if is_first:
             self._waiting_samples = 0
         if marker.evaluation is not None and dataset == self._evaluated_on:
@@ -99,7 +99,7 @@ class StepFinder:
     def calling(self, model: Model, module: Any, args: Any, has_gradients: bool) -> bool:
         """Whether the forward pass ends with this call. Otherwise it goes on until backward."""
         marker = self._marker
-        self.is_complete |= bool(self.updates.unheard) and self.updates.add_unheard()
+        self._look_for_updates()
         in_training_mode = module is None or module.training
         if in_training_mode and has_gradients and not model.was_trained and module is not None:
             model.was_trained = True
@@ -196,6 +196,14 @@ class StepFinder:
             self.updates.note_weights()
         if self.source == "backward":
             self.is_complete = True
+
+    def optimizer_made(self, optimizer: Any) -> None:
+        self._look_for_updates()  # by one that it is about to replace
+        self.updates.expect(optimizer)
+
+    def _look_for_updates(self) -> None:
+        if self.updates.unheard:
+            self.is_complete |= self.updates.add_unheard()
 
     def update_begins(self, optimizer: int) -> None:
         marker = self._marker

@@ -128,7 +128,7 @@ def hook_optimizers(relay: Relay) -> None:
     def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         if not is_tracing():
-            relay.tell(relay.finder.updates.expect, self)
+            relay.tell(relay.finder.optimizer_made, self)
 
     @run_while_compiling
     def note_compiled_update() -> bool:

@@ -45,9 +45,11 @@ class Updates:
 
     def add_unheard(self) -> bool:
         """`add()` for updates that show only in the weights, as after a compile in torch 2.1."""
-        before, self._versions = self._versions, {}
+        before = self._versions
         now = self._read_versions() if before and self.in_step <= self.unheard.keys() else {}
         changed = [each for each in now if now[each] != before.get(each, now[each])]
+        if changed:
+            self._versions = {}
         return sum(map(self.add, changed)) > 0
 
     def _read_versions(self) -> dict[int, int]:
