@@ -1,15 +1,13 @@
 """One process's share of a timer: its parts, and how they start and stop."""
 
-import atexit
 import contextlib
 import functools
-import os
 import sys
 import threading
-import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Mapping
+from typing import Any
 
+from gpumond.client import running
 from gpumond.client.aggregate.aggregator import Aggregator
 from gpumond.client.aggregate.consumer import Consumer
 from gpumond.client.aggregate.finished import FinishedRegion
@@ -43,13 +41,9 @@ _FIRST_METRICS_WAIT_S = 0.05
 # The warnings that tell of something which will never be in the log.
 _LOSSES = ("find the log directory", "write logs", "keep statistics", "queue", "pending")
 
-_running: set["Session"] = set()
-_hooked: set["Session"] = set()  # that hooks have timed with
-_parents: set["Session"] = set()  # a forked child must not even destroy its parent's CUDA events
 
-
-class Hooks(Protocol):
-    """What times a program that does not time itself."""
+class Hooks:
+    """What times a program that does not time itself. This one times nothing."""
 
     def catch_up(self) -> None:
         """Mark all the steps that have ended."""
@@ -72,7 +66,7 @@ class Session:
         self.counted_names: set[str] = set()  # by the program; a callback does not count them too
         self.is_claimed = False  # it is running, and has heard from the program itself
         self.source: StepSource | None = None  # of its steps, while hooks do the timing
-        self.hooks: Hooks | None = None
+        self.hooks = Hooks()
         self._is_early = False  # it started in a child that had yet to inherit
         self._default_budget: float | None = None
         self._settings = Settings()
@@ -113,7 +107,7 @@ class Session:
             self.is_claimed = not self._is_early
             if self.configuration.is_shared or self._settings.logdir is not None:
                 Session.program_times_itself = True
-                for session in list(_hooked):
+                for session in list(running.hooked):
                     session.change_source(None, None)
         return True
 
@@ -121,7 +115,7 @@ class Session:
         """`is_on()` for hooks, with the budget that holds unless the settings have one."""
         if self.program_times_itself or not self.is_on():
             return False
-        _hooked.add(self)
+        running.hooked.add(self)
         self.change_source(source, budget)
         return True
 
@@ -144,8 +138,8 @@ class Session:
         with self._aggregator.lock:
             if self.thread is not None:
                 return
-            _running.add(self)
-            endings.call_when_child_ends(_at_exit)
+            running.sessions.add(self)
+            endings.call_when_child_ends(running.at_exit)
             self._watch_tasks()
             self.note_going_on()
             settings = Settings()
@@ -171,7 +165,7 @@ class Session:
         if self.thread is not None:
             old, new = self._settings, self.configuration.resolve()
             if (old.logdir, old.run, old.rank) != (new.logdir, new.run, new.rank):
-                _stop_all([self], Ending())
+                running.stop_all([self], Ending())
             self._apply(new)
 
     def leave(self, start: Start, error: BaseException | None) -> End:
@@ -208,10 +202,9 @@ class Session:
             self._aggregator.obey(Restart(keep_results=False))
 
     def flush(self) -> bool:
-        thread, left_until = self.thread, _countdown()
+        thread, left_until = self.thread, running.countdown()
         has_caught_up = True
-        if self.hooks is not None:
-            self.hooks.catch_up()
+        self.hooks.catch_up()
         if thread is not None:
             has_caught_up = thread.catch_up(left_until(self.system.gpu_deadline_s))
             with self.warnings.isolating("write logs"), self._aggregator.lock:
@@ -222,8 +215,7 @@ class Session:
 
     def end_task(self) -> None:
         with self.warnings.isolating("write logs"):
-            if self.hooks is not None:
-                self.hooks.finish()
+            self.hooks.finish()
             if self.rest.end_task():
                 self.flush()
 
@@ -242,43 +234,40 @@ class Session:
         """End the step that `step()` left open, write everything, and end the threads."""
         if (failure := endings.failure_in(error) or endings.fatal_failure()) is not None:
             self.note_exit(failure)
-        if self.hooks is not None:
-            self.hooks.finish()
+        self.hooks.finish()
         if (step := self.stepper.open_step() or self.stepper.training_step) is not None:
             self.stepper.end_step(step)
-        _stop_all([self], endings.ending_of(failure))
+        running.stop_all([self], endings.ending_of(failure))
         if self.recorder.innermost() is None:
             self.recorder.latest.set(None)  # or the context would keep the last region for ever
 
     def close_soon(self) -> None:
         """For a garbage collection, which can run on any thread, ours too, and must not wait."""
-        if self in _running and not sys.is_finalizing():
+        if self in running.sessions and not sys.is_finalizing():
             with contextlib.suppress(RuntimeError):  # Python is exiting, which closes it too
                 threading.Thread(target=self.close, name="gpumond-close").start()
 
     def note_exit(self, error: BaseException | None) -> None:
         """`steps()` never sees the error that ends its loop, and nothing ends a `step()`."""
         with self.warnings.isolating("end the log"):
-            if self.hooks is not None:
-                self.hooks.catch_up()
+            self.hooks.catch_up()
             innermost = self.recorder.innermost() or self.stepper.training_step
             if error is not None and not self._out_of_memory.has_seen(error):
                 self._out_of_memory.note(error, innermost)
-            if self.hooks is not None:
-                self.hooks.finish()
+            self.hooks.finish()
             self.stepper.abandon_step()
 
     def stop(self, ending: Ending) -> None:
         """Tell the thread to end the log, and to end. It does not wait."""
         thread, self.thread, self.is_claimed = self.thread, None, False
-        _running.discard(self)
+        running.sessions.discard(self)
         if thread is not None:
             self._gc_watch.stop()
             thread.stop(functools.partial(self._aggregator.end_log, ending))
 
     def for_forked_child(self) -> "Session":
         """A new session, since the parent's threads, locks and GPUs are of no use there."""
-        _parents.add(self)
+        running.parents.add(self)
         self._gc_watch.stop()
         self.recorder.open.clear()
         return Session(self.system, self.configuration)
@@ -286,7 +275,7 @@ class Session:
     def _watch_tasks(self) -> None:
         self._is_early = is_child_starting()
         with self.warnings.isolating("follow the pool's tasks"):
-            self.rest.is_pool_worker = call_when_task_ends(_at_task_end)
+            self.rest.is_pool_worker = call_when_task_ends(running.at_task_end)
             self.rest.is_daemon = is_daemon() and not self.rest.is_pool_worker
 
     def _apply(self, settings: Settings) -> None:
@@ -308,57 +297,10 @@ class Session:
         self.recorder.queue.marks.append(levels)
 
     def _catch_up(self) -> None:
-        if self.hooks is not None:
-            self.hooks.catch_up()
+        self.hooks.catch_up()
         if (thread := self.thread) is not None and not thread.catch_up(_RESULTS_WAIT_S):
             self.warnings.begin(
                 "incomplete",
                 f"The GPU has not caught up in {_RESULTS_WAIT_S:.0f} s. These results lack the "
                 "regions that it has yet to finish.",
             )
-
-
-def _countdown() -> Callable[[float], float]:
-    """Gives the seconds that are left until a deadline that counts from now."""
-    began = time.monotonic()
-    return lambda deadline_s: max(began + deadline_s - time.monotonic(), 0.0)
-
-
-def _stop_all(sessions: Sequence[Session], ending: Ending) -> None:
-    """Takes under 5 s in all, whatever the GPU and the disk do."""
-    left_until = _countdown()
-    threads = {session: session.thread for session in sessions if session.thread is not None}
-    for session, thread in threads.items():
-        thread.catch_up(left_until(session.system.gpu_deadline_s))
-    for session in threads:
-        session.stop(ending)
-    for session, thread in threads.items():
-        thread.join(left_until(session.system.thread_deadline_s))
-    for session in threads:
-        if (writer := session.points.writer) is not None:
-            writer.close(left_until(session.system.disk_deadline_s))
-
-
-def _at_exit() -> None:
-    # Before Python 3.13, a child of multiprocessing comes here with its error under way.
-    failure = endings.failure_in(sys.exc_info()[1]) or endings.fatal_failure()
-    sessions = list(_running)
-    for session in sessions:
-        session.note_exit(failure)
-    _stop_all(sessions, endings.ending_of(failure))
-
-
-def _at_task_end() -> None:
-    for session in list(_running):
-        session.end_task()
-
-
-def _after_fork() -> None:
-    _parents.update(_running)
-    _running.clear()
-    _hooked.clear()
-
-
-atexit.register(_at_exit)  # at import, so that it runs after the program's own handlers
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -135,3 +135,16 @@ def test_each_rank_is_timed_and_its_launcher_is_not(launcher, tmp_path):
     expected = {"data": 12, "forward": 12, "backward": 12, "optimizer": 6, "step": 6}
     found = {name: calls(each) for name, each in runs(tmp_path / "runs").items()}
     assert found == {"rank0-cpu": expected, "rank1-cpu": expected}
+
+
+def test_scripts_run_leaves_python_to_be_the_user_s_own():
+    for name in ("scripts/run", "scripts/environment.sh", "pyproject.toml"):
+        write(name, (ROOT / name).read_text())
+    checksum = subprocess.check_output("cksum <pyproject.toml", shell=True, text=True).strip()
+    Path(".venv").mkdir()
+    write(".venv/bin/gpumond", '#!/bin/sh\necho "$PATH"')
+    Path(".venv/bin/gpumond").chmod(0o755)
+    has_gpu = [*Path("/dev").glob("nvidia[0-9]*")] or Path("/proc/driver/nvidia").exists()
+    write(".venv/installed", f"{Path.cwd()} {'[torch]' if has_gpu else ''} {checksum}")
+    path = subprocess.check_output(["bash", "scripts/run", "run", "--", "python"], text=True)
+    assert path == os.environ["PATH"] + "\n"

@@ -309,3 +309,27 @@ def test_the_model_and_the_trainer_stay_fit_while_they_train(timer):
     trainer.callbacks.append(hook)
     trainer.fit(model)
     assert counts(timer) == dict.fromkeys(("step", "data", "forward", "backward", "optimizer"), 2)
+
+
+def test_a_timed_loop_in_a_training_step_and_a_batch_that_is_passed_over(timer):
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(2, 1)
+
+        def on_train_batch_start(self, batch, number):
+            return -1 if number == 3 else None
+
+        def training_step(self, batch):
+            return sum(self.layer(batch).sum() for _ in timer.steps(range(4)))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0)
+
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+    callbacks = [TimerCallback(timer)]
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, callbacks=callbacks, **quiet)
+    trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(12, 2), batch_size=2))
+    summary = timer.summary()
+    assert (summary["step"].count, summary["forward/data"].count) == (6, 24)
+    assert summary.counts == {"samples": 12}

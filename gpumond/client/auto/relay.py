@@ -11,10 +11,11 @@ from gpumond.client.auto.marker import Marker
 from gpumond.client.auto.optimizers import UpdateWatch
 from gpumond.client.auto.skipping import Skipper
 from gpumond.client.cuda.torch_calls import frame_hook_setter, in_backward, never_compile_alone
+from gpumond.client.session import Hooks
 from gpumond.client.timer import Timer
 
 
-class Relay:
+class Relay(Hooks):
     """It listens to one thread, and to none once the program times itself or a fault occurs."""
 
     def __init__(self, timer: Timer) -> None:
