@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpumond.logs.reader import find_runs
 from tests.client.support import calls, logged, only_run, run_program
 
 LIGHTNING = """
@@ -45,7 +46,11 @@ TRANSFORMERS = """
         model, arguments, train_dataset=data, eval_dataset=data, callbacks=callbacks
     )
     before = list(trainer.callback_handler.callbacks)
+    if not os.environ["OWN"]:
+        trainer.evaluate(data * 5)
     trainer.train()
+    if not os.environ["OWN"]:
+        trainer.evaluate()
     assert trainer.callback_handler.callbacks == before
 """
 
@@ -57,8 +62,11 @@ def test_a_trainer_has_the_figures_of_its_callback_once(framework, tmp_path):
     for name, own in (("auto", ""), ("own", "1")):
         err = run_program(source, hooked=True, OWN=own, GPUMOND_LOGDIR=name)[1]
         assert "gpumond: Cannot" not in err
-        run = only_run(tmp_path / name)
+        run = find_runs(tmp_path / name)[-1]
         found[name] = calls(run), {point.source for point in logged(run) if point.steps}
+    if framework == "transformers":  # the last evaluation lies outside its `train()`
+        found["auto"][0]["eval"] -= 1
+        found["auto"][0]["data"] -= 1
     assert found["auto"] == (found["own"][0], {framework})
     assert found["own"][1] == {None}
     assert [found["own"][0][path] for path in ("step", "forward", "eval")] == [8, 8, 2]

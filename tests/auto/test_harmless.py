@@ -66,6 +66,10 @@ COMPILING = """
         recompiles = sum(map(len, guard_failures.values()))
         said = [(str(w.message), w.filename, w.lineno) for w in caught]
         results[shape] = [losses, graphs, recompiles, said, type(forward).__name__]
+    graphs = []
+    twice = compiled(compiled(lambda x: x + 1))
+    disabled = torch.compiler.disable(compiled(lambda x: x * 2))
+    results["twice"] = [twice(x).shape, disabled(x).shape, graphs]
     print(json.dumps(results))
 """
 
@@ -85,7 +89,7 @@ def test_compiled_models_optimizers_and_steps(compiled_bare, when, tmp_path):
     found = totals(only_run(tmp_path / "runs"))
     assert (found["step"].calls, found["backward"].calls) == (30, 30)
     assert found["optimizer"].calls == 30 or torch.__version__ < "2.3"  # which removes all hooks
-    assert 30 <= found["forward"].calls <= 32  # a compiled update's first call may be one
+    assert 30 <= found["forward"].calls <= 34  # any compiled function's first call may be one
     assert found["compile"].calls >= 5
     assert found["step"].host_ms.total < found["compile"].host_ms.total
 
@@ -119,6 +123,14 @@ LOOKING = """
     print(type(batches), sorted(vars(model)), sorted(vars(optimizer)), sorted(vars(loader)))
     print(len(pickle.dumps([model, optimizer, loader, torch.save, torch.autograd.backward])) // 64)
     print(inspect.signature(torch.save), inspect.signature(torch.optim.Optimizer))
+    print(list(nn.utils.spectral_norm(nn.Linear(2, 2))._forward_pre_hooks))
+
+    @torch.jit.script
+    def scripted(x):
+        torch.autograd.backward(x.sum())
+        torch.save(x, "x.pt")
+
+    print(scripted.code)
     print(type(torch.__loader__), vars(torch.__loader__).keys())
     print(torch.jit.script(model)(x), copy.deepcopy(model)(x), torch.rand(1))
     print(torch.fx.symbolic_trace(nn.Sequential(nn.Linear(2, 2))).code)

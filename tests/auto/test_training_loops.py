@@ -273,7 +273,7 @@ def fast(style):
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
     batches = DataLoader(torch.ones(1198, 2), batch_size=4)
     for epoch in range(3):
-        for number, x in enumerate(batches if style == "loader" else [X] * 300):
+        for number, x in enumerate(batches if style == "loader" else [X] * 299 + [X[:2]]):
             spend(500 * ((epoch, number) == (2, 151)))
             update(model, optimizer, x)
             if number == 100:
@@ -287,7 +287,7 @@ def fast(style):
     return timer.summary()["step"].host_ms
 
 
-@pytest.mark.parametrize(("style", "samples"), [("loader", 3 * 1198), ("calls", 3600)])
+@pytest.mark.parametrize(("style", "samples"), [("loader", 3 * 1198), ("calls", 3 * 1198)])
 def test_fast_steps_are_all_counted_and_few_are_timed(style, samples):
     found = instrumented(fast, style)
     sections = ["forward", "backward", "optimizer", "step", *["data"] * (style == "loader")]
@@ -327,3 +327,50 @@ def test_fast_steps_that_differ_are_not_taken_for_one_another():
     found = instrumented(with_rollouts)
     assert found.calls["step"] == found.calls["backward"] == 1200
     assert found.calls["forward"] == pytest.approx(4 * 1200, rel=0.1)
+
+
+def fast_wgan():
+    critic, generator = nn.Linear(2, 2), nn.Linear(2, 2)
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0) for each in (critic, generator)]
+    for number, x in enumerate(DataLoader(torch.ones(4000, 2), batch_size=4)):
+        update(critic, optimizers[0], x)
+        if number % 5 == 0:
+            update(generator, optimizers[1], x)
+        spend(1)
+
+
+def test_a_fast_loop_whose_second_optimizer_is_rare():
+    found = instrumented(fast_wgan)
+    assert (found.calls["step"], found.calls["optimizer"]) == (1000, 1200)
+    assert found.counts == {"samples": 4000}
+
+
+def fast_with_a_frozen_backbone():
+    backbone, head = torch.jit.freeze(torch.jit.script(nn.Linear(2, 2).eval())), nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(head.parameters(), lr=0)
+    for _ in range(600):
+        with torch.no_grad():
+            features = backbone(X)
+        update(head, optimizer, features)
+        spend(1)
+
+
+def test_a_frozen_backbone_is_part_of_the_step():
+    found = instrumented(fast_with_a_frozen_backbone)
+    assert (found.calls["step"], "eval" in found.calls) == (600, False)
+    assert found.calls["forward"] == 2 * 600 - 1
+
+
+def forgetting_to_switch_back():
+    model, optimizer = model_and_optimizer()
+    for _ in range(3):
+        for _ in range(5):
+            update(model, optimizer)
+        model.eval()
+        with torch.no_grad():
+            model(X)
+
+
+def test_training_that_stays_in_eval_mode_is_known_by_its_first_update():
+    found = instrumented(forgetting_to_switch_back)
+    assert (found.calls["step"], found.calls["backward"], found.usual_ms["step"]) == (15, 14, 330)

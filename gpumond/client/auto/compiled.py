@@ -9,7 +9,7 @@ from typing import Any
 
 from gpumond.client.auto.models import Model
 from gpumond.client.auto.relay import Relay
-from gpumond.client.cuda.torch_calls import tensors_in, tracing_check
+from gpumond.client.cuda.torch_calls import pass_for_compiled, tensors_in, tracing_check
 from gpumond.client.record.marks import Start
 
 
@@ -31,6 +31,7 @@ def hook_functions(relay: Relay) -> None:
             relay.tell(function.end, result)
             return result
 
+        pass_for_compiled(call)
         relay.add_hooks(call)
         return call
 

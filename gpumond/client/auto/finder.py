@@ -13,6 +13,7 @@ from gpumond.client.record.marks import Start
 from gpumond.model.points import StepSource
 
 _ROUNDS_THAT_MAKE_A_LOOP = 4  # without training; fewer are checks of shapes, or warm-ups
+_CALLS_OF_A_BACKBONE = 4  # in a step, at most
 
 
 class StepFinder:
@@ -38,6 +39,9 @@ class StepFinder:
         self._trained: tuple[Any, ...] = ()
         self._waiting_samples = 0  # of a batch that came outside any step
         self._rounds = 0
+        self._evaluated: list[Model] = []  # the first calls of an evaluation that has had no fetch
+        self._trains_in_eval_mode = False
+        self.has_uneven_steps = False  # some have ended without the update that completes one
 
     # Data
 
@@ -47,16 +51,17 @@ class StepFinder:
         if is_first:
             self._waiting_samples = 0
         if marker.evaluation is not None and dataset == self._evaluated_on:
+            self._evaluated = []
             return
         if self._is_evaluation(dataset, has_gradients, is_first):
-            self._evaluate()
-            self._evaluated_on = dataset
+            self._evaluate(dataset)
             return
         if self.source is None:
             return
         marker.end_evaluation()
         if self.is_complete:
             marker.cancel_section()  # a forward pass that came to nothing, such as for a sample
+        self.has_uneven_steps |= bool(self.updates.in_step) and not self.is_complete
         is_over = self.updates.in_step if self.is_training else self._has_call
         if is_over or self.is_complete or not marker.is_in_step():
             self.next_step()
@@ -88,7 +93,9 @@ class StepFinder:
                 return True
         elif not (self.is_training or (self.source is None and self.updates.has_optimizer)):
             return False
-        elif not has_gradients or not all(map(_is_in_training_mode, self._trained)):
+        elif not has_gradients or not (
+            self._trains_in_eval_mode or all(map(_is_in_training_mode, self._trained))
+        ):
             return True
         # The last batch of this data set went through a model, and nothing came of it.
         is_idle = self._has_call and not (self._learns or self._has_gradients)
@@ -100,29 +107,36 @@ class StepFinder:
         """Whether the forward pass ends with this call. Otherwise it goes on until backward."""
         marker = self._marker
         self._look_for_updates()
-        in_training_mode = module is None or module.training
+        in_training_mode = getattr(module, "training", module is None)
         if in_training_mode and has_gradients and not model.was_trained and module is not None:
             model.was_trained = True
             self._trained = (*self._trained[-3:], weakref.ref(module))
             self.trained_modules.add(id(module))
         if marker.section == "forward" and self.is_training:
             return False
-        is_new = not (has_gradients or model.was_in_step) and self.backward_passes  # as a copy is
+        is_new = (
+            not (has_gradients or model.was_in_step) and self.backward_passes > 0
+        )  # as a copy is
         is_switched = not in_training_mode and (model.was_trained or is_new or not self.is_training)
+        is_switched &= not (has_gradients and self._trains_in_eval_mode)
         if marker.evaluation is not None:
             if is_switched or not has_gradients:
                 self._waiting_samples, self.dataset = 0, None
+                if 0 < len(self._evaluated) <= _CALLS_OF_A_BACKBONE:
+                    self._evaluated.append(model)
                 return False
-            marker.end_evaluation()
+            self._end_evaluation_for(model)
         elif not self.is_training:
             if not self.updates.has_optimizer:
                 return self._infer(model, args)
             if is_switched and not has_gradients:
-                self._evaluate()
-                self._evaluated_on, self._waiting_samples = self.dataset, 0
+                self._evaluate(self.dataset, model)
                 return False
         elif is_switched and (self.is_complete or marker.step is None or self._is_empty()):
-            self._evaluate()
+            self._evaluate(None, model)
+            return False
+        elif is_switched and not (has_gradients or self._has_call) and self._is_other_data():
+            self._evaluate(self.dataset, model)
             return False
         if not self.is_training and not self._train("optimizer"):
             return False
@@ -172,9 +186,9 @@ class StepFinder:
     def backward_begins(self, label: str = "backward") -> None:
         marker = self._marker
         if marker.evaluation is not None:
-            if self.backward_passes:
+            if self.backward_passes and not self._was_backbone(None):
                 return  # as in an adversarial evaluation
-            marker.end_evaluation()
+            self._end_evaluation_for(None)
         source: StepSource = "optimizer" if self.updates.has_optimizer else "backward"
         if not self.is_training and not self._train(source):
             return
@@ -207,6 +221,7 @@ class StepFinder:
 
     def update_begins(self, optimizer: int) -> None:
         marker = self._marker
+        self._trains_in_eval_mode |= marker.evaluation is not None
         marker.end_evaluation()
         self.updates.unheard.pop(optimizer, None)
         if self.source != "optimizer" and not self._train("optimizer"):
@@ -252,6 +267,11 @@ class StepFinder:
             self._marker.end_step()
         return self._marker.begin_phase("save")
 
+    def follow_framework(self, source: StepSource) -> None:
+        """What comes after a framework's training is evaluation, or more training."""
+        self.source, self.is_training = source, True
+        self.backward_passes += 1
+
     def finish(self) -> None:
         """The last step lasts until some unknown time before now."""
         marker = self._marker
@@ -261,8 +281,23 @@ class StepFinder:
         else:
             marker.cancel_step()
 
-    def _evaluate(self) -> None:
+    def _is_other_data(self) -> bool:
+        return self.dataset is not None and self.dataset not in self._trained_on
+
+    def _was_backbone(self, trained: Model | None) -> bool:
+        """A few calls of frozen models, right before the one that trains, were part of its step."""
+        are_few = 0 < len(self._evaluated) <= _CALLS_OF_A_BACKBONE
+        return are_few and not any(each.was_trained or each is trained for each in self._evaluated)
+
+    def _end_evaluation_for(self, trained: Model | None) -> None:
+        is_backbone = self._was_backbone(trained)
+        for model in self._evaluated if is_backbone else ():
+            model.was_in_step = True
+        self._marker.end_evaluation("cancelled" if is_backbone else None)
+
+    def _evaluate(self, dataset: int | None, *models: Model) -> None:
         marker = self._marker
+        self._evaluated_on, self._evaluated, self._waiting_samples = dataset, list(models), 0
         if marker.evaluation is not None or not (self.is_training or self._train("optimizer")):
             return
         if self.is_complete or self.updates.in_step:

@@ -43,10 +43,14 @@ def _hook(
 def _attached(relay: Relay, framework: Framework, holder: Any) -> Iterator[None]:
     if not relay.is_paused and any(map(_is_ours, holder.callbacks)):
         relay.timer.session.claim()
-    if relay.is_paused or not relay.marker.is_on(framework):
+    only_predicts = getattr(getattr(holder, "state", None), "fn", None) == "predict"
+    is_inference = only_predicts and not relay.finder.is_training
+    relay.catch_up()
+    if relay.is_paused or is_inference or not relay.marker.is_on(framework):
         yield
         return
     relay.finish()
+    relay.finder.follow_framework(framework)
     callback = _callback(relay, framework)
     holder.callbacks = [*holder.callbacks, callback]
     relay.is_paused = True

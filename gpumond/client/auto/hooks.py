@@ -1,6 +1,5 @@
 """Hooks on torch's classes and functions. None is on an instance, so all stay what they were."""
 
-import io
 import sys
 from threading import get_ident
 from typing import Any
@@ -28,17 +27,21 @@ def hook_modules(relay: Relay) -> None:
         if relay.marker.section == "forward" and (ends_forward or has_loss(output)):
             relay.marker.end_section()
 
+    def skipped(module: Any, args: Any) -> None:
+        relay.skipper.called_with = models.of(module).samples_in(args)
+
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         run = self._call_impl if self._compiled_call_impl is None else self._compiled_call_impl
-        if (
-            is_tracing()
-            or (
-                relay.skipper.left
-                and (self.training or id(self) not in relay.finder.trained_modules)
-            )
-            or relay.is_inside
-            or not relay.hears("forward")
-        ):
+        if is_tracing() or relay.is_inside:
+            return run(*args, **kwargs)
+        if relay.skipper.left:
+            if id(self) not in relay.finder.trained_modules:
+                return run(*args, **kwargs)
+            if self.training:
+                if relay.skipper.counts_calls:
+                    relay.tell(skipped, self, args)
+                return run(*args, **kwargs)
+        if not relay.hears("forward"):
             return run(*args, **kwargs)
         ends_forward = relay.tell(calling, self, args)
         with relay:
@@ -146,8 +149,9 @@ def hook_optimizers(relay: Relay) -> None:
             relay.update_ends(id(optimizer))
 
     relay.add_hooks(before_step, after_step)
-    module.register_optimizer_step_pre_hook(before_step)
-    module.register_optimizer_step_post_hook(after_step)
+    # Registering them would use up two of the numbers that a model's own hooks are pickled under.
+    module._global_optimizer_pre_hooks[-1] = before_step
+    module._global_optimizer_post_hooks[-1] = after_step
     relay.replace(module.Optimizer, "__init__", initialise)
 
 
@@ -170,9 +174,7 @@ def hook_scalers(relay: Relay) -> None:
 
 
 def hook_torch_save(relay: Relay) -> None:
-    torch = sys.modules["torch"]
-    _hook_save(relay, torch.serialization, "save")
-    torch.save = torch.serialization.save  # type: ignore[attr-defined]
+    _hook_save(relay, sys.modules["torch"], "save")
 
 
 def hook_distributed_save(relay: Relay) -> None:
@@ -189,8 +191,10 @@ def _hook_save(relay: Relay, owner: Any, name: str) -> None:
     original, is_tracing = getattr(owner, name), tracing_check()
 
     def save(*args: Any, **kwargs: Any) -> Any:
-        is_pickling = len(args) > 1 and isinstance(args[1], io.BytesIO)  # as of any tensor
-        if is_tracing() or is_pickling or relay.is_inside or not relay.hears("save"):
+        if is_tracing() or relay.is_inside:
+            return original(*args, **kwargs)
+        is_pickling = sys._getframe(1).f_globals.get("__name__") == "torch.storage"  # any tensor
+        if is_pickling or not relay.hears("save"):
             return original(*args, **kwargs)
         phase = relay.tell(relay.finder.saving)
         try:
@@ -201,3 +205,5 @@ def _hook_save(relay: Relay, owner: Any, name: str) -> None:
                 relay.tell(relay.marker.session.leave, phase, None)
 
     relay.replace(owner, name, save)
+    if getattr(home := sys.modules[original.__module__], name, None) is original:
+        setattr(home, name, save)  # where a pickle looks for it

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gpumond.client.cuda.streams import HOST, Place
 from gpumond.client.cuda.torch_calls import loader_worker
-from gpumond.client.record.marks import Start
+from gpumond.client.record.marks import Outcome, Start
 from gpumond.client.session import Session
 from gpumond.model.points import StepSource
 
@@ -121,9 +121,9 @@ class Marker:
     def begin_phase(self, label: str) -> Start:
         return self._stepper.begin_phase(label)
 
-    def end_evaluation(self) -> None:
+    def end_evaluation(self, outcome: Outcome = None) -> None:
         if self.evaluation is not None:
-            self._recorder.leave(self.evaluation)
+            self._recorder.leave(self.evaluation, outcome)
         self.evaluation = None
 
     def begin_compiling(self, thread: int) -> Start:

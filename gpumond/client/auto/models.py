@@ -31,6 +31,16 @@ def has_loss(output: Any) -> bool:
     )
 
 
+def _has_own_weights(module: Any) -> bool:
+    """A frozen or a quantized module has no parameters."""
+    is_scripted = isinstance(module, sys.modules["torch"].jit.ScriptModule)
+    return (
+        is_scripted
+        or hasattr(module, "_packed_params")
+        or any(True for _ in module.parameters(False))
+    )
+
+
 class Models:
     """It keeps no module alive."""
 
@@ -41,7 +51,7 @@ class Models:
         model = self._known.get(id(module))
         if model is None:
             model = self._known[id(module)] = Model(
-                has_weights=next(module.parameters(), None) is not None,
+                has_weights=any(map(_has_own_weights, module.modules())),
                 is_batch_first=all(vars(m).get("batch_first", True) for m in module.modules()),
             )
             weakref.finalize(module, self._known.pop, id(module), None)

@@ -10,7 +10,12 @@ from gpumond.client.auto.lifting import LiftedHooks
 from gpumond.client.auto.marker import Marker
 from gpumond.client.auto.optimizers import UpdateWatch
 from gpumond.client.auto.skipping import Skipper
-from gpumond.client.cuda.torch_calls import frame_hook_setter, in_backward, never_compile_alone
+from gpumond.client.cuda.torch_calls import (
+    frame_hook_setter,
+    in_backward,
+    never_compile_alone,
+    script_as,
+)
 from gpumond.client.session import Hooks
 from gpumond.client.timer import Timer
 
@@ -109,7 +114,8 @@ class Relay(Hooks):
     def replace(self, owner: Any, name: str, hook: Callable[..., Any]) -> None:
         """For good, under the original's name and signature."""
         self.add_hooks(hook)
-        setattr(owner, name, functools.update_wrapper(hook, getattr(owner, name)))
+        script_as(original := getattr(owner, name), hook)
+        setattr(owner, name, functools.update_wrapper(hook, original))
 
     def add_hooks(self, *hooks: Callable[..., Any]) -> None:
         self._hooks += hooks

@@ -16,6 +16,8 @@ class Skipper:
         self.left = 0  # steps to skip; while there are any, the hooks let the usual events pass
         self.depth = 0  # of the calls within which an optimizer updates
         self.samples = 0  # fetched for the open step
+        self.counts_calls = False  # a step has one batch, which only the model's call shows
+        self.called_with = 0  # so many samples
         self.dataset: int | None = None
         self.full_batches = 0  # that the loader is known to have yet to give
         self._finder = finder
@@ -24,7 +26,9 @@ class Skipper:
         self._clock = marker.session.recorder.clock
         self._ends: list[tuple[float, int]] = []  # of the steps so far, each with its samples
         self._sections: list[str] = []
-        self._repeats = False  # the last two steps that were timed had the same sections
+        self._repeats = (
+            False  # the last two steps that were timed had the same sections and samples
+        )
         self._usual_samples = 0
         self._optimizers: set[int] = set()
         self._last: int | None = None  # the one that completes a step
@@ -36,9 +40,14 @@ class Skipper:
         if not (finder.is_complete and marker.step and budget and budget.is_sampling):
             return
         if marker.step.weight:
-            self._repeats = marker.sections == self._sections
+            self._repeats = (marker.sections, marker.samples) == (
+                self._sections,
+                self._usual_samples,
+            )
             self._sections, self.dataset = marker.sections, finder.dataset
             self._usual_samples = marker.samples
+            has_one_pass = marker.sections.count("backward") == 1
+            self.counts_calls = finder.dataset is None and marker.samples > 0 and has_one_pass
             self._optimizers, self._last = set(finder.updates.in_step), optimizer
         finder.next_step()
         self._go_on()
@@ -54,8 +63,8 @@ class Skipper:
         self.depth -= 1
         if self.depth or optimizer != self._last:
             return False
-        self._ends.append((self._clock(), self.samples or self._usual_samples))
-        self.samples = 0
+        self._ends.append((self._clock(), self.samples or self.called_with or self._usual_samples))
+        self.samples = self.called_with = 0
         self.left -= 1
         return not self.left
 
@@ -78,8 +87,9 @@ class Skipper:
 
     def _go_on(self) -> None:
         budget, step = self._marker.session.stepper.budget, self._marker.step
-        if budget and step and self._repeats:
-            self.left = budget.counted_from(step.step or 0)
+        if budget and step and self._repeats and not self._finder.has_uneven_steps:
+            # The step before a timed one is followed, and bears the cost of marking the others.
+            self.left = max(budget.counted_from(step.step or 0) - 1, 0)
         has_batches = self.full_batches >= self.left * self._sections.count("data") > 0
         if not self.left or (self._hooks.is_lifted("data") and not has_batches):
             self._hooks.put_back()

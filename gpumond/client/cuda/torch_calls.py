@@ -42,6 +42,19 @@ def run_while_compiling(function: Callable[[], bool]) -> Callable[[], bool]:
     return function
 
 
+def script_as(original: Any, stand_in: Any) -> None:
+    """TorchScript knows some functions, such as `torch.save`, by their identity."""
+    builtins = sys.modules.get("torch.jit._builtins")
+    if builtins is not None and (operator := builtins._find_builtin(original)):
+        builtins._register_builtin(stand_in, operator)
+
+
+def pass_for_compiled(wrapper: Any) -> None:
+    """torch.compile then finds the original function behind it, as it does behind its own."""
+    if hasattr(wrapper, "_torchdynamo_wrapper_id"):
+        wrapper._torchdynamo_wrapper_id = id(wrapper)
+
+
 def frame_hook_setter() -> Callable[[Any], Any]:
     """Sets what torch.compile does with this thread's new frames, and gives what it did before."""
     return loaded_torch()._C._dynamo.eval_frame.set_eval_frame  # type: ignore[no-any-return]

@@ -39,13 +39,13 @@ def _of_job(account: Account, lead: Rank) -> Iterator[str]:
         yield f"Rank {units.listed(missing)} of {world_size}: no logs. Name their directories too."
     if not any(rank.gpus for rank in account.ranks):
         yield "GPU time and CUDA memory: the timer saw no CUDA, and has host time and RSS only."
-    if profile is None and lead.source is not None:
+    if profile is None and any(site.kind == "step" for site in lead.steps.outside):
+        yield "Training steps, on which most findings rest: all steps lay inside a timer.phase()."
+    elif profile is None and lead.source is not None:
         yield (
             "Steps, on which most findings rest: no loop was found that trains or infers. "
             "If there is one, loop over timer.steps(loader)."
         )
-    elif profile is None and any(site.kind == "step" for site in lead.steps.outside):
-        yield "Training steps, on which most findings rest: all steps lay inside a timer.phase()."
     elif profile is None:
         yield "Steps, on which most findings rest: none ended. Loop over timer.steps(loader)."
     else:
