@@ -374,3 +374,18 @@ def forgetting_to_switch_back():
 def test_training_that_stays_in_eval_mode_is_known_by_its_first_update():
     found = instrumented(forgetting_to_switch_back)
     assert (found.calls["step"], found.calls["backward"], found.usual_ms["step"]) == (15, 14, 330)
+
+
+def sampling_in_a_fast_loop():
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    for number, x in enumerate(DataLoader(torch.ones(1200, 2), batch_size=4)):
+        update(model, optimizer, x)
+        if number % 3 == 1:  # by when the order of fetch and forward is known
+            model(x)
+        spend(5)
+
+
+def test_a_stray_forward_pass_takes_in_nothing_under_the_budget_either():
+    found = instrumented(sampling_in_a_fast_loop)
+    assert (found.calls["step"], found.total_ms["forward"]) == (300, 0)

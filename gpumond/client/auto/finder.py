@@ -59,7 +59,7 @@ class StepFinder:
         if self.source is None:
             return
         marker.end_evaluation()
-        if self.is_complete:
+        if self.is_complete or (self._fetches_first and self.dataset is None and self._has_call):
             marker.cancel_section()  # a forward pass that came to nothing, such as for a sample
         self.has_uneven_steps |= bool(self.updates.in_step) and not self.is_complete
         is_over = self.updates.in_step if self.is_training else self._has_call
