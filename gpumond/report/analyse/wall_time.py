@@ -10,6 +10,7 @@ from gpumond.report.analyse.series import merged
 from gpumond.report.analyse.steps import Regions, StepLog
 
 _OVERLAP_FROM = 1.02
+_START_KNOWN_TO_S = 0.01
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def wall_time(rank: Rank) -> WallTime:
         # Some of those that ended before the first step did may have lain within it.
         room_s = max(log.began - (rank.first_region_began or log.began), 0.0)
         before_s = sum(seconds_by_phase(log.before_steps).values())
-        startup_s -= room_s if before_s > _OVERLAP_FROM * room_s else before_s
+        startup_s -= room_s if before_s > room_s + _START_KNOWN_TO_S else before_s
         other_s -= _own_s(log.before_steps)
     startup_s = min(max(startup_s, 0.0), total_s) if rank.from_the_start else 0.0
     # Threads can take more time than there is. Each part gets what those before it have left.
