@@ -4,6 +4,7 @@ A step lasts until the first fetch or forward pass after its update.
 """
 
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
 from gpumond.client.auto.marker import Marker
@@ -16,32 +17,43 @@ _ROUNDS_THAT_MAKE_A_LOOP = 4  # without training; fewer are checks of shapes, or
 _CALLS_OF_A_BACKBONE = 4  # in a step, at most
 
 
+@dataclass(slots=True)
+class OpenStep:
+    """What has happened in it so far."""
+
+    first_model: Model | None = None
+    has_call: bool = False  # since its last fetch
+    learns: bool = False  # such a call had gradients
+    awaits_backward: bool = False
+    samples_counted: bool = False  # by a call, for the next backward pass
+    has_gradients: bool = False
+    is_complete: bool = False
+
+
 class StepFinder:
     def __init__(self, marker: Marker) -> None:
-        self.updates = Updates()
-        self.source: StepSource | None = None  # what steps go by, once that is known
-        self._marker = marker
-        self.is_training = False  # and so `source` is known, and not one of inference
-        self.backward_passes = 0
-        self.is_complete = False
-        self._has_gradients = False
-        self._has_call = False
-        self._awaits_backward = False
-        self._fetches_first = False  # as opposed to fetching ahead, after a forward pass
-        self._learns = False  # a model was called with gradients since the last fetch
-        self._first_model: Model | None = None  # of the open step
+        self.step = OpenStep()
         self.dataset: int | None = None  # that the open step has a batch of, by id
+        self.updates = Updates()
+        self._marker = marker
         self._had_batch = False  # the step before
-        self._samples_counted = False  # for the next backward pass, by a call
-        self._trained_on: set[int] = set()
-        self._evaluated_on: int | None = None
-        self.trained_modules: set[int] = set()
-        self._trained: tuple[Any, ...] = ()
-        self._waiting_samples = 0  # of a batch that came outside any step
-        self._rounds = 0
-        self._evaluated: list[Model] = []  # the first calls of an evaluation that has had no fetch
-        self._trains_in_eval_mode = False
+        self._waiting_samples = 0  # of batches that came outside any step
+
+        # What has been learnt of the loop.
+        self.source: StepSource | None = None  # what steps go by
+        self.is_training = False
+        self.backward_passes = 0
         self.has_uneven_steps = False  # some have ended without the update that completes one
+        self.trained_modules: set[int] = set()
+        self._trained: tuple[Any, ...] = ()  # weak references to the latest of those
+        self._trained_on: set[int] = set()  # data sets
+        self._fetches_first = False  # as opposed to fetching ahead, after a forward pass
+        self._trains_in_eval_mode = False
+        self._rounds = 0  # of inference, until they make a loop
+
+        # Of the open evaluation.
+        self._evaluated_on: int | None = None
+        self._evaluated: list[Model] = []  # its first calls, if it has had no fetch
 
     # Data
 
@@ -59,14 +71,16 @@ class StepFinder:
         if self.source is None:
             return
         marker.end_evaluation()
-        if self.is_complete or (self._fetches_first and self.dataset is None and self._has_call):
+        if self.step.is_complete or (
+            self._fetches_first and self.dataset is None and self.step.has_call
+        ):
             marker.cancel_section()  # a forward pass that came to nothing, such as for a sample
-        self.has_uneven_steps |= bool(self.updates.in_step) and not self.is_complete
-        is_over = self.updates.in_step if self.is_training else self._has_call
-        if is_over or self.is_complete or not marker.is_in_step():
+        self.has_uneven_steps |= bool(self.updates.in_step) and not self.step.is_complete
+        is_over = self.updates.in_step if self.is_training else self.step.has_call
+        if is_over or self.step.is_complete or not marker.is_in_step():
             self.next_step()
         if self.dataset is None:  # the step's first fetch
-            self._fetches_first = not self._has_call
+            self._fetches_first = not self.step.has_call
         marker.begin_section("data")
 
     def fetched(self, dataset: int, samples: int) -> None:
@@ -77,14 +91,14 @@ class StepFinder:
         else:
             self._waiting_samples += samples
         self.dataset = dataset
-        self._has_call = self._learns = False
+        self.step.has_call = self.step.learns = False
 
     def exhausted(self) -> None:
         marker = self._marker
         marker.cancel_section()
         marker.end_evaluation()
         self._waiting_samples, self._evaluated_on = 0, None
-        if not self._has_gradients and self.dataset is None:
+        if not self.step.has_gradients and self.dataset is None:
             marker.cancel_step()
 
     def _is_evaluation(self, dataset: int, has_gradients: bool, is_first: bool) -> bool:
@@ -98,7 +112,7 @@ class StepFinder:
         ):
             return True
         # The last batch of this data set went through a model, and nothing came of it.
-        is_idle = self._has_call and not (self._learns or self._has_gradients)
+        is_idle = self.step.has_call and not (self.step.learns or self.step.has_gradients)
         return is_idle and dataset == self.dataset and not self.updates.in_step
 
     # Calls
@@ -114,13 +128,9 @@ class StepFinder:
             self.trained_modules.add(id(module))
         if marker.section == "forward" and self.is_training:
             return False
-        is_new = (
-            not (has_gradients or model.was_in_step) and self.backward_passes > 0
-        )  # as a copy is
-        is_switched = not in_training_mode and (model.was_trained or is_new or not self.is_training)
-        is_switched &= not (has_gradients and self._trains_in_eval_mode)
+        evaluates = not in_training_mode and self._evaluates(model, has_gradients)
         if marker.evaluation is not None:
-            if is_switched or not has_gradients:
+            if evaluates or not has_gradients:
                 self._waiting_samples, self.dataset = 0, None
                 if 0 < len(self._evaluated) <= _CALLS_OF_A_BACKBONE:
                     self._evaluated.append(model)
@@ -129,39 +139,46 @@ class StepFinder:
         elif not self.is_training:
             if not self.updates.has_optimizer:
                 return self._infer(model, args)
-            if is_switched and not has_gradients:
+            if evaluates and not has_gradients:
                 self._evaluate(self.dataset, model)
                 return False
-        elif is_switched and (self.is_complete or marker.step is None or self._is_empty()):
+        elif evaluates and (self.step.is_complete or marker.step is None or self._is_empty()):
             self._evaluate(None, model)
             return False
-        elif is_switched and not (has_gradients or self._has_call) and self._is_other_data():
+        elif evaluates and not (has_gradients or self.step.has_call) and self._is_other_data():
             self._evaluate(self.dataset, model)
             return False
         if not self.is_training and not self._train("optimizer"):
             return False
         follows = self.dataset is None or (has_gradients and not self._fetches_first)
-        if (self.is_complete and follows) or not marker.is_in_step():
+        if (self.step.is_complete and follows) or not marker.is_in_step():
             self.next_step()
         self._note_call(model, args if has_gradients else ())
         model.was_in_step = True
-        self._learns |= has_gradients
-        self._awaits_backward |= has_gradients
+        self.step.learns |= has_gradients
+        self.step.awaits_backward |= has_gradients
         return not has_gradients
+
+    def _evaluates(self, model: Model, has_gradients: bool) -> bool:
+        """Of a call in eval mode. A teacher has been in steps before, and a fresh copy has not."""
+        if has_gradients and self._trains_in_eval_mode:
+            return False
+        is_copy = self.backward_passes > 0 and not (has_gradients or model.was_in_step)
+        return model.was_trained or is_copy or not self.is_training
 
     def calling_loss(self) -> bool:
         """A module without weights goes on with a forward pass that has had no backward yet."""
-        if self._awaits_backward and self._marker.section is None:
+        if self.step.awaits_backward and self._marker.section is None:
             self._marker.begin_section("forward")
         return False
 
     def _infer(self, model: Model, args: Any) -> bool:
         """With no optimizer, a step is a batch, or else a call of the first model."""
-        marker, is_first = self._marker, self._first_model in (None, model)
+        marker, is_first = self._marker, self.step.first_model in (None, model)
         is_new = is_first and self.dataset is None
         if self.source is None:
-            self._rounds += is_new or not self._has_call
-            self._first_model, self._has_call = self._first_model or model, True
+            self._rounds += is_new or not self.step.has_call
+            self.step.first_model, self.step.has_call = self.step.first_model or model, True
             source: StepSource = "calls" if self.dataset is None else "batches"
             if self._rounds < _ROUNDS_THAT_MAKE_A_LOOP or not marker.is_on(source):
                 return False
@@ -174,11 +191,11 @@ class StepFinder:
 
     def _note_call(self, model: Model, args: Any) -> None:
         marker = self._marker
-        self._first_model, self._has_call = self._first_model or model, True
+        self.step.first_model, self.step.has_call = self.step.first_model or model, True
         has_loader = self.dataset is not None or self._had_batch
-        if args and not (has_loader or self._samples_counted or self.updates.in_step):
+        if args and not (has_loader or self.step.samples_counted or self.updates.in_step):
             marker.samples += model.samples_in(args)
-            self._samples_counted = True
+            self.step.samples_counted = True
         marker.begin_section("forward")
 
     # Backward passes and updates
@@ -192,16 +209,19 @@ class StepFinder:
         source: StepSource = "optimizer" if self.updates.has_optimizer else "backward"
         if not self.is_training and not self._train(source):
             return
-        if self.is_complete or not marker.is_in_step():
-            missed_call, self._fetches_first = self._has_call and not self.backward_passes, False
+        if self.step.is_complete or not marker.is_in_step():
+            missed_call, self._fetches_first = (
+                self.step.has_call and not self.backward_passes,
+                False,
+            )
             self.next_step()
             if missed_call:
                 marker.abandon_section("forward")
         if self.dataset is not None:
             self._trained_on.add(self.dataset)
-        self._has_gradients, self._samples_counted = True, False
+        self.step.has_gradients, self.step.samples_counted = True, False
         self.backward_passes += 1
-        self._awaits_backward = False
+        self.step.awaits_backward = False
         marker.begin_section(label)
 
     def backward_ends(self) -> None:
@@ -209,7 +229,7 @@ class StepFinder:
         if self.updates.unheard:
             self.updates.note_weights()
         if self.source == "backward":
-            self.is_complete = True
+            self.step.is_complete = True
 
     def optimizer_made(self, optimizer: Any) -> None:
         self._look_for_updates()  # by one that it is about to replace
@@ -217,7 +237,7 @@ class StepFinder:
 
     def _look_for_updates(self) -> None:
         if self.updates.unheard:
-            self.is_complete |= self.updates.add_unheard()
+            self.step.is_complete |= self.updates.add_unheard()
 
     def update_begins(self, optimizer: int) -> None:
         marker = self._marker
@@ -226,7 +246,7 @@ class StepFinder:
         self.updates.unheard.pop(optimizer, None)
         if self.source != "optimizer" and not self._train("optimizer"):
             return
-        if not marker.is_in_step() or (self.is_complete and optimizer in self.updates.in_step):
+        if not marker.is_in_step() or (self.step.is_complete and optimizer in self.updates.in_step):
             self.next_step()
         elif optimizer in self.updates.in_step:  # we waited for another, which did not come
             marker.abandon_step()
@@ -235,7 +255,7 @@ class StepFinder:
 
     def update_ends(self, optimizer: int) -> None:
         self._marker.end_section()
-        self.is_complete |= self.updates.add(optimizer)
+        self.step.is_complete |= self.updates.add(optimizer)
 
     # CUDA graphs
 
@@ -251,7 +271,7 @@ class StepFinder:
     def replay_ends(self, sections: set[str], graph: int) -> None:
         if "optimizer" in sections:
             self.update_ends(graph)
-            self.is_complete = True
+            self.step.is_complete = True
         elif "backward" in sections:
             self.backward_ends()
         elif "forward" in sections:
@@ -263,7 +283,7 @@ class StepFinder:
         if self.source is None:
             return None
         self._marker.end_evaluation()
-        if self.is_complete:
+        if self.step.is_complete:
             self._marker.end_step()
         return self._marker.begin_phase("save")
 
@@ -300,9 +320,9 @@ class StepFinder:
         self._evaluated_on, self._evaluated, self._waiting_samples = dataset, list(models), 0
         if marker.evaluation is not None or not (self.is_training or self._train("optimizer")):
             return
-        if self.is_complete or self.updates.in_step:
+        if self.step.is_complete or self.updates.in_step:
             marker.end_step()
-        elif not self._has_gradients:
+        elif not self.step.has_gradients:
             marker.cancel_step()
         marker.end_section()
         marker.evaluation = marker.begin_phase("eval")
@@ -310,12 +330,12 @@ class StepFinder:
     # Steps
 
     def _is_empty(self) -> bool:
-        return not (self._has_call or self._has_work() or self._marker.samples)
+        return not (self.step.has_call or self._has_work() or self._marker.samples)
 
     def _has_work(self) -> bool:
         if self.is_training:
-            return self._has_gradients or bool(self.updates.in_step)
-        return self._has_call
+            return self.step.has_gradients or bool(self.updates.in_step)
+        return self.step.has_call
 
     def _train(self, source: StepSource) -> bool:
         """False if the timer is off."""
@@ -342,8 +362,7 @@ class StepFinder:
         else:
             self.dataset = None
         self.updates.in_step.clear()
-        self._first_model, self._awaits_backward = None, False
-        self.is_complete = self._has_gradients = self._has_call = self._samples_counted = False
+        self.step = OpenStep()
 
 
 def _is_in_training_mode(reference: Any) -> bool:

@@ -37,7 +37,7 @@ class Skipper:
         """Of a step that was followed event by event."""
         finder, marker = self._finder, self._marker
         budget = marker.session.stepper.budget
-        if not (finder.is_complete and marker.step and budget and budget.is_sampling):
+        if not (finder.step.is_complete and marker.step and budget and budget.is_sampling):
             return
         if marker.step.weight:
             self._repeats = (marker.sections, marker.samples) == (
