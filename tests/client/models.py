@@ -5,6 +5,7 @@ import io
 import pickle
 import time
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -97,6 +98,8 @@ USES = {
 
 def assert_fit(model, use):
     """What `use` makes of the model computes the same."""
+    if ("export" in use or use == "compile") and torch.__version__ < "2.5":
+        pytest.skip("a region breaks the graph before torch 2.5")
     x = torch.ones(1, 2)
     torch.testing.assert_close(USES[use](model, x)(x), model(x))
 

@@ -20,6 +20,7 @@ The frames themselves would keep their variables alive.
 StillRuns = Callable[[], bool]
 """Whether the program is still in the loop that began a step."""
 
+_FIRST_INSTRUCTION_BYTES = 3  # and up to its cache, where Python 3.12 may say that it is
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
@@ -43,7 +44,7 @@ def is_in_loop(began: Stack, made: Stack) -> bool:
         loops = [loop for loop in _loops(frame[1]) if instruction in loop]
         loop = max(loops, key=lambda loop: loop.start, default=range(0))
         if loop and frame in now:  # a progress bar makes its iterator at the loop's very start
-            return now[frame] in loop and made.get(frame, -1) not in loop[1:]
+            return now[frame] in loop and made.get(frame, -1) not in loop[_FIRST_INSTRUCTION_BYTES:]
         if loop and not frame[1].co_flags & _GENERATOR:  # it has returned; a progress bar has not
             return False
     return False
