@@ -3,10 +3,10 @@
 A step lasts until the first fetch or forward pass after its update.
 """
 
-import weakref
 from dataclasses import dataclass
 from typing import Any
 
+from gpumond.client.auto.evaluation import Evaluation, Trained
 from gpumond.client.auto.marker import Marker
 from gpumond.client.auto.models import Model
 from gpumond.client.auto.updates import Updates
@@ -14,7 +14,6 @@ from gpumond.client.record.marks import Start
 from gpumond.model.points import StepSource
 
 _ROUNDS_THAT_MAKE_A_LOOP = 4  # without training; fewer are checks of shapes, or warm-ups
-_CALLS_OF_A_BACKBONE = 4  # in a step, at most
 
 
 @dataclass(slots=True)
@@ -36,6 +35,7 @@ class StepFinder:
         self.dataset: int | None = None  # that the open step has a batch of, by id
         self.updates = Updates()
         self._marker = marker
+        self._evaluation = Evaluation()  # the latest
         self._had_batch = False  # the step before
         self._waiting_samples = 0  # of batches that came outside any step
 
@@ -44,16 +44,9 @@ class StepFinder:
         self.is_training = False
         self.backward_passes = 0
         self.has_uneven_steps = False  # some have ended without the update that completes one
-        self.trained_modules: set[int] = set()
-        self._trained: tuple[Any, ...] = ()  # weak references to the latest of those
-        self._trained_on: set[int] = set()  # data sets
+        self.trained = Trained()
         self._fetches_first = False  # as opposed to fetching ahead, after a forward pass
-        self._trains_in_eval_mode = False
         self._rounds = 0  # of inference, until they make a loop
-
-        # Of the open evaluation.
-        self._evaluated_on: int | None = None
-        self._evaluated: list[Model] = []  # its first calls, if it has had no fetch
 
     # Data
 
@@ -62,8 +55,8 @@ class StepFinder:
         self._look_for_updates()
         if is_first:
             self._waiting_samples = 0
-        if marker.evaluation is not None and dataset == self._evaluated_on:
-            self._evaluated = []
+        if marker.evaluation is not None and dataset == self._evaluation.dataset:
+            self._evaluation.called = []
             return
         if self._is_evaluation(dataset, has_gradients, is_first):
             self._evaluate(dataset)
@@ -97,19 +90,17 @@ class StepFinder:
         marker = self._marker
         marker.cancel_section()
         marker.end_evaluation()
-        self._waiting_samples, self._evaluated_on = 0, None
+        self._waiting_samples, self._evaluation.dataset = 0, None
         if not self.step.has_gradients and self.dataset is None:
             marker.cancel_step()
 
     def _is_evaluation(self, dataset: int, has_gradients: bool, is_first: bool) -> bool:
-        if dataset in self._trained_on:
+        if dataset in self.trained.datasets:
             if is_first and not has_gradients:
                 return True
         elif not (self.is_training or (self.source is None and self.updates.has_optimizer)):
             return False
-        elif not has_gradients or not (
-            self._trains_in_eval_mode or all(map(_is_in_training_mode, self._trained))
-        ):
+        elif not has_gradients or self.trained.is_switched_to_eval():
             return True
         # The last batch of this data set went through a model, and nothing came of it.
         is_idle = self.step.has_call and not (self.step.learns or self.step.has_gradients)
@@ -123,17 +114,14 @@ class StepFinder:
         self._look_for_updates()
         in_training_mode = getattr(module, "training", module is None)
         if in_training_mode and has_gradients and not model.was_trained and module is not None:
-            model.was_trained = True
-            self._trained = (*self._trained[-3:], weakref.ref(module))
-            self.trained_modules.add(id(module))
+            self.trained.add(model, module)
         if marker.section == "forward" and self.is_training:
             return False
         evaluates = not in_training_mode and self._evaluates(model, has_gradients)
         if marker.evaluation is not None:
             if evaluates or not has_gradients:
                 self._waiting_samples, self.dataset = 0, None
-                if 0 < len(self._evaluated) <= _CALLS_OF_A_BACKBONE:
-                    self._evaluated.append(model)
+                self._evaluation.add_call(model)
                 return False
             self._end_evaluation_for(model)
         elif not self.is_training:
@@ -161,7 +149,7 @@ class StepFinder:
 
     def _evaluates(self, model: Model, has_gradients: bool) -> bool:
         """Of a call in eval mode. A teacher has been in steps before, and a fresh copy has not."""
-        if has_gradients and self._trains_in_eval_mode:
+        if has_gradients and self.trained.in_eval_mode:
             return False
         is_copy = self.backward_passes > 0 and not (has_gradients or model.was_in_step)
         return model.was_trained or is_copy or not self.is_training
@@ -203,7 +191,7 @@ class StepFinder:
     def backward_begins(self, label: str = "backward") -> None:
         marker = self._marker
         if marker.evaluation is not None:
-            if self.backward_passes and not self._was_backbone(None):
+            if self.backward_passes and not self._evaluation.was_backbone(None):
                 return  # as in an adversarial evaluation
             self._end_evaluation_for(None)
         source: StepSource = "optimizer" if self.updates.has_optimizer else "backward"
@@ -218,7 +206,7 @@ class StepFinder:
             if missed_call:
                 marker.abandon_section("forward")
         if self.dataset is not None:
-            self._trained_on.add(self.dataset)
+            self.trained.datasets.add(self.dataset)
         self.step.has_gradients, self.step.samples_counted = True, False
         self.backward_passes += 1
         self.step.awaits_backward = False
@@ -241,7 +229,7 @@ class StepFinder:
 
     def update_begins(self, optimizer: int) -> None:
         marker = self._marker
-        self._trains_in_eval_mode |= marker.evaluation is not None
+        self.trained.in_eval_mode |= marker.evaluation is not None
         marker.end_evaluation()
         self.updates.unheard.pop(optimizer, None)
         if self.source != "optimizer" and not self._train("optimizer"):
@@ -302,22 +290,17 @@ class StepFinder:
             marker.cancel_step()
 
     def _is_other_data(self) -> bool:
-        return self.dataset is not None and self.dataset not in self._trained_on
-
-    def _was_backbone(self, trained: Model | None) -> bool:
-        """A few calls of frozen models, right before the one that trains, were part of its step."""
-        are_few = 0 < len(self._evaluated) <= _CALLS_OF_A_BACKBONE
-        return are_few and not any(each.was_trained or each is trained for each in self._evaluated)
+        return self.dataset is not None and self.dataset not in self.trained.datasets
 
     def _end_evaluation_for(self, trained: Model | None) -> None:
-        is_backbone = self._was_backbone(trained)
-        for model in self._evaluated if is_backbone else ():
+        is_backbone = self._evaluation.was_backbone(trained)
+        for model in self._evaluation.called if is_backbone else ():
             model.was_in_step = True
         self._marker.end_evaluation("cancelled" if is_backbone else None)
 
     def _evaluate(self, dataset: int | None, *models: Model) -> None:
         marker = self._marker
-        self._evaluated_on, self._evaluated, self._waiting_samples = dataset, list(models), 0
+        self._evaluation, self._waiting_samples = Evaluation(dataset, *models), 0
         if marker.evaluation is not None or not (self.is_training or self._train("optimizer")):
             return
         if self.step.is_complete or self.updates.in_step:
@@ -363,7 +346,3 @@ class StepFinder:
             self.dataset = None
         self.updates.in_step.clear()
         self.step = OpenStep()
-
-
-def _is_in_training_mode(reference: Any) -> bool:
-    return bool(getattr(reference(), "training", True))

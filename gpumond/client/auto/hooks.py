@@ -35,7 +35,7 @@ def hook_modules(relay: Relay) -> None:
         if is_tracing() or relay.is_inside:
             return run(*args, **kwargs)
         if relay.skipper.left:
-            if id(self) not in relay.finder.trained_modules:
+            if id(self) not in relay.finder.trained.modules:
                 return run(*args, **kwargs)
             if self.training:
                 if relay.skipper.counts_calls:
