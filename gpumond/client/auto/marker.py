@@ -56,8 +56,7 @@ class Marker:
             times = [step.began, *(ended for ended, _ in ends)]
             rested_s = max(later - earlier for earlier, later in itertools.pairwise(times))
         for ended, samples in ends:
-            if not recorder.queue.is_full:
-                recorder.queue.marks.extend(nodes)
+            recorder.queue.put_counted(nodes)
             if samples and counts_samples:
                 stepper.count_in(step, {"samples": samples})
             is_rest = ended - step.began >= rested_s
@@ -116,7 +115,7 @@ class Marker:
 
     def count_section(self, label: str) -> None:
         if self.step is not None:
-            self._recorder.count(self.step.node, label)
+            self._recorder.queue.put_counted([self._recorder.tree.child(self.step.node, label)])
 
     def begin_phase(self, label: str) -> Start:
         return self._stepper.begin_phase(label)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import FrameType
 
 from gpumond.client.process.idle import main_stack
+from gpumond.client.process.inherit import is_child_starting
 from gpumond.model.points import Ending
 
 # Each keeps a child's status in `exitcode`. Only the second is there while it imports its script.
@@ -61,7 +62,7 @@ def call_when_child_ends(at_exit: Callable[[], None]) -> None:
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing is None:
         return
-    is_importing = getattr(multiprocessing.current_process(), "_inheriting", False)
+    is_importing = is_child_starting()
     if is_importing or multiprocessing.parent_process() is not None:
         from multiprocessing import util
 

@@ -34,7 +34,7 @@ def is_at_prompt() -> bool:
 
 
 def is_daemon() -> bool:
-    """Whether this process is terminated when its parent ends. A loader's worker is asked first."""
+    """Whether this process is terminated when its parent ends. A DataLoader stops its own."""
     return multiprocessing.current_process().daemon and loader_worker() is None
 
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from gpumond.client.record.marks import End, Mark
 from gpumond.client.record.tree import Node
@@ -35,6 +35,14 @@ class MarkQueue:
         else:
             self.marks.append(end)
             self._on_backlog(has_event)
+
+    def put_counted(self, nodes: Sequence[Node]) -> None:
+        """One pass through each, of which nothing else is known."""
+        if self.is_full:
+            for node in nodes:
+                self.count_overflow(node)
+        else:
+            self.marks += nodes
 
     def count_overflow(self, node: Node) -> None:
         with self._overflow_lock:

@@ -186,14 +186,6 @@ class Recorder:
             queue.put_without_room(end, event is not None)
         return end
 
-    def count(self, outer: Node, label: str) -> None:
-        """Count a region without entering it."""
-        node, queue = outer.children.get(label) or self.tree.child(outer, label), self.queue
-        if len(queue.marks) < queue.limit:
-            queue.marks.append(node)
-        else:
-            queue.count_overflow(node)
-
     def _record(self, stream: Stream) -> Event | None:
         try:
             return stream.record()
