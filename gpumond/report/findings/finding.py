@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from gpumond.model import units
+from gpumond.model.locations import Location
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.hardware import Hardware
 from gpumond.report.analyse.ranks import Rank
@@ -13,6 +14,7 @@ from gpumond.report.analyse.step_profile import Part, StepProfile
 FindingKind = Literal[
     "input_bound", "host_sync", "launch_bound", "low_sm_activity", "memory_leak", "memory_pressure",
     "straggler", "stall", "throttled", "shared_gpu", "gpu_fault", "idle_allocation",
+    "slowdown", "outside_steps", "gpu_idle", "slow_kernels", "hang", "crash",
 ]  # fmt: skip
 
 
@@ -42,6 +44,8 @@ class Finding:
     region: str | None = None
     rank: int | None = None
     gpu: str | None = None
+    location: Location | None = None  # in the user's code
+    cause: str | None = None  # one of the words that the manual lists
     figures: Mapping[str, float | None] = field(default_factory=dict)
     weight: float | None = None  # for ranking, as a share of the run's time; by default the cost's
 
