@@ -1,26 +1,35 @@
-"""Healthy training: plain, behind a loader whose wait is hidden, compiled, or accumulating."""
+"""Healthy training, in ways that a careless rule would take for faults."""
 
+import random
+
+import models
 import torch
-from workload import cnn, loader, loss_of, options, sgd
+from workload import adamw, loader, loss_of, options
 
-from gpumond.client import timer
+STYLES = "plain", "item", "hidden-wait", "lengths", "evaluating", "accumulating", "compiled"
 
-args = options(style=("plain", "hidden-wait", "compiled", "accumulating"))
-torch.backends.cudnn.benchmark = True  # a long first step, which tries out large workspaces
-model, data = cnn()
-optimizer = sgd(model)
+args = options(model=("cnn", "vit", "gpt", "lstm"), style=STYLES)
+model, data = getattr(models, args.model)()
+optimizer = adamw(model)
 if args.style == "compiled":
     model = torch.compile(model)
 accumulate = 4 if args.style == "accumulating" else 1
-batches = loader(data, args.steps, wait_s=0.01 if args.style == "hidden-wait" else 0)
+batches = loader(data, max(args.steps // 3, 1), 0.01 if args.style == "hidden-wait" else 0)
 
-for number, batch in enumerate(timer.steps(batches, accumulate=accumulate), 1):
-    with timer("forward"):
+for _ in range(3):
+    model.train()
+    for number, batch in enumerate(batches, 1):
+        if args.style == "lengths":
+            length = batch[0].shape[1] * random.randint(8, 16) // 16
+            batch = batch[0][:, :length], batch[1][:, :length]
         loss = loss_of(model, batch) / accumulate
-    with timer("backward"):
         loss.backward()
-    if number % accumulate == 0:
-        with timer("optimizer"):
+        if number % accumulate == 0:
             optimizer.step()
             optimizer.zero_grad()
-    timer.count(samples=len(batch[0]))
+        if args.style == "item":
+            last_loss = loss.item()
+    if args.style == "evaluating":
+        model.eval()
+        with torch.no_grad():
+            print(sum(loss_of(model, batch) for batch in loader(data, 10)).item())

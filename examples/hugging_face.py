@@ -3,10 +3,9 @@
 import tempfile
 
 import torch
+from models import DEVICE
 from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
-from workload import DEVICE, options
-
-from gpumond.client.integrations.transformers import TimerCallback
+from workload import options
 
 args = options(steps=80)
 config, batch_size, length = BertConfig(), 64, 512
@@ -23,8 +22,8 @@ with tempfile.TemporaryDirectory() as scratch:
             max_steps=args.steps,
             per_device_train_batch_size=batch_size,
             bf16=DEVICE == "cuda",
+            save_strategy="no",
             report_to="none",
         ),
         train_dataset=[{"input_ids": row, "labels": int(row[0] % 2)} for row in tokens],
-        callbacks=[TimerCallback()],
     ).train()

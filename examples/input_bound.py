@@ -1,12 +1,33 @@
-"""A loader that takes longer over a batch than the GPU does."""
+"""A loader that falls behind: too few workers, too few cores, or workers that restart."""
 
-from workload import cnn, loader, options, sgd, train_step
+import os
+import time
 
-from gpumond.client import timer
+from models import cnn
+from torch.utils.data import DataLoader, Dataset
+from workload import adamw, options, train_step
 
-args = options()
+args = options(80, cause=("workers", "cores", "restarts"))
+fault = None if args.fixed else args.cause
+
+
+class Decoded(Dataset):
+    def __len__(self) -> int:
+        return min(14, args.steps) if args.cause == "restarts" else args.steps
+
+    def __getitem__(self, index: int) -> int:
+        until = time.process_time() + (0.002 if args.cause == "restarts" else 0.1)
+        return sum(1 for _ in iter(lambda: time.process_time() < until, False))  # planted
+
+
+if fault == "cores":
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
 model, data = cnn()
-optimizer = sgd(model)
+optimizer = adamw(model)
+workers = {"workers": 1, "restarts": 14}.get(args.cause, 4)
+workers = 4 if args.fixed and args.cause == "workers" else workers
+batches = DataLoader(Decoded(), num_workers=workers, persistent_workers=fault != "restarts")
 
-for batch in timer.steps(loader(data, args.steps, wait_s=0 if args.fixed else 0.08)):
-    train_step(model, optimizer, batch)
+for _ in range(args.steps // len(batches)):
+    for _ in batches:  # planted: restarts
+        train_step(model, optimizer, data)

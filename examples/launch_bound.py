@@ -1,13 +1,12 @@
 """A batch so small that launching kernels outlasts running them. The fix is a CUDA graph."""
 
 import torch
-from workload import cnn, loader, loss_of, options, sgd, train_step
+from models import cnn
+from workload import loader, loss_of, options, train_step
 
-from gpumond.client import timer
-
-args = options(steps=500)
+args = options(steps=300)
 model, data = cnn(batch_size=4)
-optimizer = sgd(model)
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
 
 
 def captured() -> torch.cuda.CUDAGraph:
@@ -27,7 +26,7 @@ def captured() -> torch.cuda.CUDAGraph:
 
 
 graph = captured() if args.fixed else None
-for batch in timer.steps(loader(data, args.steps)):
+for batch in loader(data, 3 * args.steps if graph else args.steps):
     if graph:
         graph.replay()
     else:

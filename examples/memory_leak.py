@@ -1,16 +1,24 @@
-"""Keeping 16 MiB of every step, on the GPU or on the host."""
+"""Keeping 16 MiB of every step: on the GPU, on the host, or in a loader's worker."""
 
 import torch
-from workload import DEVICE, cnn, loader, options, sgd, train_step
+from models import DEVICE, cnn
+from torch.utils.data import DataLoader
+from workload import adamw, options, train_step
 
-from gpumond.client import timer
-
-args = options(steps=200, where=("gpu", "host"))
+args = options(steps=160, where=("gpu", "host", "worker"))
 model, data = cnn()
-optimizer, history = sgd(model), []
+optimizer, history = adamw(model), []
 
-for batch in timer.steps(loader(data, args.steps)):
-    train_step(model, optimizer, batch)
-    with timer("metrics"):
-        scores = torch.ones(4 << 20, device=DEVICE if args.where == "gpu" else "cpu")
-        history.append(scores.sum() if args.fixed else scores)
+
+def keep(device: object = "cpu") -> int:
+    scores = torch.ones(4 << 20, device=device)
+    history.append(scores.sum() if args.fixed else scores)
+    return 0
+
+
+steps = range(min(args.steps, 300))
+in_worker = DataLoader(steps, num_workers=1, collate_fn=lambda _: keep())
+for _ in in_worker if args.where == "worker" else steps:
+    train_step(model, optimizer, data)
+    if args.where != "worker":
+        keep(DEVICE if args.where == "gpu" else "cpu")

@@ -7,25 +7,24 @@ import time
 
 import torch
 import torch.distributed as dist
-from workload import cnn, loader, loss_of, options, sgd, train_step
+from models import cnn
+from workload import adamw, loader, loss_of, options, train_step
 
-from gpumond.client import timer
-
-args = options(steps=100, late=("data", "forward", "nowhere"))
+args = options(steps=35, late=("data", "forward", "nowhere"))
 dist.init_process_group("gloo")
 module, data = cnn(batch_size=32)
 delay_s = 0.1 if dist.get_rank() == 2 and not args.fixed else 0
 if args.late == "forward":
-    module.register_forward_pre_hook(lambda *_: time.sleep(delay_s))
+    module.register_forward_pre_hook(lambda *_: time.sleep(delay_s))  # planted: forward
 model = torch.nn.parallel.DistributedDataParallel(module)
-optimizer = sgd(model)
+optimizer = adamw(model)
 
 batches = loader(data, args.steps, wait_s=delay_s if args.late == "data" else 0)
-for number, batch in enumerate(timer.steps(batches), 1):
+for number, batch in enumerate(batches, 1):
     train_step(model, optimizer, batch)
     if args.late == "nowhere" and number % 25 == 0 and dist.get_rank() == 0:
-        with timer.phase("eval"), torch.no_grad():
-            for batch in timer.steps(loader(data, 200)):
+        with torch.no_grad():
+            for batch in loader(data, 100):
                 loss_of(module, batch)
 
 dist.barrier()  # gloo aborts if one of its threads still holds a tensor as Python ends

@@ -1,71 +1,54 @@
-"""What the examples share: a model with a batch for it, a loader, and one timed training step.
+"""What the examples share: their flags, a loader and a training step. None knows of gpumond.
 
-With CUDA the model is ResNet-50, from torchvision. Without, it is a small stand-in for it.
+A line that ends in "# planted" is the one that the report should name.
 """
 
 import argparse
 import sys
 import time
-from collections.abc import Iterator
 
 import torch
+from models import DEVICE, Batch
 from torch import nn
+from torch.utils.data import DataLoader
 
-from gpumond.client import timer
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-Batch = tuple[torch.Tensor, torch.Tensor]
+if DEVICE == "cpu":
+    torch.set_num_threads(1)
 
 
-def options(steps: int = 150, **choices: tuple[str, ...]) -> argparse.Namespace:
+def options(steps: int = 120, **choices: tuple[str, ...]) -> argparse.Namespace:
+    """The CPU's models are small, so they take more steps."""
     parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
-    parser.add_argument("--steps", type=int, default=steps)
+    parser.add_argument("--steps", type=int, default=steps if DEVICE == "cuda" else 3 * steps)
     parser.add_argument("--fixed", action="store_true", help="run without the planted cause")
     for name, values in choices.items():
         parser.add_argument(f"--{name}", choices=values, default=values[0])
     return parser.parse_args()
 
 
-def cnn(batch_size: int = 256) -> tuple[nn.Module, Batch]:
-    if DEVICE == "cuda":
-        from torchvision.models import resnet50
-
-        model, side = resnet50(), 224
-    else:
-        torch.set_num_threads(1)
-        stem = nn.Conv2d(3, 16, 3, stride=2), nn.ReLU(), nn.Flatten()
-        body = (nn.Sequential(nn.Linear(256, 256), nn.ReLU()) for _ in range(8))
-        model, side = nn.Sequential(*stem, *body, nn.Linear(256, 1000)), 9
-    images = torch.randn(batch_size, 3, side, side, device=DEVICE)
-    labels = torch.randint(1000, (batch_size,), device=DEVICE)
-    layout = {"memory_format": torch.channels_last}
-    return model.to(DEVICE, **layout), (images.to(**layout), labels)
+def adamw(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), lr=1e-5, fused=DEVICE == "cuda")
 
 
-def sgd(model: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
-
-
-def loader(batch: Batch, count: int, wait_s: float = 0.0) -> Iterator[Batch]:
-    for _ in range(count):
+def loader(batch: Batch, count: int, wait_s: float = 0.0) -> DataLoader:
+    def collate(_: object) -> Batch:
         if wait_s:
             time.sleep(wait_s)
-        yield batch
+        return batch
+
+    return DataLoader(range(count * len(batch[0])), len(batch[0]), collate_fn=collate)
 
 
-def loss_of(model: nn.Module, batch: Batch) -> torch.Tensor:
-    with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda", cache_enabled=False):
-        return nn.functional.cross_entropy(model(batch[0]), batch[1])
+def loss_of(model: nn.Module, batch: Batch, *, bf16: bool = True) -> torch.Tensor:
+    with torch.autocast(DEVICE, torch.bfloat16, bf16 and DEVICE == "cuda", cache_enabled=False):
+        return nn.functional.cross_entropy(model(batch[0]).flatten(0, -2), batch[1].flatten())
 
 
-def train_step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -> torch.Tensor:
-    with timer("forward"):
-        loss = loss_of(model, batch)
-    with timer("backward"):
-        loss.backward()
-    with timer("optimizer"):
-        optimizer.step()
-        optimizer.zero_grad()
-    timer.count(samples=len(batch[0]))
+def train_step(
+    model: nn.Module, optimizer: torch.optim.Optimizer, batch: Batch, *, bf16: bool = True
+) -> torch.Tensor:
+    loss = loss_of(model, batch, bf16=bf16)
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
     return loss.detach()

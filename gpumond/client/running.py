@@ -34,6 +34,8 @@ def stop_all(stopping: Sequence["Session"], ending: Ending) -> None:
         session.stop(ending)
     for session, thread in threads.items():
         thread.join(left_until(session.system.thread_deadline_s))
+        if session.sampler is not None:
+            session.sampler.join(left_until(session.system.thread_deadline_s))
     for session in threads:
         if (writer := session.points.writer) is not None:
             writer.close(left_until(session.system.disk_deadline_s))

@@ -14,8 +14,9 @@ from gpumond.client.aggregate.finished import FinishedRegion
 from gpumond.client.aggregate.points import PointMaker
 from gpumond.client.aggregate.thread import ConsumerThread
 from gpumond.client.aggregate.writer import JobWriter
-from gpumond.client.cuda.torch_calls import is_tracing
+from gpumond.client.cuda.torch_calls import is_tracing, loader_worker
 from gpumond.client.out_of_memory import OutOfMemoryLog
+from gpumond.client.probes.sampler import Sampler
 from gpumond.client.probes.workers import watch_workers
 from gpumond.client.process import endings
 from gpumond.client.process.idle import call_when_task_ends, is_daemon
@@ -68,6 +69,7 @@ class Session:
         self.is_claimed = False  # it is running, and has heard from the program itself
         self.source: StepSource | None = None  # of its steps, while hooks do the timing
         self.hooks = Hooks()
+        self.sampler: Sampler | None = None
         self._is_early = False  # it started in a child that had yet to inherit
         self._default_budget: float | None = None
         self._settings = Settings()
@@ -160,6 +162,7 @@ class Session:
             with self.warnings.isolating("start a thread"):
                 thread.start()
                 self._gc_watch.start()
+                self._start_sampler()
             self.stepper.begin_log()
             self.thread = thread
 
@@ -267,6 +270,8 @@ class Session:
         running.sessions.discard(self)
         if thread is not None:
             self._gc_watch.stop()
+            if self.sampler is not None:
+                self.sampler.stop()
             thread.stop(functools.partial(self._aggregator.end_log, ending))
 
     def for_forked_child(self) -> "Session":
@@ -276,6 +281,13 @@ class Session:
         self.recorder.open.clear()
         return Session(self.system, self.configuration)
 
+    def _start_sampler(self) -> None:
+        """What it finds is only for the log. A loader's workers are sampled by their parent."""
+        self.sampler = None
+        if self.system.runs_probes and self.points.writer and loader_worker() is None:
+            self.sampler = Sampler(self.recorder, self.stepper, self.warnings)
+            self.sampler.start(takes_stacks=self._settings.stacks)
+
     def _watch_tasks(self) -> None:
         self._is_early = is_child_starting()
         with self.warnings.isolating("follow the pool's tasks"):
@@ -284,6 +296,8 @@ class Session:
 
     def _apply(self, settings: Settings) -> None:
         self._settings = settings
+        if self.sampler is not None:
+            self.sampler.takes_stacks = settings.stacks
         self.recorder.memory_probe = self.stepper.budget = None
         if settings.memory != "off":
             self.recorder.memory_probe = MemoryProbe(self.system, settings, self.warnings)

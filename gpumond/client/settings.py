@@ -23,6 +23,7 @@ class Options(TypedDict, total=False):
     memory: MemoryMode
     exact_peaks: bool
     budget: float | None
+    stacks: bool
     enabled: bool
 
 
@@ -34,6 +35,7 @@ class Settings:
     memory: MemoryMode = "auto"
     exact_peaks: bool = False
     budget: float | None = None
+    stacks: bool = True
 
 
 def is_count(value: object, least: int = 0) -> bool:
@@ -55,6 +57,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
         lambda v: v is None or (isinstance(v, float) and 0 < v < 1),
         "a share between 0 and 1, such as 0.01, or None",
     ),
+    "stacks": (lambda v: v in (True, False), "True or False"),
     "enabled": (lambda v: v in (True, False), "True or False"),
 }
 
@@ -101,6 +104,7 @@ class Configuration:
             self.options["logdir"] = resolve_logdir(_variable("GPUMOND_LOGDIR") or DEFAULT_LOGDIR)
         fields = {name: value for name, value in self.options.items() if name != "enabled"}
         fields["run"] = fields.get("run") or _variable("GPUMOND_RUN") or None
+        fields.setdefault("stacks", _variable("GPUMOND_STACKS").lower() not in OFF)
         return Settings(**fields)
 
     def _inherit(self) -> None:

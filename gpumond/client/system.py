@@ -18,6 +18,8 @@ class System:
     read_facts: Callable[[], ProcessFacts] = read_facts
     gc_callbacks: list[Callable[..., object]] = field(default_factory=lambda: gc.callbacks)
 
+    runs_probes: bool = True  # which go by the real clock
+
     poll_s: float = 0.3
     wake_at: int = 512  # waiting regions; 700 new objects would set off a garbage collection
     max_queued: int = 32_768  # marks that our thread has not taken

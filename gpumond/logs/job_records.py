@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from gpumond.logs import probe_records
 from gpumond.logs.entries import Entry, Record
 from gpumond.model.parsing import from_fields
 from gpumond.model.points import (
@@ -84,6 +85,7 @@ def _point_fields(point: Point, wall_time: float) -> dict[str, Any]:
         "between": int(point.at_step_end),
         "read": point.read_after_step is not None and [point.read_after_step, shared_mib],
         "auto": point.source,
+        "probed": point.probed and probe_records.encode(point.probed),
         "gc": pauses and [_short(figure, 3) for figure in dataclasses.astuple(pauses)],
     }
     return {name: value for name, value in fields.items() if value}
@@ -108,6 +110,7 @@ def _point(fields: Mapping[str, Any], wall_time: float) -> Point:
         read_after_step=read_after_step,
         shared_mib=shared_mib,
         source=fields.get("auto"),
+        probed=probe_records.decode(fields["probed"]) if "probed" in fields else None,
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gpumond.model.probes import Probed
 from gpumond.model.region_stats import RegionStats, Site
 
 StepSource = Literal["optimizer", "backward", "lightning", "transformers", "batches", "calls"]
@@ -106,6 +107,7 @@ class Point:
     read_after_step: int | None = None  # which step's end that was
     shared_mib: float | None = None  # the part of that RSS that is mapped files or shared memory
     source: StepSource | None = None  # None where the program placed the regions
+    probed: Probed | None = None
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,16 @@ Exits 1 if any case fails.
 
 import argparse
 import json
+import linecache
 import math
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -28,16 +31,32 @@ from tests.standins.driver import Driver, build_library  # noqa: E402
 
 GPUMOND = (sys.executable, "-m", "gpumond")
 TOLERANCE = 0.2
+WAITING_RUNS = 4
 TERMINATED = "signal 15 (Terminated)"  # how `plant` ends a run
 
 Report = dict[str, Any]
 
 
-def run(case: Case, logdir: Path, *flags: str) -> Report:
+def directory_of(case: Case, name: str, scratch: Path) -> Path:
+    """Cases with the same command share its run."""
+    words = [case.command, *case.variables, *[name] * bool(case.plant)]
+    return scratch / re.sub(r"\W+", "-", " ".join(words))
+
+
+def mended(case: Case) -> Case | None:
+    if case.mended is None:
+        return None
+    command = f"{case.command} {case.mended}" if case.mended.startswith("-") else case.mended
+    return Case(command, None, ranks=case.ranks)
+
+
+def run(case: Case, logdir: Path) -> None:
     script, *arguments = case.command.split()
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={case.ranks}"]
-    command = [sys.executable, *launcher * (case.ranks > 1), ROOT / "examples" / script]
-    environ, driver = dict(os.environ), None
+    if case.ranks == 1:
+        launcher = [str(Path(__file__).with_name("turn.py")), str(logdir.parent)]
+    command = [sys.executable, *launcher, ROOT / "examples" / script]
+    environ, driver = os.environ | case.variables, None
     logdir.mkdir(parents=True)
     if case.plant:
         driver = Driver(logdir / "driver", build_library(logdir), gpus=1)
@@ -46,13 +65,16 @@ def run(case: Case, logdir: Path, *flags: str) -> Report:
         command = ["env", "CUDA_VISIBLE_DEVICES=", *command]
         environ |= {} if case.plant else {"CUDA_VISIBLE_DEVICES": ""}
     with (logdir / "output").open("w") as output:
-        command = [*GPUMOND, "run", "--logdir", logdir, "--", *command, *arguments, *flags]
+        command = [*GPUMOND, "run", "--logdir", logdir, "--", *command, *arguments]
         with subprocess.Popen(command, env=environ, stdout=output, stderr=output) as process:
             if driver:
                 plant(case, driver, process, logdir)
+
+
+def report_of(logdir: Path) -> Report:
     done = subprocess.run([*GPUMOND, "report", logdir, "--json"], capture_output=True)
     if done.returncode or not (report := json.loads(done.stdout))["job"]:
-        sys.exit(f"{case.command} logged no job:\n{(logdir / 'output').read_text()}")
+        raise LookupError(f"no job was logged: {(logdir / 'output').read_text()[-300:]!r}")
     return dict(report)
 
 
@@ -70,6 +92,13 @@ def plant(case: Case, driver: Driver, wrapper: "subprocess.Popen[bytes]", logdir
     wrapper.terminate()
 
 
+def line_at(location: dict[str, Any] | None) -> str:
+    if location is None:
+        return ""
+    file = ROOT / "examples" / Path(location["file"]).name
+    return linecache.getline(str(file), location["line"]).strip()
+
+
 def complaints(case: Case, report: Report, saved_ms: float | None) -> Iterator[str]:
     top = next(iter(report["findings"]), {})
     ending = TERMINATED if case.plant else None
@@ -83,39 +112,65 @@ def complaints(case: Case, report: Report, saved_ms: float | None) -> Iterator[s
         is_near = name in top["figures"] and math.isclose(found, expected, rel_tol=TOLERANCE)
         if found != expected and not is_near:
             yield f"{name} is {found}, not {expected}"
+    if case.line and not line_at(top["location"]).endswith(case.line):
+        yield f"it names {line_at(top['location']) or 'no line'}"
     cost_ms = top["cost"]["ms_per_step"] if top else None
     if saved_ms is not None and not abs((cost_ms or math.inf) - saved_ms) <= TOLERANCE * saved_ms:
         yield "the cost is off"
 
 
 def score(name: str, case: Case, scratch: Path) -> bool:
-    report, saved_ms, cost = run(case, scratch / name), None, ""
-    if case.saves_time:
-        fixed = run(case, scratch / f"{name}, fixed", "--fixed")
-        saved_ms = report["job"]["steps"]["mean_ms"] - fixed["job"]["steps"]["mean_ms"]
-        costs = (finding["cost"]["ms_per_step"] for finding in report["findings"])
-        cost = f"{next(costs, None) or math.nan:.1f} / {saved_ms:.1f}"
-    found = ", ".join(finding["kind"] for finding in report["findings"]) or "none"
+    saved_ms, cost = None, ""
+    try:
+        report = report_of(directory_of(case, name, scratch))
+        if without := mended(case):
+            steps = report_of(directory_of(without, name, scratch))["job"]["steps"]
+            saved_ms = report["job"]["steps"]["mean_ms"] - steps["mean_ms"]
+            costs = (finding["cost"]["ms_per_step"] for finding in report["findings"])
+            cost = f"{next(costs, None) or math.nan:.1f} / {saved_ms:.1f}"
+    except LookupError as error:
+        print(f"| {name} | | | | {error} |", flush=True)
+        return False
+    kinds = (" ".join(filter(None, (f["kind"], f["cause"]))) for f in report["findings"])
     wrong = "; ".join(complaints(case, report, saved_ms))
     where = "GPU" if report["gpus"] else "CPU"
     if case.plant:
         where = "stand-in"
-    print(f"| {name} | {where} | {found} | {cost} | {wrong or 'right'} |", flush=True)
+    row = name, where, ", ".join(kinds) or "none", cost, wrong or "right"
+    print(f"| {' | '.join(row)} |", flush=True)
     return not wrong
+
+
+def run_all(names: list[str], scratch: Path, *, has_gpu: bool) -> None:
+    """Those that are there already are not run again."""
+    runs = {
+        directory_of(case, name, scratch): case
+        for name in names
+        for case in filter(None, (CASES[name], mended(CASES[name])))
+    }
+    runs = {logdir: case for logdir, case in runs.items() if not logdir.exists()}
+    in_turns = {d: c for d, c in runs.items() if has_gpu and c.ranks == 1 and not c.plant}
+    with ThreadPoolExecutor(WAITING_RUNS) as pool:
+        list(pool.map(run, in_turns.values(), in_turns))
+    for logdir in [logdir for logdir in runs if logdir not in in_turns]:
+        run(runs[logdir], logdir)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES), metavar="CASE")
-    parser.add_argument("--keep", type=Path, metavar="DIR", help="leave the logs in this directory")
+    parser.add_argument("--only", nargs="+", choices=CASES, metavar="CASE")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="for the logs; judges those in it")
     options = parser.parse_args()
     probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
     has_gpu = subprocess.call([sys.executable, "-c", probe]) == 0
-    names = [name for name in options.only if has_gpu or not CASES[name].needs_gpu]
-    print("| Case | On | Findings | Cost / saved, ms a step | Result |\n|" + " --- |" * 5)
-    with tempfile.TemporaryDirectory() as scratch:
-        right = [score(name, CASES[name], options.keep or Path(scratch)) for name in names]
-    left_out = ", ".join(name for name in options.only if name not in names)
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch, wanted = (options.keep or Path(temporary)).resolve(), options.only or list(CASES)
+        kept = [name for name in wanted if directory_of(CASES[name], name, scratch).exists()]
+        names = [name for name in wanted if has_gpu or name in kept or not CASES[name].needs_gpu]
+        run_all(names, scratch, has_gpu=has_gpu)
+        print("| Case | On | Findings | Cost / saved, ms a step | Result |\n|" + " --- |" * 5)
+        right = [score(name, CASES[name], scratch) for name in names]
+    left_out = ", ".join(name for name in wanted if name not in names)
     print(f"\n{sum(right)} of {len(right)} right.", f"Needing a GPU: {left_out}." * bool(left_out))
     sys.exit(not all(right))
 

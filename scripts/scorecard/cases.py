@@ -16,49 +16,75 @@ class Case:
     command: str  # a script of examples/, and its arguments
     kind: str | None  # of the top finding; None for a healthy run
     expected: dict[str, Any] = field(default_factory=dict)  # other fields of that finding
-    saves_time: bool = False  # whether its cost is held against a run with --fixed
+    line: str | None = None  # how the line that it has to name ends
+    mended: str | None = None  # the flag or command without the fault, which its cost is held to
     needs_gpu: bool = False
     ranks: int = 1
+    variables: dict[str, str] = field(default_factory=dict)
     plant: Plant | None = None  # a fault for the stand-in driver, once the run is under way
+
+
+def _healthy(model: str, style: str = "plain") -> str:
+    return f"healthy.py --model {model} --style {style}"
+
+
+def _on_gpu(
+    command: str, kind: str, cause: str | None, line: str | None, mended: str | None
+) -> Case:
+    return Case(command, kind, {"cause": cause}, line, mended, needs_gpu=True)
 
 
 def _hardware(kind: str | None, plant: Plant) -> Case:
     return Case("healthy.py --steps 1000000", kind, plant=plant)
 
 
-def _late(where: str) -> Case:
+def _late(where: str, line: str) -> Case:
     expected = {"rank": 2, "region": where}
-    return Case(f"ranks.py --late {where}", "straggler", expected, saves_time=True, ranks=4)
+    return Case(f"ranks.py --late {where}", "straggler", expected, line, "--fixed", ranks=4)
 
 
 def _leak(where: str) -> Case:
-    expected = {"region": "metrics", "mib_per_step": 16}
-    return Case(
-        f"memory_leak.py --where {where}", "memory_leak", expected, needs_gpu=where == "gpu"
-    )
+    command = f"memory_leak.py --where {where}"
+    return Case(command, "memory_leak", {"mib_per_step": 16}, needs_gpu=where == "gpu")
 
 
 def _add_neighbour(driver: Driver) -> None:
     driver.set_processes(0, (driver.cards[0].processes[0].pid, 900, 50), (1, 900, 50))
 
 
-_ON_GPU = {"saves_time": True, "needs_gpu": True}
+CNN, VIT, GPT = map(_healthy, ("cnn", "vit", "gpt"))
+FIXED = "--fixed"
 
+# fmt: off
 CASES = {
-    "slow loader": Case("input_bound.py", "input_bound", saves_time=True),
-    ".item()": Case("host_sync.py", "host_sync", {"region": "log"}, **_ON_GPU),
-    "batch of 4": Case("launch_bound.py", "launch_bound", **_ON_GPU),
-    "one thread": Case("low_sm_activity.py", "low_sm_activity", {"region": "scan"}, **_ON_GPU),
+    ".item() before data": _on_gpu("host_sync.py --read loss", "host_sync", "sync", "planted: loss", _healthy("cnn", "hidden-wait")),
+    ".item() for each parameter": _on_gpu("host_sync.py --read gradients", "host_sync", "sync", "planted: gradients", GPT),
+    "a check in each layer": _on_gpu("host_sync.py --read layers", "host_sync", "sync", "planted: layers", FIXED),
+    "pageable batch": _on_gpu("copies.py --what batch", "host_sync", "pageable_copy", "planted: batch", FIXED),
+    "weights to the CPU": _on_gpu("copies.py --what weights", "host_sync", "blocking_copy", "planted: weights", GPT),
+    "empty_cache": _on_gpu("empty_cache.py", "host_sync", "empty_cache", "planted", VIT),
+    "anomaly detection": _on_gpu("settings.py --what anomaly", "launch_bound", "anomaly_detection", "planted: anomaly", GPT),
+    "launch blocking": Case(CNN, "launch_bound", {"cause": "launch_blocking"}, None, CNN, needs_gpu=True, variables={"CUDA_LAUNCH_BLOCKING": "1"}),
+    "looping optimizer": _on_gpu("settings.py --what optimizer", "launch_bound", "unfused_optimizer", "optimizer.step()", FIXED),
+    "fp32": _on_gpu("settings.py --what fp32", "slow_kernels", "fp32", None, None),
+    "Python in each step": Case("host_work.py --when always", "launch_bound", line="planted", mended=_healthy("lstm", "item")),
+    "Python in the last quarter": Case("host_work.py --when late", "slowdown", line="planted", mended=_healthy("vit", "item")),
+    "recompiling": Case("recompile.py", "stall", {"cause": "recompile"}),
+    "too few workers": _on_gpu("input_bound.py --cause workers", "input_bound", "few_workers", "planted", CNN),
+    "one core": Case("input_bound.py --cause cores --steps 60", "input_bound", {"cause": "cpu_limit"}, "planted"),
+    "workers restart": _on_gpu("input_bound.py --cause restarts", "input_bound", "worker_restart", "planted: restarts", FIXED),
+    "batch of 4": _on_gpu("launch_bound.py", "launch_bound", None, None, FIXED),
+    "one thread": _on_gpu("low_sm_activity.py", "low_sm_activity", None, None, CNN),
     "GPU leak": _leak("gpu"),
     "host leak": _leak("host"),
+    "worker leak": _leak("worker"),
     "nearly full": Case("memory_pressure.py", "memory_pressure", needs_gpu=True),
-    "out of memory": Case(
-        "memory_pressure.py --how crash", "memory_pressure", {"region": "buffer"}, needs_gpu=True
-    ),
-    "slow save": Case("stall.py", "stall", {"region": "save"}, saves_time=True),
-    "long GC": Case("stall.py --cause gc", "stall", saves_time=True),
-    "late in data": _late("data"),
-    "late in forward": _late("forward"),
+    "out of memory": Case("memory_pressure.py --how crash", "memory_pressure", needs_gpu=True),
+    "slow upload": Case("stall.py --cause upload", "stall", line="planted: upload", mended=CNN),
+    "long GC": Case("stall.py --cause gc", "stall", line="planted: gc", mended=CNN),
+    "slow save": Case("stall.py --cause save", "outside_steps", {"region": "save"}),
+    "late in data": _late("data", "time.sleep(wait_s)"),
+    "late in forward": _late("forward", "planted: forward"),
     "heat": _hardware("throttled", lambda d: d.set(0, reasons=THERMAL_SLOWDOWN, sm_mhz=1200)),
     "neighbour": _hardware("shared_gpu", _add_neighbour),
     "Xid": _hardware("gpu_fault", lambda d: d.raise_xid(0, 48)),
@@ -66,10 +92,17 @@ CASES = {
     "lost GPU": _hardware("gpu_fault", lambda d: d.fail(GPU_IS_LOST, gpu=0)),
     "idle memory": _hardware("idle_allocation", lambda d: d.set(0, utilization=0, used_mib=9000)),
     "power cap": _hardware(None, lambda d: d.set(0, reasons=POWER_CAP, sm_mhz=1500)),
-    "CNN": Case("healthy.py", None),
-    "hidden wait": Case("healthy.py --style hidden-wait", None, needs_gpu=True),
-    "compiled": Case("healthy.py --style compiled", None),
-    "accumulating": Case("healthy.py --style accumulating", None),
+    "CNN": Case(CNN, None),
+    "ViT": Case(VIT, None, needs_gpu=True),
+    "GPT": Case(GPT, None),
+    "ViT with .item()": Case(_healthy("vit", "item"), None),
+    "LSTM with .item()": Case(_healthy("lstm", "item"), None),
+    "hidden wait": Case(_healthy("cnn", "hidden-wait"), None, needs_gpu=True),
+    "varying lengths": Case(_healthy("gpt", "lengths"), None),
+    "short evaluations": Case(_healthy("cnn", "evaluating"), None),
+    "accumulating": Case(_healthy("vit", "accumulating"), None),
+    "long compile": Case(_healthy("cnn", "compiled") + " --steps 6000", None),
     "Hugging Face": Case("hugging_face.py", None),
     "DDP with eval": Case("ranks.py --late nowhere", None, ranks=4),
 }
+# fmt: on

@@ -87,7 +87,7 @@ def _child(program, arguments, directory, connection):
     from gpumond.client.session import Session
 
     os.chdir(directory)
-    system = dataclasses.replace(timer.session.system, clock=lambda: _now[0])
+    system = dataclasses.replace(timer.session.system, clock=lambda: _now[0], runs_probes=False)
     timer.session = Session(system, timer.session.configuration)
     timer.configure(logdir="runs", run="job")
     instrument()

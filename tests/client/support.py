@@ -22,7 +22,8 @@ ROOT = Path(__file__).parents[2]
 
 def timer_on(**parts):
     """A Timer class whose system has these parts: a clock, a GPU or a limit of the test's own."""
-    return type("Timer", (Timer,), {"_system": dataclasses.replace(SYSTEM, **parts)})
+    system = dataclasses.replace(SYSTEM, **{"runs_probes": "clock" not in parts} | parts)
+    return type("Timer", (Timer,), {"_system": system})
 
 
 def torchrun(ranks):

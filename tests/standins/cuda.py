@@ -24,11 +24,19 @@ class OutOfMemoryError(RuntimeError):
 
 
 class Stream:
-    def __init__(self, device_index, handle):
+    def __init__(self, device_index, handle, cuda):
+        self._cuda = cuda
         self.device_index, self.cuda_stream = device_index, handle
         self.busy_until = 0.0
         self.capturing = False
         self.held = False  # nothing on it completes
+
+    def query(self):
+        self._cuda.touch(self._cuda.current_device())
+        is_relaxed = getattr(self._cuda.thread, "relaxed", False)
+        if self.capturing or (self._cuda.captures and not is_relaxed):
+            self._cuda.violations.append("a query destroyed a capture")
+        return not self.held and self._cuda.clock() >= self.busy_until
 
 
 class Event:
@@ -70,7 +78,7 @@ class Cuda:
         self.events_made = self.stats_read = self.peak_resets = self.captures = self.retries = 0
         self.backend = "native"
         self.thread = threading.local()
-        self._streams = [Stream(index, 0) for index in range(devices)]
+        self._streams = [Stream(index, 0, self) for index in range(devices)]
         self._handles = {}
         self._bytes = [{"current": 0, "peak": 0, "allocated": 0} for _ in range(devices)]
 
@@ -108,7 +116,8 @@ class Cuda:
         counters["peak"] = max(counters["peak"], counters["current"])
 
     def Stream(self, index=0):
-        stream = self._handles[len(self._handles) + 1] = Stream(index, len(self._handles) + 1)
+        handle = len(self._handles) + 1
+        stream = self._handles[handle] = Stream(index, handle, self)
         return stream
 
     @contextlib.contextmanager

@@ -11,11 +11,14 @@ from gpumond.client.record.marks import (
     MemoryLevels,
     NewSource,
     Restart,
+    Sample,
+    SourceFile,
     StepCounts,
     StepsBegin,
 )
 from gpumond.client.record.tree import Node
 from gpumond.model.points import Ending, Pauses
+from gpumond.model.probes import Compile, Resources, Setup
 
 HISTORY_LENGTH = 10_000
 _BATCH = 4096  # regions that are summed at once
@@ -96,3 +99,5 @@ class Aggregator:
                 self.points.change_source(source)
             case threading.Event():
                 message.set()
+            case Sample() | SourceFile() | Setup() | Compile() | Resources():
+                self.points.probes.add(message)

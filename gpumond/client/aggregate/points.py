@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from gpumond.client.aggregate.finished import FinishedRegion
+from gpumond.client.aggregate.probed import ProbeSums
 from gpumond.client.aggregate.scalars import PendingScalars, flattened
 from gpumond.client.aggregate.totals import Totals, merged, regrouped
 from gpumond.client.aggregate.window import Window
@@ -30,6 +31,7 @@ class PointMaker:
         self.window = Window()
         self.writer: JobWriter | None = None
         self.pauses = Pauses()  # since the last point
+        self.probes = ProbeSums()
         self.levels: MemoryLevels | None = None  # the latest that were read between steps
         self.count = 0  # of points in this log directory
         self._system = system
@@ -66,6 +68,8 @@ class PointMaker:
     def training_step_ended(self, region: FinishedRegion) -> None:
         """A window is a power of two of steps, aligned to that power."""
         first, step = self.window.training_step_ended(region), region.step or 0
+        if self.probes.waiting:
+            self.probes.training_step_ended(region)
         if self._step is None or step > self._step:
             self._step = step
         self._steps_ended += 1
@@ -103,10 +107,15 @@ class PointMaker:
         points = {} if window.is_empty else self._points(window, final)
         for device, point in points.items():
             scalars[device].update(level_scalars(point.allocator, point.rss_mib, point.pauses))
+        is_empty = not points
+        if probed := self.probes.take(is_last=final, has_steps=self._step is not None):
+            now = self._system.unix_time()
+            point = points.get(first_device) or Point(now, now, {}, source=self._source)
+            points[first_device] = replace(point, probed=probed)
         self.count += 1
         if self.count >= self._system.full_detail_points:
             self._spacing_s = LATE_SPACING_S
-        if window.first_step is not None or (self._step is None and points):
+        if window.first_step is not None or (self._step is None and not is_empty):
             self._newest = {}
         self._newest |= flattened(scalars)
         if self.writer is not None:

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from gpumond.model.probes import Loader
+
 
 def loaded_torch() -> Any:
     return sys.modules.get("torch")
@@ -109,6 +111,23 @@ def batches_left(iterator: Any) -> int:
         return int(len(iterator) - iterator._num_yielded)
     except (TypeError, AttributeError, NotImplementedError):
         return 0
+
+
+def awaits_first_batch(iterator: Any) -> bool:
+    """Of an epoch, which no worker has been able to make ahead."""
+    return bool(getattr(iterator, "_num_workers", 0)) and not getattr(iterator, "_num_yielded", 1)
+
+
+def loader_settings(iterator: Any) -> Loader:
+    """Of a DataLoader's iterator. Raises AttributeError where torch keeps them otherwise."""
+    batch_size = getattr(iterator._index_sampler, "batch_size", None)
+    return Loader(
+        num_workers=int(iterator._num_workers),
+        pin_memory=bool(iterator._pin_memory),
+        persistent_workers=bool(iterator._persistent_workers),
+        prefetch_factor=getattr(iterator, "_prefetch_factor", None),
+        batch_size=batch_size if type(batch_size) is int else None,
+    )
 
 
 def in_backward() -> bool:

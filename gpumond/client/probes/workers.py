@@ -195,7 +195,7 @@ def _answer(channel: socket.socket, thread: int) -> None:
 
 def _stack_of(thread: int) -> list[tuple[str, int, str]]:
     """Beyond the worker's loop, a forked worker has the frames that its parent had."""
-    frames = outwards(sys._current_frames().get(thread))  # noqa: SLF001
+    frames = outwards(sys._current_frames().get(thread))
     inside = itertools.takewhile(lambda frame: frame.f_code is not _run_worker.__code__, frames)
     locations = map(location_of, itertools.islice(inside, _MAX_FRAMES))
     return [(each.file, each.line, each.function) for each in locations]

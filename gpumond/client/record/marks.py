@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from gpumond.client.cuda.streams import Device, Stream
 from gpumond.client.record.tree import Node
 from gpumond.model.points import Allocator, Pauses, StepSource
+from gpumond.model.probes import Compile, Resources, Setup, Stack
 
 Outcome = Literal["raised", "abandoned", "cancelled"] | None
 """How a region ended, if not normally.
@@ -119,6 +120,27 @@ class NewSource:
     source: StepSource | None
 
 
-Message = Counts | StepCounts | MemoryLevels | Pauses | StepsBegin | Restart | NewSource
+@dataclass(frozen=True)
+class Sample:
+    """A look at a stack, which stands for `ms` of its thread's time."""
+
+    time: float
+    ms: float
+    stack: Stack
+    may_be_in_step: bool
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    """A file of the user's that a sample names."""
+
+    file: str
+    digest: str
+
+
+Message = (
+    Counts | StepCounts | MemoryLevels | Pauses | StepsBegin | Restart | NewSource
+    | Sample | SourceFile | Setup | Compile | Resources
+)  # fmt: skip
 Mark = End | Node | Message | threading.Event
 """A Node is one pass through a region that is only counted. An Event is set once it is reached."""

@@ -1,0 +1,187 @@
+"""The thread that samples the training thread's stack, and runs the slower probes in between."""
+
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from gpumond.client.cuda.queues import QueueProbe
+from gpumond.client.cuda.torch_calls import awaits_first_batch
+from gpumond.client.probes.compiles import CompileWatch
+from gpumond.client.probes.frames import note_loop
+from gpumond.client.probes.setup import SetupWatch, loader_iterator
+from gpumond.client.probes.stacks import Folder, Snapshot, fold_worker, module_of
+from gpumond.client.probes.ticks import Ticks
+from gpumond.client.probes.workers import worker_stacks
+from gpumond.client.process.idle import is_at_prompt
+from gpumond.client.record.marks import Message, Sample, SourceFile, Start
+from gpumond.client.record.recorder import Recorder
+from gpumond.client.record.steps import Stepper
+from gpumond.client.warnings import Warnings
+from gpumond.logs.source_files import digest_of, read_source
+from gpumond.model.probes import Stack
+from gpumond.model.region_stats import Site
+
+if TYPE_CHECKING:
+    from gpumond.client.probes.resources import ResourceMeter
+
+_WARM_UP_STEPS = 2
+_IDLE_GAP_S = 0.5  # with stacks off
+_RESOURCES_GAP_S, _RESOURCES_LONGEST_GAP_S = 0.5, 60.0
+_RESOURCES_SHARE = 0.002  # of one core
+_WORKERS_GAP_S = 0.05
+_WORKERS_WAIT_S = 0.02
+_BLOCKING_CALLS = ("acquire", "poll", "select", "sleep")
+_NO_SITE = Site("")
+
+
+class Sampler:
+    """It only reads, and what it finds goes the way of all marks."""
+
+    def __init__(self, recorder: Recorder, stepper: Stepper, warnings: Warnings) -> None:
+        self.takes_stacks = True
+        self._recorder = recorder
+        self._stepper = stepper
+        self._warnings = warnings
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="gpumond-sampler", daemon=True)
+        self._starter = threading.get_ident()
+        self._queues = QueueProbe(recorder.streams)
+        self._folder = Folder()
+        self._setup = SetupWatch()
+        self._compiles = CompileWatch()
+        self._files: set[str] = set()
+        self._began = time.time()
+        self._meter: ResourceMeter | None = None
+        self._resources_due = self._workers_asked = -math.inf
+
+    def start(self, *, takes_stacks: bool) -> None:
+        """From the program's thread, at its first region or step."""
+        self.takes_stacks = takes_stacks
+        note_loop(sys._getframe(1))
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def join(self, timeout_s: float) -> None:
+        if self._thread.is_alive():
+            self._thread.join(timeout_s)
+
+    def _run(self) -> None:
+        ticks = Ticks(self._stopped)
+        self._send(self._setup.setup)
+        while (weight_s := ticks.wait(is_in_steps=self._is_in_steps())) is not None:
+            if self.takes_stacks:
+                self._try("sample the stack", self._sample, weight_s, ticks)
+            else:
+                self._stopped.wait(_IDLE_GAP_S)
+            self._try("follow the compiler", self._note_compiles)
+            if time.monotonic() >= self._resources_due:
+                self._try("measure the job's CPU and memory", self._read_resources)
+
+    def _is_in_steps(self) -> bool:
+        return self._stepper.steps_begun > _WARM_UP_STEPS and self._stepper.is_training()
+
+    def _try(self, doing: str, probe: Callable[..., None], *args: object) -> None:
+        try:
+            probe(*args)
+        except Exception as error:  # noqa: BLE001 - each probe fails alone
+            self._warnings.failed(doing, error)
+
+    def _send(self, message: Message) -> None:
+        if not self._recorder.queue.is_full:
+            self._recorder.queue.marks.append(message)
+
+    def _sample(self, weight_s: float, ticks: Ticks) -> None:
+        stack = self._sample_loop(weight_s)
+        is_blocked = stack is not None and stack.call in _BLOCKING_CALLS
+        is_ahead = stack is not None and stack.is_queue_empty is False
+        ticks.charge(holds_up_the_loop=not (is_blocked or is_ahead))
+        if stack is None:
+            return
+        self._note_files(stack)
+        if stack.activity in ("data", "first_batch") and self._stepper.is_training():
+            self._sample_workers()
+
+    def _sample_loop(self, weight_s: float) -> Stack | None:
+        """Nothing slow is done here, since the frames keep the loop's tensors alive."""
+        now, region, snapshot = self._recorder.clock(), *self._training_thread()
+        if not (frames := snapshot.frames):
+            return None
+        is_queue_empty, is_training = self._is_queue_empty(frames), self._stepper.is_training()
+        site = region.node.site if region else _NO_SITE
+        stack = self._folder.fold(snapshot)._replace(
+            region=site.path, is_queue_empty=is_queue_empty
+        )
+        if not stack.own and (not is_training or is_at_prompt()):
+            return None  # a notebook rests, or a pool's worker between tasks
+        if stack.activity == "data" and awaits_first_batch(loader_iterator(frames)):
+            stack = stack._replace(activity="first_batch")
+        self._send(Sample(now, weight_s * 1e3, stack, may_be_in_step=site.phase is None))
+        if is_training:
+            before, device = self._setup.setup, self._recorder.streams.first_device
+            self._setup.look(frames, stack.activity, None if device is None else device.index)
+            if self._setup.setup is not before:
+                self._send(self._setup.setup)
+        return stack
+
+    def _training_thread(self) -> tuple[Start | None, Snapshot]:
+        """Its innermost open region, and its frames. Autograd's thread counts as a part of it."""
+        step, regions = self._stepper.training_step, list(self._recorder.open)
+        thread = step.thread if step else regions[0].thread if regions else self._starter
+        tops = sys._current_frames()
+        del tops[threading.get_ident()]  # or this frame would hold itself, and all the others
+        snapshot = Snapshot.of(tops.pop(thread, None))
+        region = next((r for r in reversed(regions) if r.thread == thread and r.node.label), None)
+        if snapshot.frames and module_of(snapshot.frames[0]).startswith("torch.autograd"):
+            for frames, offsets in map(Snapshot.of, tops.values()):
+                if module_of(frames[-1]) not in ("threading", "__main__", "runpy"):
+                    return region, Snapshot(frames + snapshot.frames, offsets + snapshot.offsets)
+        return region, snapshot
+
+    def _is_queue_empty(self, frames: list[FrameType]) -> bool | None:
+        """A graph capture may be about to begin, which a query would destroy."""
+        if any(frame.f_code.co_name == "capture_begin" for frame in frames[:2]):
+            return None
+        try:
+            return self._queues.is_empty()
+        except Exception:  # noqa: BLE001 - after a fault on the GPU; the consumer tells of that
+            return None
+
+    def _sample_workers(self) -> None:
+        if time.monotonic() - self._workers_asked < _WORKERS_GAP_S:
+            return
+        self._workers_asked = time.monotonic()
+        for worker in worker_stacks(_WORKERS_WAIT_S):
+            if worker.frames and not worker.is_idle:
+                stack = fold_worker(worker.frames)
+                self._send(Sample(0.0, _WORKERS_GAP_S * 1e3, stack, may_be_in_step=False))
+                self._note_files(stack)
+
+    def _note_files(self, stack: Stack) -> None:
+        """One that has changed since we began may not be what runs."""
+        for file in {location.file for location in stack.own} - self._files:
+            self._files.add(file)
+            source = read_source(file)
+            if source is not None and os.path.getmtime(file) <= self._began:
+                self._send(SourceFile(file, digest_of(source)))
+
+    def _note_compiles(self) -> None:
+        for each in self._compiles.new_compiles(self._recorder.step):
+            self._send(each)
+
+    def _read_resources(self) -> None:
+        self._resources_due = time.monotonic() + _RESOURCES_LONGEST_GAP_S  # if this fails
+        from gpumond.client.probes.resources import ResourceMeter  # psutil is slow to import
+
+        self._meter = self._meter or ResourceMeter()
+        began = time.thread_time()
+        if resources := self._meter.read():
+            self._send(resources)
+        gap_s = max((time.thread_time() - began) / _RESOURCES_SHARE, _RESOURCES_GAP_S)
+        self._resources_due = time.monotonic() + min(gap_s, _RESOURCES_LONGEST_GAP_S)
