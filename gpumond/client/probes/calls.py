@@ -9,10 +9,11 @@ from types import CodeType
 _CALLS = ("CALL", "PRECALL")
 _PUSH_NO_CALLABLE = ("PUSH_NULL", "PRECALL", "KW_NAMES", "POP_", "JUMP_", "NOT_TAKEN")
 _NAMED_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF")
+_TESTS = "(?<!BACKWARD)_IF_(TRUE|FALSE)|TO_BOOL|UNARY_NOT"  # a jump back is only a loop going round
 _OPERATORS = {
     "BINARY_SUBSCR": "__getitem__",
     "STORE_SUBSCR": "__setitem__",
-    **{name: "bool" for name in dis.opname if re.search("IF_TRUE|IF_FALSE|TO_BOOL|_NOT$", name)},
+    **{name: "bool" for name in dis.opname if re.search(_TESTS, name)},
 }
 
 

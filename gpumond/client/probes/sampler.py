@@ -115,9 +115,8 @@ class Sampler:
             return None
         is_queue_empty, is_training = self._is_queue_empty(frames), self._stepper.is_training()
         site = region.node.site if region else _NO_SITE
-        stack = self._folder.fold(snapshot)._replace(
-            region=site.path, is_queue_empty=is_queue_empty
-        )
+        stack = self._folder.fold(snapshot)
+        stack = stack._replace(region=site.path, is_queue_empty=is_queue_empty)
         if not stack.own and (not is_training or is_at_prompt()):
             return None  # a notebook rests, or a pool's worker between tasks
         if stack.activity == "data" and awaits_first_batch(loader_iterator(frames)):
