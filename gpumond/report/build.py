@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gpumond.model import units
@@ -19,7 +19,7 @@ from gpumond.report.findings.ranking import ranked
 from gpumond.report.findings.report import REPORT_VERSION, JobListing, Report, verdict_of
 from gpumond.report.findings.rules import RULES
 from gpumond.report.period import Period
-from gpumond.report.read.commands import command_error, command_without_job
+from gpumond.report.read.commands import command_error, command_without_job, is_all_logged
 from gpumond.report.read.jobs import Job, choose_job, find_jobs
 from gpumond.report.read.latest import latest_job
 from gpumond.report.read.records import Decoded, LogReader, Progress
@@ -43,6 +43,7 @@ def build_report(
     jobs = _read_account(account, reader, request)
     figures = job_figures(account, is_over=request.is_over)
     findings = ranked([finding for rule in RULES for finding in rule(account)], account)
+    findings = [replace(each, source=account.quote(each.location)) for each in findings]
     others = [other for other in reversed(jobs) if other is not account.job]
     report = Report(
         verdict=verdict_of(findings, figures, account),
@@ -70,6 +71,9 @@ def _read_account(account: Account, reader: LogReader, request: Request) -> list
             raise _nothing_error(reader, request)
     elif request.by is None:
         command = command_without_job(reader, all_jobs, job, period)
+        account.is_one_command = command is not None and (
+            job is not None or is_all_logged(reader, command)
+        )
         if command and (job or command.error):
             account.command, account.command_error = command, command.error
             if job:

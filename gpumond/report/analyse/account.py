@@ -4,7 +4,10 @@ import functools
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from gpumond.model.locations import Location
 from gpumond.report.analyse.hardware import Hardware
+from gpumond.report.analyse.lines.idle import LineAccount
+from gpumond.report.analyse.lines.savings import Savings
 from gpumond.report.analyse.ranks import Rank
 from gpumond.report.analyse.step_profile import StepProfile
 from gpumond.report.analyse.steps import Regions
@@ -28,6 +31,8 @@ class Account:
     hosts: list[Hardware] = field(default_factory=list)
     usage: dict[str, GpuTime] = field(default_factory=lambda: defaultdict(GpuTime))
     has_other_gpus: bool = False  # logged at the time, but not known to be the job's
+    is_one_command: bool = False  # all that was read is of one `gpumond run`
+    _savings: dict[Rank, Savings] = field(default_factory=dict)
 
     @functools.cached_property
     def profiles(self) -> dict[Rank, StepProfile]:
@@ -64,6 +69,22 @@ class Account:
         means = [gpu.training.mean("utilization") for gpu in self.gpus_of(rank)]
         known = [mean for mean in means if mean is not None]
         return min(sum(known) / 100, 1.0) if known else None
+
+    def working_share(self, rank: Rank) -> float | None:
+        """The same by its stack samples where it has enough, which also serve without a GPU."""
+        if rank.lines is None:
+            return self.busy_share(rank) if rank.profile and rank.profile.step.on_gpu else None
+        return 1 - rank.lines.whole.idle_ms / rank.lines.step_ms
+
+    def savings_of(self, rank: Rank, lines: LineAccount) -> Savings:
+        if rank not in self._savings:
+            busy, (data_ms, _) = self.busy_share(rank), rank.data_wait_ms
+            self._savings[rank] = Savings(lines, rank.probes.setup, busy, data_ms)
+        return self._savings[rank]
+
+    def quote(self, location: Location | None) -> str | None:
+        quotes = (rank.probes.sources.quote(location) for rank in self.ranks if location)
+        return next(filter(None, quotes), None)
 
     def host_of(self, rank: Rank) -> Hardware | None:
         names = [rank.process.host, *(gpu.header.host for gpu in self.gpus_of(rank))]

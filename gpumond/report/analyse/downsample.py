@@ -1,7 +1,9 @@
-"""Keeping a bounded number of a chart's dots, however many there are."""
+"""Keeping values over time in bounded memory, however many there are."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+
+TRENDED = "utilization", "clocks/sm_mhz", "temperature/celsius", "power/watts"
 
 Dot = tuple[float, float]
 """A time and a value."""
@@ -45,3 +47,33 @@ class Curve:
         index = int(dot[0] / self._slice_s)
         low, high = self._extremes.get(index, (dot, dot))
         self._extremes[index] = dot if dot[1] < low[1] else low, dot if dot[1] > high[1] else high
+
+
+class Trend:
+    """Means over time. Slices of time double in length as they grow many."""
+
+    _SLICES = 256
+
+    def __init__(self) -> None:
+        self._slice_s = 0.5
+        self._sums: dict[tuple[int, str], tuple[float, int]] = {}
+
+    def add(self, wall_time: float, values: Mapping[str, float]) -> None:
+        for tag in values.keys() & TRENDED:
+            self._put((int(wall_time / self._slice_s), tag), values[tag], 1)
+        while len(self._sums) > self._SLICES * len(TRENDED):
+            sums, self._sums = self._sums, {}
+            self._slice_s *= 2
+            for (index, tag), (total, count) in sums.items():
+                self._put((index // 2, tag), total, count)
+
+    def mean(self, tag: str, since: float, until: float) -> float | None:
+        indices = range(round(since / self._slice_s), round(until / self._slice_s))
+        sums = [
+            each for (index, name), each in self._sums.items() if name == tag and index in indices
+        ]
+        return sum(total for total, _ in sums) / sum(count for _, count in sums) if sums else None
+
+    def _put(self, key: tuple[int, str], total: float, count: int) -> None:
+        total_before, count_before = self._sums.get(key, (0.0, 0))
+        self._sums[key] = total_before + total, count_before + count

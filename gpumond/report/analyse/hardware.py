@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from gpumond.logs.entries import Header
 from gpumond.model.alerts import FIRING, RESOLVED
 from gpumond.model.samples import Incident, Owner, Process, Sample
-from gpumond.report.analyse.downsample import Curve
+from gpumond.report.analyse.downsample import Curve, Trend
 from gpumond.report.analyse.steps import StepLog
 from gpumond.report.period import Period
 from gpumond.report.read.devices import CountedSample
@@ -123,6 +123,7 @@ class Hardware:
         self.incidents: dict[object, Incident] = {}  # the first of each sort, with the count of all
         self.longest_idling = IdlePeriod()
         self.curves: dict[str, Curve] = defaultdict(Curve)
+        self.trend = Trend()  # while a job trained on it
         self._for_charts = for_charts
         self._training = sorted(steps.spans) if steps else []
         self.idle_counts_from = -math.inf
@@ -148,6 +149,7 @@ class Hardware:
         all_sums = [self.whole]
         if self._is_training(began, sample):
             all_sums.append(self.training)
+            self.trend.add(sample.wall_time - sample.span_s / 2, values)
         for sums in all_sums:
             sums.add(sample, span_s)
         self._unlisted_s += span_s

@@ -15,6 +15,8 @@ from gpumond.model.points import (
 )
 from gpumond.report.analyse.clock import WallClock
 from gpumond.report.analyse.downsample import Curve
+from gpumond.report.analyse.lines.idle import LineAccount
+from gpumond.report.analyse.probe_log import ProbeLog
 from gpumond.report.analyse.series import BATCHES_CHARTED, BATCHES_KEPT, StepSeries
 from gpumond.report.analyse.step_profile import StepProfile
 from gpumond.report.analyse.steps import StepLog
@@ -72,11 +74,23 @@ class Rank:
         self._start_over()
         self._read(reader, period)
         self.profile = StepProfile.of(self.steps)
+        has_peers = any((file.header.world_size or 1) > 1 for file in process.files)
+        self.lines: LineAccount | None = None  # without enough stack samples
+        if self.profile:
+            self.lines = LineAccount.of(self.steps.stacks, self.profile, has_peers=has_peers)
+
+    @property
+    def data_wait_ms(self) -> tuple[float, float]:
+        """Per step: what the GPU stood through, and all. Samples serve where no region does."""
+        if self.profile and self.profile.data:
+            return self.profile.exposed_wait_ms, sum(wait.host_ms for wait in self.profile.data)
+        return (self.lines.data.idle_ms, self.lines.data.ms) if self.lines else (0.0, 0.0)
 
     def _start_over(self) -> None:
         series = StepSeries(BATCHES_CHARTED if self._for_charts else BATCHES_KEPT)
         self.steps = StepLog(series, from_the_start=self.from_the_start)
         self.throughput: dict[str, Throughput] = defaultdict(Throughput)
+        self.probes = ProbeLog()
         self.first_region_began: float | None = None
         self.call_curves: dict[str, Curve] = {}  # of the outermost regions, until there are steps
 
@@ -108,6 +122,8 @@ class Rank:
             self._start_over()
         if point.steps or (point.regions and not self.steps.began):
             self.source = point.source
+        if point.probed:
+            self.probes.add(point.probed)
         self.first_region_began = self.first_region_began or point.began
         for phase, counted in point.throughput.items():
             self.throughput[phase].add(counted.seconds, counted.counts)

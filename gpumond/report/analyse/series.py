@@ -2,14 +2,16 @@
 
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from gpumond.model.locations import Location
 from gpumond.model.region_stats import EDGE_RATIO, Measure, RegionStats, Site
 
 BATCHES_KEPT = 256
 BATCHES_CHARTED = 1024
+_LINES_KEPT = 16
 _FEWEST_BATCHES, _MOST_BATCHES = 3, 16  # for the noise
 _MEDIANS_ERROR_IN_MADS = 1.86  # for one value of a normal distribution
 
@@ -56,10 +58,29 @@ class StepBatch:
     regions: dict[Site, BatchTime] = field(default_factory=lambda: defaultdict(BatchTime))
     counts: dict[str, float] = field(default_factory=lambda: defaultdict(int))
     levels: dict[str, Level] = field(default_factory=dict)  # the last of each GPU, and of RSS
+    sampled_ms: float = 0.0
+    lines: dict[Location, float] = field(default_factory=dict)  # of that, with no GPU at work
+    cpu_s: float = 0.0  # of the process and its descendants, within `cpu_span_s`
+    cpu_span_s: float = 0.0
 
     @property
     def step_ms(self) -> float:
         return self.step.ms / self.count
+
+    @property
+    def cores(self) -> float | None:
+        return self.cpu_s / self.cpu_span_s if self.cpu_span_s else None
+
+    def ms_at(self, line: Location) -> float:
+        """Per step."""
+        return self.lines.get(line, 0.0) / (self.sampled_ms or 1.0) * self.step_ms
+
+    def add_lines(self, sampled_ms: float, lines: Iterable[tuple[Location, float]]) -> None:
+        self.sampled_ms += sampled_ms
+        for line, ms in lines:
+            self.lines[line] = self.lines.get(line, 0.0) + ms
+        if len(self.lines) > _LINES_KEPT:
+            self.lines = dict(Counter(self.lines).most_common(_LINES_KEPT))
 
     def add_regions(self, regions: Mapping[Site, RegionStats], steps: int) -> None:
         """Take in the regions of some of its steps."""
@@ -88,6 +109,9 @@ class StepBatch:
             self.regions[site].merge(time)
         self.add_counts(later)
         self.levels.update(later.levels)
+        self.add_lines(later.sampled_ms, later.lines.items())
+        self.cpu_s += later.cpu_s
+        self.cpu_span_s += later.cpu_span_s
 
 
 def merged(batches: Iterable[StepBatch]) -> StepBatch:

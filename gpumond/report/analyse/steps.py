@@ -1,16 +1,20 @@
 """One rank's training steps: the warm-up set apart, and the rest summed."""
 
+import heapq
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gpumond.model.points import Point, Steps
+from gpumond.model.probes import Probed, Stacks
 from gpumond.model.region_stats import RegionStats, Site
 from gpumond.report.analyse.loops import NumberedLoops
+from gpumond.report.analyse.probe_log import add_stacks, ms_of
 from gpumond.report.analyse.series import BatchTime, StepBatch, StepSeries, merged
 from gpumond.report.period import Period
 
 RSS = ""  # in place of a GPU's name: the host memory that is the process's own
+CHILDREN = "children"  # likewise: that of its descendants
 LONG_PAUSE_MS = 50.0
 
 _WINDOWS_TO_JUDGE_BY = 16
@@ -22,6 +26,7 @@ _ROUNDING = 1.01
 _UNBROKEN_SHARE = 0.95
 _LONGEST_SPAN_S = 600.0
 _SPANS_KEPT = 4096
+_SLOWEST_KEPT = 64
 
 Regions = dict[Site, RegionStats]
 
@@ -39,6 +44,7 @@ class StepWindow:
     regions: Regions = field(default_factory=dict)
     readings: dict[str, tuple[int | None, float]] = field(default_factory=dict)  # step, and MiB
     gpus: set[str] = field(default_factory=set)  # that have reported on its steps
+    stacks: Stacks = field(default_factory=dict)
 
     def takes(self, point: Point, gpu: str) -> bool:
         """Once its steps have ended, it takes only the points that other GPUs have of them."""
@@ -59,10 +65,25 @@ class StepWindow:
             self.readings[gpu] = point.read_after_step, point.allocator.allocated_mib
         if point.at_step_end and point.rss_mib:  # a mapped data set grows it, and is no leak
             self.readings[RSS] = point.read_after_step, point.rss_mib - (point.shared_mib or 0)
+        if point.probed:
+            self._add_probed(point.probed)
         gc = point.pauses
         if gc and gc.in_steps_max_ms >= LONG_PAUSE_MS:
             batch.long_gc_ms += gc.in_steps_ms
             batch.longest_gc_ms = max(batch.longest_gc_ms, gc.in_steps_max_ms)
+
+    def _add_probed(self, probed: Probed) -> None:
+        stacks = {stack: time for stack, time in probed.stacks.items() if stack.scope == "step"}
+        add_stacks(self.stacks, stacks)
+        holding = (
+            (s.own[0], t.ms) for s, t in stacks.items() if s.own and s.is_queue_empty is not False
+        )
+        self.batch.add_lines(ms_of(stacks), holding)
+        if resources := probed.resources:
+            self.batch.cpu_s += resources.cores * resources.span_s
+            self.batch.cpu_span_s += resources.span_s
+            if resources.children:
+                self.readings[CHILDREN] = None, resources.children_mib
 
     @property
     def loops(self) -> list[Site]:
@@ -134,6 +155,8 @@ class StepLog:
         self.regions: Regions = {}
         self.spans: list[Period] = []  # in which there was nothing but steps
         self.loops = NumberedLoops()
+        self.stacks: Stacks = {}
+        self.slowest: list[tuple[float, int]] = []  # a heap of host times, each with its step
         self._window = StepWindow()
         self._opening: list[StepWindow] | None = [] if from_the_start else None
         self._steady_count = 0
@@ -212,6 +235,9 @@ class StepLog:
             steps_ago = 0 if step is None else batch.last - step
             if steps_ago < self._steady_count:
                 batch.levels[name] = self._steady_count - steps_ago, mib
+        add_stacks(self.stacks, window.stacks)
+        keep = heapq.heappush if len(self.slowest) < _SLOWEST_KEPT else heapq.heappushpop
+        keep(self.slowest, (batch.slowest_ms, batch.slowest))
         self._extend_span(batch)
         self.series.add(batch, window.regions)
 

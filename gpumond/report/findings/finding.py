@@ -8,6 +8,7 @@ from gpumond.model import units
 from gpumond.model.locations import Location
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.hardware import Hardware
+from gpumond.report.analyse.lines.idle import LineAccount
 from gpumond.report.analyse.ranks import Rank
 from gpumond.report.analyse.step_profile import Part, StepProfile
 
@@ -33,6 +34,9 @@ class Cost:
         text = f"{units.millis(ms)} of each {units.millis(step_ms)} step ({units.percent(share)})"
         return cls(text, ms, share)
 
+    def as_estimate(self) -> "Cost":
+        return replace(self, text=f"an estimated {self.text}")
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -48,6 +52,12 @@ class Finding:
     cause: str | None = None  # one of the words that the manual lists
     figures: Mapping[str, float | None] = field(default_factory=dict)
     weight: float | None = None  # for ranking, as a share of the run's time; by default the cost's
+    source: str | None = None  # the line at `location`, if its file is at hand and unchanged
+
+    @property
+    def placed_title(self) -> str:
+        is_placed = self.location is None or str(self.location) in self.title
+        return self.title if is_placed else f"{self.title}, at {self.location}"
 
 
 FindingRule = Callable[[Account], Iterable[Finding]]
@@ -59,6 +69,17 @@ def per_rank(check: Callable[[Account, Rank, StepProfile], Finding | None]) -> F
     def rule(account: Account) -> Iterable[Finding]:
         for rank, profile in account.profiles.items():
             if finding := check(account, rank, profile):
+                yield replace(finding, rank=rank.number)
+
+    return rule
+
+
+def with_lines(check: Callable[[Account, Rank, LineAccount], Iterable[Finding]]) -> FindingRule:
+    """Makes a rule of a check of one rank's stack samples."""
+
+    def rule(account: Account) -> Iterable[Finding]:
+        for rank in account.profiles:
+            for finding in check(account, rank, rank.lines) if rank.lines else ():
                 yield replace(finding, rank=rank.number)
 
     return rule

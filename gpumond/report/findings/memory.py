@@ -12,7 +12,7 @@ from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.ranks import CudaMemory, Rank
 from gpumond.report.analyse.series import Level
 from gpumond.report.analyse.step_profile import Part, StepProfile
-from gpumond.report.analyse.steps import RSS
+from gpumond.report.analyse.steps import CHILDREN, RSS
 from gpumond.report.findings.finding import Cost, Finding, own_code_of, quoted
 
 NEAR_LIMIT_SHARE = 0.92
@@ -25,6 +25,20 @@ _STRETCHES = (8, 4)
 _FINEST_STRETCHES = 32
 _LASTING_SHARE = 0.6
 _STEADY_SHARE = 0.4
+_SETTLES_WITHIN_S, _SETTLES_BY = 120.0, 0.1  # allocators and caches grow so for a while
+_ADVICE = (
+    "Look for a list, a dict or a running sum that keeps something of every step. Keep "
+    "loss.detach() or a number, not a tensor that holds on to its graph."
+)
+_HOST_LEAKS = {
+    RSS: ("Host", "the RSS", _ADVICE),
+    CHILDREN: (
+        "The workers'",
+        "the memory of the child processes",
+        "Look for a cache in the data set. Forked workers also copy each Python object that they "
+        "read: hold a large index in an array, not in a list or a dict.",
+    ),
+}
 _PRESSURE_ADVICE = (
     "Use a smaller batch with gradient accumulation, activation checkpointing or bf16. If much "
     "more is reserved than allocated, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
@@ -77,8 +91,11 @@ def memory_leak(account: Account) -> Iterator[Finding]:
 
 def _leak(account: Account, rank: Rank, name: str, growth: Growth) -> Finding | None:
     profile = account.profiles[rank]
-    on_host, rate = name == RSS, growth.mib_per_step
+    on_host, rate = name in (RSS, CHILDREN), growth.mib_per_step
     if rate * growth.steps < (LEAK_FROM_RSS_MIB if on_host else LEAK_FROM_CUDA_MIB):
+        return None
+    is_young = growth.steps * profile.step_ms < _SETTLES_WITHIN_S * 1e3
+    if on_host and is_young and rate * growth.steps < _SETTLES_BY * growth.first_mib:
         return None
     room_mib = _room_mib(account, rank, name)
     steps_left = None if room_mib is None else max(room_mib, 0.0) / rate
@@ -91,25 +108,31 @@ def _leak(account: Account, rank: Rank, name: str, growth: Growth) -> Finding | 
     elif steps_left is not None:
         cost = f"full in {units.number(steps_left)} more steps, or {units.duration(seconds_left)}"
     label = None if on_host else account.label_of(rank, name)
+    whose, what, advice = _HOST_LEAKS.get(
+        name, ("GPU", f"the memory in tensors on {label}", _ADVICE)
+    )
     evidence = [
-        f"Between steps, {'the RSS' if on_host else f'the memory in tensors on {label}'} rose "
+        f"Between steps, {what} rose "
         f"from {units.memory(growth.first_mib)} to {units.memory(growth.last_mib)} "
         f"in {counted(growth.steps, 'step')}."
     ]
-    growing = _growing_region(profile, "rss_delta_mib" if on_host else "cuda_delta_mib", rate)
+    if on_host and (limit_mib := _limit_mib(rank)):
+        evidence.append(f"The job may use {units.memory(limit_mib)}.")
+    figure = "rss_delta_mib" if on_host else "cuda_delta_mib"
+    growing = None if name == CHILDREN else _growing_region(profile, figure, rate)
     if growing:
         part, kept_mib = growing
         evidence.append(f"It grows by {units.memory(kept_mib)} a step in {own_code_of(part)}.")
     return Finding(
         "memory_leak",
-        f"{'Host' if on_host else 'GPU'} memory grows by {units.memory(rate)} a step",
+        f"{whose} memory grows by {units.memory(rate)} a step",
         evidence,
         Cost(cost),
-        "Look for a list, a dict or a running sum that keeps something of every step. Keep "
-        "loss.detach() or a number, not a tensor that holds on to its graph.",
+        advice,
         region=growing[0].path if growing else None,
         rank=rank.number,
         gpu=label,
+        cause="worker_memory" if name == CHILDREN else None,
         figures={"mib_per_step": rate, "steps_until_full": steps_left},
         weight=1.0 if (steps_left or 0.0) < _URGENT_WITHIN_RUNS * growth.steps else 0.05,
     )
@@ -127,13 +150,23 @@ def _growing_region(profile: StepProfile, figure: str, rate: float) -> tuple[Par
 
 
 def _room_mib(account: Account, rank: Rank, name: str) -> float | None:
+    """On the host, the less of what the machine and the job's cgroup have left."""
     if memory := rank.cuda.get(name):
         return memory.total_mib and memory.total_mib - _needed_mib(account, rank, memory)
-    host = account.host_of(rank)
+    host, resources, rooms = account.host_of(rank), rank.probes.resources, []
     if host and {"ram/total_mib", "ram/used_mib"} <= host.peaks.keys():
-        return host.peaks["ram/total_mib"] - host.peaks["ram/used_mib"]
-    total_mib = rank.process.launch.ram_mib
-    return total_mib and total_mib - (rank.rss_mib or 0.0)
+        rooms.append(host.peaks["ram/total_mib"] - host.peaks["ram/used_mib"])
+    own_mib = (rank.rss_mib or 0.0) + (resources.children_mib if resources else 0.0)
+    if not rooms and (total_mib := rank.process.launch.ram_mib):
+        rooms.append(total_mib - own_mib)
+    if resources and resources.memory_limit_mib:
+        rooms.append(resources.memory_limit_mib - (resources.memory_used_mib or own_mib))
+    return min(rooms, default=None)
+
+
+def _limit_mib(rank: Rank) -> float | None:
+    limit_mib = rank.probes.resources and rank.probes.resources.memory_limit_mib
+    return limit_mib if limit_mib and limit_mib < (rank.process.launch.ram_mib or 0) else None
 
 
 def _needed_mib(account: Account, rank: Rank, memory: CudaMemory) -> float:

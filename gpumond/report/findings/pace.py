@@ -1,91 +1,23 @@
-"""Who waits for whom within a step: the GPU for input, the host for the GPU, the GPU for launches.
+"""Who waits for whom within a step, going by lag, for a run that has too few stack samples.
 
 The host queues work and runs ahead. Lag is how far: a wait on the host is free for as long as the
 GPU still has that much to do, and shows as time on the stream once it has not.
 """
 
 import itertools
-from collections.abc import Iterator
 
 from gpumond.model import units
-from gpumond.model.region_stats import mean_of_longest
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.pauses import LongSteps, exposed_gc_ms
 from gpumond.report.analyse.ranks import Rank
 from gpumond.report.analyse.step_profile import NO_LAG_MS, STARVED_LAG, Part, StepProfile
 from gpumond.report.findings.finding import Cost, Finding, own_code_of, per_rank, quoted
 
-INPUT_SHARE = 0.10
 SYNC_SHARE = 0.05
 LAUNCH_SHARE = 0.15
 
 _NO_LAG_SHARE = 0.1
 _STARVED_SHARE = 0.5
-_BUSY_CPU_PERCENT, _SLOW_DISK_PERCENT = 85.0, 10.0
-_UNHINDERED = 2  # the percentile of a collective's time in which it waited for nobody
-_UNEVEN_FROM = 1.5
-_LOADER_ADVICE = (
-    "Give the DataLoader more workers, with pin_memory=True and persistent_workers=True. "
-    "Decode and resize ahead of time, and keep the data on a local disk."
-)
-
-
-@per_rank
-def input_bound(account: Account, rank: Rank, profile: StepProfile) -> Finding | None:
-    exposed_ms = profile.exposed_wait_ms
-    pauses = LongSteps.of(profile)
-    rare_ms = sum(map(pauses.ms_in, profile.data)) if pauses.are_rare else 0.0  # that is a stall
-    if exposed_ms - rare_ms < INPUT_SHARE * profile.step_ms:
-        return None
-    wait_ms = sum(wait.host_ms for wait in profile.data)
-    evidence = [f"The loop waits {units.millis(wait_ms)} a step for its batches."]
-    if profile.step.on_gpu:
-        evidence.append(f"The GPU has run out of work for {units.millis(exposed_ms)} of that.")
-    return Finding(
-        "input_bound",
-        f"The {'GPU' if profile.step.on_gpu else 'loop'} waits for data",
-        [*evidence, *_host_evidence(account, rank)],
-        Cost.of_step(exposed_ms, profile.step_ms),
-        _LOADER_ADVICE,
-        region=max(profile.data, key=lambda wait: wait.ms).path,
-    )
-
-
-def _host_evidence(account: Account, rank: Rank) -> Iterator[str]:
-    host, cpus = account.host_of(rank), rank.process.launch.cpus
-    if host is None or (cpu := host.in_scope.mean("cpu/percent")) is None:
-        return
-    verdict = "so more workers will not help" if cpu >= _BUSY_CPU_PERCENT else "with room to spare"
-    yield f"The host's CPUs are {cpu:.0f}% busy, {verdict}; this process may use {cpus}."
-    if (iowait := host.in_scope.mean("cpu/iowait_percent") or 0.0) >= _SLOW_DISK_PERCENT:
-        yield f"They wait for a disk {iowait:.0f}% of the time."
-
-
-def uneven_loaders(account: Account) -> Iterator[Finding]:
-    """Each step waits for whichever rank's batch is last, though no rank is late on the whole."""
-    profiles = account.profiles.values()
-    lead = account.lead.profile if account.lead else None
-    longest = [max(p.data, key=lambda wait: wait.ms) for p in profiles if p.data]
-    waits = [wait.times for wait in longest if round(wait.calls) == 1]
-    if lead is None or len(waits) < 2:
-        return
-    collectives = [stage for stage in lead.step.stages() if stage.may_hold_collective]
-    waited_ms = sum(s.ms - (s.times.percentile(_UNHINDERED) or 0.0) * s.calls for s in collectives)
-    cost_ms = min(mean_of_longest(waits), lead.exposed_wait_ms + waited_ms)
-    own_ms = max(profile.exposed_wait_ms for profile in profiles)
-    if cost_ms < max(INPUT_SHARE * lead.step_ms, _UNEVEN_FROM * own_ms):
-        return
-    yield Finding(
-        "input_bound",
-        "The ranks wait for one another's data",
-        [
-            f"No rank waits for its own batches for more than {units.millis(own_ms)} a step. But "
-            f"the waits vary, and each step waits for the longest of {len(waits)}."
-        ],
-        Cost.of_step(cost_ms, lead.step_ms),
-        f"Raise prefetch_factor, to ride out slow batches. {_LOADER_ADVICE}",
-        region=lead.data[0].path if lead.data else None,
-    )
 
 
 @per_rank
@@ -94,7 +26,7 @@ def host_sync(account: Account, rank: Rank, profile: StepProfile) -> Finding | N
     stops = [part for part in profile.work if _drains_the_queue(part)]
     lost_ms = sum(part.lead_lost_ms for part in stops)
     cost_ms = min(lost_ms, profile.exposed_wait_ms)
-    if not profile.step.on_gpu or cost_ms < SYNC_SHARE * profile.step_ms:
+    if rank.lines or not profile.step.on_gpu or cost_ms < SYNC_SHARE * profile.step_ms:
         return None
     stop = max(stops, key=lambda part: part.lead_lost_ms)
     place = own_code_of(stop) + _position_in(stop)
@@ -111,6 +43,8 @@ def host_sync(account: Account, rank: Rank, profile: StepProfile) -> Finding | N
         "Look there for .item(), .cpu(), .tolist(), print(tensor), `if tensor:` or synchronize(). "
         "Sum on the GPU, and read the sum every so many steps.",
         region=stop.path,
+        cause="sync",
+        figures={"data_wait_ms": cost_ms},
     )
 
 
@@ -138,7 +72,7 @@ def _position_in(part: Part) -> str:
 def launch_bound(account: Account, rank: Rank, profile: StepProfile) -> Finding | None:
     """The GPU has caught up with the host. Only its utilization tells how long it then idles."""
     emptied = [part for part in profile.work if part.empties_queue]
-    if not profile.step.on_gpu or not emptied:
+    if rank.lines or not profile.step.on_gpu or not emptied:
         return None
     pauses = LongSteps.of(profile)
     paused_ms = max(pauses.ms - sum(map(pauses.ms_in, profile.data)), exposed_gc_ms(rank))

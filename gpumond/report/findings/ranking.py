@@ -10,6 +10,8 @@ from gpumond.report.findings.finding import Finding, FindingKind
 
 _OF_PACE = ("host_sync", "input_bound", "launch_bound")
 _SLOW_A_CARD = ("throttled", "shared_gpu")
+_OF_MANY_SORTS = ("host_sync", "launch_bound", "stall", "outside_steps", "slow_kernels")
+_SWITCHES = ("anomaly_detection", "launch_blocking")
 _GPUS_TOLD_APART = 4
 
 
@@ -17,7 +19,7 @@ def ranked(found: Sequence[Finding], account: Account) -> list[Finding]:
     """Takes all that the rules found. Gives what is worth telling, the gravest first."""
     by_kind = defaultdict(list)
     for finding in _without_effects_of_waiting(found):
-        by_kind[finding.kind].append(_with_causes(finding, found, account))
+        by_kind[_sort_of(finding)].append(_with_causes(finding, found, account))
     told = [each for alike in by_kind.values() for each in _merged(alike, account)]
     told = [finding for finding in told if not any(_absorbs(other, finding) for other in told)]
 
@@ -26,6 +28,17 @@ def ranked(found: Sequence[Finding], account: Account) -> list[Finding]:
         return max([_weight(finding), *effects]), len(effects)
 
     return [_with_listed_gpu(each, account) for each in sorted(told, key=place, reverse=True)]
+
+
+def _sort_of(finding: Finding) -> object:
+    """Findings of one sort are the same thing on different ranks or GPUs."""
+    if finding.kind not in _OF_MANY_SORTS:
+        return finding.kind
+    return finding.kind, finding.cause, finding.location if _is_of_a_line(finding) else None
+
+
+def _is_of_a_line(finding: Finding) -> bool:
+    return finding.location is not None and str(finding.location) in finding.title
 
 
 def _with_listed_gpu(finding: Finding, account: Account) -> Finding:
@@ -64,7 +77,12 @@ def _with_causes(finding: Finding, found: Sequence[Finding], account: Account) -
             return replace(finding, evidence=evidence, advice=causes[0].advice)
     if finding.kind == "input_bound":
         syncs = [f for f in found if f.kind == "host_sync" and f.rank == finding.rank]
-        return replace(finding, weight=_weight(finding) - sum(map(_weight, syncs)))
+        hidden_ms = sum(sync.figures.get("data_wait_ms") or 0.0 for sync in syncs)
+        left = 1 - hidden_ms / (finding.cost.ms_per_step or 1.0)
+        return replace(finding, weight=_weight(finding) * left)
+    if finding.kind == "slowdown" and (causes := [f for f in found if _explains(f, finding)]):
+        evidence = [f"{causes[0].placed_title}.", *finding.evidence]
+        return replace(finding, evidence=evidence, advice=causes[0].advice, cause=causes[0].cause)
     return finding
 
 
@@ -80,7 +98,7 @@ def _merged(alike: Sequence[Finding], account: Account) -> Sequence[Finding]:
         also = f"Also late: rank {units.listed([other.rank for other in others])}."
         return [replace(worst, evidence=[*worst.evidence[:2], also, *worst.evidence[2:]])]
     names: list[object]
-    if worst.kind in _OF_PACE:
+    if worst.kind in (*_OF_PACE, *_OF_MANY_SORTS):
         noun, names = "ranks", [finding.rank for finding in alike]
     elif account.job and len(alike) > _GPUS_TOLD_APART and worst.kind != "gpu_fault":
         noun, names = "GPUs", [finding.gpu for finding in alike]
@@ -90,10 +108,34 @@ def _merged(alike: Sequence[Finding], account: Account) -> Sequence[Finding]:
     return [replace(worst, evidence=[*worst.evidence, also])]
 
 
+def _explains(finding: Finding, slowdown: Finding) -> bool:
+    """Whether it knows the cause at the line or in the region that grew."""
+    if finding.cause is None or finding.kind not in _OF_PACE or finding.rank != slowdown.rank:
+        return False
+    is_same_wait = finding.kind == "input_bound" and finding.region == slowdown.region
+    return is_same_wait or (finding.location is not None and finding.location == slowdown.location)
+
+
 def _absorbs(finding: Finding, other: Finding) -> bool:
-    """A rank that is late mostly because it pauses is reported for its pauses."""
-    is_pair = (finding.kind, other.kind) == ("stall", "straggler") and finding.rank == other.rank
-    return is_pair and _weight(finding) >= _weight(other) / 2
+    """Whether `other` is mostly the same time, told in a way that says less."""
+    is_most = finding is not other and (finding.cost.share or 0.0) >= (other.cost.share or 0.0) / 2
+    is_same_line = finding.location is not None and finding.location == other.location
+    is_plain_work = other.kind == "launch_bound" and other.cause is None
+    if finding.cause in _SWITCHES:
+        is_spread = is_plain_work and not _is_of_a_line(other)
+        return is_most and (is_spread or other.cause == "unfused_optimizer")
+    if finding.cause == "recompile":
+        is_pause = other.kind in ("stall", "slowdown") and other.cause is None
+        return is_most and (is_pause or other.kind == "outside_steps")
+    if finding.kind == "slowdown":
+        return is_most and (other.kind == "stall" or (is_same_line and other.kind in _OF_PACE))
+    if finding.kind == "stall":  # a rank that is late because it pauses is reported for that
+        is_late = other.kind == "straggler" and finding.rank == other.rank
+        is_collecting = finding.cause == "garbage_collection" and is_plain_work
+        return is_most and (is_late or is_collecting or (is_same_line and is_plain_work))
+    if finding.cause == "worker_restart":
+        return is_most and other.cause == "worker_restart" and _weight(finding) > _weight(other)
+    return False
 
 
 def _effects_of(finding: Finding) -> tuple[FindingKind, ...]:
@@ -106,4 +148,6 @@ def _effects_of(finding: Finding) -> tuple[FindingKind, ...]:
         return ("memory_pressure",)
     if finding.kind == "memory_pressure" and finding.figures.get("retries"):
         return ("stall",)
+    if finding.kind == "idle_allocation":
+        return ("gpu_idle",)
     return ()

@@ -11,11 +11,11 @@ from gpumond.model.text import counted
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.gpu_figures import GpuFigures, Usage
 from gpumond.report.analyse.job_figures import CUT_OFF, FAILED, SILENT_AFTER_S, JobFigures
+from gpumond.report.findings import verdict as verdicts
 from gpumond.report.findings.finding import Finding
 from gpumond.report.read.commands import LoggedCommand
 
 REPORT_VERSION = 1
-_UNTIMED_SHARE = 0.3
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,9 @@ def verdict_of(found: Sequence[Finding], job: JobFigures | None, account: Accoun
     ending = _bad_ending(job, account)
     nothing = "Nothing" if ending else "Healthy: nothing"
     if found:
-        more = f" ({counted(len(found) - 1, 'more finding')})" if found[1:] else ""
-        verdict = f"{found[0].title}. Cost: {found[0].cost.text}.{more}"
+        verdict = verdicts.of_findings(found)
     elif job and job.steps:
-        pace = f"{counted(job.steps.count, 'step')} of {units.millis(job.steps.mean_ms)}"
-        verdict = f"{nothing} was found to slow its {pace}."
-        if (wall := job.wall).untimed_s > _UNTIMED_SHARE * wall.total_s:
-            verdict += f" But {units.percent(wall.untimed_s / wall.total_s)} of the run is untimed."
+        verdict = verdicts.of_steps(job, job.steps, account, ended_well=not ending)
     elif job:
         verdict = "Nothing wrong was found, but no training step was timed."
     elif not account.gpus:

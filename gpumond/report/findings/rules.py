@@ -1,16 +1,38 @@
 """All the rules. docs/report.md states them."""
 
-from gpumond.report.findings import hardware, memory, pace, stalls, stragglers
+from gpumond.report.findings import (
+    data,
+    hardware,
+    lines,
+    memory,
+    outside,
+    pace,
+    settings,
+    slowdowns,
+    stalls,
+    stragglers,
+)
 from gpumond.report.findings.finding import FindingRule
 
 # Findings of equal weight are reported in this order.
 RULES: list[FindingRule] = [
     stragglers.straggler,
     stalls.stall,
-    pace.uneven_loaders,
+    slowdowns.slowdown,
+    settings.recompiles,
+    settings.debug_switches,
+    settings.fp32,
+    data.uneven_loaders,
+    lines.blocking_lines,
     pace.host_sync,
-    pace.input_bound,
+    data.input_bound,
+    lines.host_work,
+    lines.unfused_optimizer,
+    lines.spread_idling,
     pace.launch_bound,
+    outside.outside_steps,
+    outside.long_start,
+    outside.gpu_idle,
     memory.memory_leak,
     memory.out_of_memory,
     memory.short_of_memory,

@@ -8,8 +8,10 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from gpumond.model import units
+from gpumond.model.locations import Location
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.contention import is_contended
+from gpumond.report.analyse.ranks import Rank
 from gpumond.report.analyse.step_profile import StepProfile
 from gpumond.report.findings.finding import Cost, Finding, quoted
 
@@ -54,7 +56,19 @@ def straggler(account: Account) -> Iterator[Finding]:
             region=order[worst] or lead.step.path,
             rank=rank.number,
             gpu=gpus[0].name if gpus else None,
+            location=_late_line(rank, list(profiles), waited_ms),
         )
+
+
+def _late_line(late: Rank, ranks: Sequence[Rank], waited_ms: float) -> Location | None:
+    """The one that holds it up for so much longer than the other ranks."""
+    own = late.steps.steady
+    excess = {
+        line: own.ms_at(line) - statistics.median_low(r.steps.steady.ms_at(line) for r in ranks)
+        for line in own.lines
+    }
+    line = max(excess, key=excess.__getitem__, default=None)
+    return line if line and excess[line] >= waited_ms / 2 else None
 
 
 def _order_of_arrival(profile: StepProfile) -> list[str]:

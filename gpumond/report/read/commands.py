@@ -50,6 +50,12 @@ def command_without_job(
     return max(within, key=lambda command: command.began, default=None)
 
 
+def is_all_logged(reader: LogReader, command: LoggedCommand) -> bool:
+    """Whether no daemon but the command's own has logged here."""
+    files = reader.daemon_files(Period())
+    return all(command.name in file.path.resolve().parts for file in files)
+
+
 def _came_after(job: Job, other: Job) -> bool:
     """A parent that outlives its child does not, so the command's failure is the child's too."""
     is_later = job.period.since > other.period.since and job.period.until > other.period.until

@@ -56,10 +56,15 @@ def _subject(report: Report) -> str:
 
 
 def _card(finding: Finding, job: JobFigures | None) -> Card:
-    title, cost = finding.title, finding.cost.text
+    title, cost = finding.placed_title, finding.cost.text
     if job and len(job.ranks) > 1 and finding.rank is not None and finding.kind != "straggler":
         title += f", on rank {finding.rank}"
-    fields = {"Evidence": " ".join(finding.evidence), "Cost": f"{cost[0].upper()}{cost[1:]}."}
+    fields = {}
+    if place := finding.location:
+        fields["Where"] = f"{place.file}:{place.line}, in {place.function}"
+    if finding.source:
+        fields["Line"] = finding.source
+    fields |= {"Evidence": " ".join(finding.evidence), "Cost": f"{cost[0].upper()}{cost[1:]}."}
     return Card(title, finding.kind, fields | {"Try": finding.advice})
 
 

@@ -1,0 +1,127 @@
+"""Where in a run the steps became slower, at once or little by little."""
+
+import itertools
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpumond.report.analyse.series import StepBatch, merged
+
+SLOWER_BY = 1.2
+
+_SLOWER_BY_IF_BRIEF = 1.3
+_FEWEST_BATCHES, _ENOUGH_BATCHES = 2, 4
+_FEWEST_STEPS = 8
+_RISING_SHARE = 0.25  # of the whole change, within the later part, for a drift
+_ENDS = 8  # a drift goes from the first eighth of the run to the last
+_NOTICEABLE = 0.1  # of the whole change
+
+
+@dataclass(frozen=True)
+class Change:
+    before: StepBatch
+    after: StepBatch  # of a drift, its end
+    before_ms: float
+    after_ms: float
+    from_step: int
+    until_step: int | None  # None if it lasts
+    is_drift: bool
+    lost_ms: float  # in all, so far
+
+
+def pace_ms(batch: StepBatch) -> float:
+    """Without its slowest step, since a pause is no change of pace."""
+    if batch.count < _FEWEST_STEPS // 2:
+        return batch.step_ms
+    return min(batch.step_ms, (batch.step.host_ms - batch.slowest_ms) / (batch.count - 1) * 1.05)
+
+
+def slowdown_in(batches: Sequence[StepBatch]) -> Change | None:
+    paces = list(map(pace_ms, batches))
+    if len(paces) < 2 * _FEWEST_BATCHES or min(paces) <= 0:
+        return None
+    first, end = _slowest_stretch(paces)
+    if not _stands_apart(batches, paces, first, end):
+        return None
+    early, late = slice(0, first), slice(first, end)
+    is_drift = end == len(paces) and _keeps_rising(paces, first)
+    if is_drift:
+        count = max(len(paces) // _ENDS, 1)
+        early, late = slice(0, count), slice(end - count, end)
+    before_ms, after_ms = statistics.median(paces[early]), statistics.median(paces[late])
+    least_ms = before_ms + _NOTICEABLE * (after_ms - before_ms)
+    while first > 1 and paces[first - 1] > least_ms:
+        first -= 1
+    slow = zip(batches[first:end], paces[first:end], strict=True)
+    return Change(
+        before=merged(batches[early]),
+        after=merged(batches[late]),
+        before_ms=before_ms,
+        after_ms=after_ms,
+        from_step=batches[first].first
+        if is_drift
+        else _first_slow(batches, first, before_ms, after_ms),
+        until_step=None if end == len(paces) else batches[end - 1].last,
+        is_drift=is_drift,
+        lost_ms=sum(
+            (max(pace, min(batch.step_ms, after_ms)) - before_ms) * batch.count
+            for batch, pace in slow
+        ),
+    )
+
+
+def _slowest_stretch(paces: Sequence[float]) -> tuple[int, int]:
+    """The one whose mean lies the most surely above the rest's. Something comes before it."""
+    sums, count = [0.0, *itertools.accumulate(paces)], len(paces)
+
+    def excess(stretch: tuple[int, int]) -> float:
+        first, end = stretch
+        length = end - first
+        above = sums[end] - sums[first] - length * sums[-1] / count
+        return float(above / (length * (count - length)) ** 0.5)
+
+    starts = range(_FEWEST_BATCHES, count - _FEWEST_BATCHES + 1)
+    stretches = ((a, b) for a in starts for b in range(a + _FEWEST_BATCHES, count + 1))
+    first, end = max(stretches, key=excess)
+    usual = statistics.median(paces[:first])
+    middle = (usual + statistics.median(paces[first:end])) / 2
+    lasts = end == count or statistics.median(paces[end:]) > middle
+    return first, count if lasts else end
+
+
+def _stands_apart(
+    batches: Sequence[StepBatch], paces: Sequence[float], first: int, end: int
+) -> bool:
+    """It is slower than all but a few of the batches before it, and not for doing more."""
+    earlier, later = sorted(paces[:first]), sorted(paces[first:end])
+    before, after = merged(batches[:first]), merged(batches[first:end])
+    ratio = statistics.median(later) / statistics.median(earlier)
+    for name in before.counts.keys() & after.counts.keys():
+        if before.counts[name] and after.counts[name]:
+            more = after.counts[name] / after.count / (before.counts[name] / before.count)
+            ratio = min(ratio, statistics.median(later) / statistics.median(earlier) / more)
+    is_brief = min(len(earlier), len(later)) < _ENOUGH_BATCHES
+    return (
+        min(before.count, after.count) >= _FEWEST_STEPS
+        and ratio >= (_SLOWER_BY_IF_BRIEF if is_brief else SLOWER_BY)
+        and later[len(later) // 8] > earlier[-1 - len(earlier) // 8]
+    )
+
+
+def _keeps_rising(paces: Sequence[float], first: int) -> bool:
+    """On both sides of the best split, as a straight line does."""
+    rises = []
+    for part in (paces[:first], paces[first:]):
+        half = len(part) // 2
+        rises.append(statistics.median(part[-half:]) - statistics.median(part[:half]))
+    change = statistics.median(paces[first:]) - statistics.median(paces[:first])
+    return rises[1] > _RISING_SHARE * change and (rises[0] > 0 or len(paces) - first > _ENDS)
+
+
+def _first_slow(batches: Sequence[StepBatch], first: int, before_ms: float, after_ms: float) -> int:
+    """The batch in which the pace changed has a mean that tells how many of its steps were slow."""
+    slow = sum(
+        min(max((batch.step_ms - before_ms) / (after_ms - before_ms), 0.0), 1.0) * batch.count
+        for batch in batches[first : first + 1]
+    )
+    return batches[first].last + 1 - max(round(slow), 1)

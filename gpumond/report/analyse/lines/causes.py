@@ -1,0 +1,62 @@
+"""What a stack is doing to the GPU, going by the call at its end."""
+
+from typing import Literal
+
+from gpumond.model.locations import FRAMEWORKS
+from gpumond.model.probes import Stack
+
+Blocking = Literal["sync", "blocking_copy", "pageable_copy", "empty_cache"]
+"""Calls that wait for the GPU."""
+
+IN_MODEL = ("forward", "backward", "optimizer")
+
+_SYNCS = frozenset({
+    "item", "tolist", "synchronize", "_cuda_synchronize", "nonzero", "argwhere", "masked_select",
+    "unique", "_unique2", "unique_dim", "unique_consecutive", "equal", "allclose", "is_nonzero",
+})  # fmt: skip
+# These wait only with certain arguments, and plain Python has some of them too.
+_POSSIBLE_SYNCS = frozenset({
+    "bool", "float", "int", "__getitem__", "__setitem__", "where", "repeat_interleave", "bincount",
+    "multinomial", "max", "min", "sum", "any", "all", "range", "arange", "isnan", "isfinite",
+    "round", "inv", "inverse", "solve", "cholesky", "eig", "eigh", "svd", "pinv", "lstsq", "histc",
+    "one_hot", "ctc_loss", "nms", "normal",
+})  # fmt: skip
+_TO_THE_GPU = frozenset({"to", "cuda", "copy_", "tensor", "as_tensor", "new_tensor", "type_as"})
+_LAUNCHERS = FRAMEWORKS | {"apex", "einops", "flash_attn", "triton", "xformers"}
+
+
+def blocking_of(stack: Stack) -> Blocking | None:
+    """What the call would be, if it waits."""
+    if stack.innermost.endswith(".empty_cache"):
+        return "empty_cache"
+    if stack.innermost.startswith("torch.optim"):  # which reads step counts that are on the CPU
+        return None
+    if stack.call in _SYNCS or stack.call in _POSSIBLE_SYNCS or "._tensor_str." in stack.innermost:
+        return "sync"
+    if stack.call == "cpu":
+        return "blocking_copy"
+    return "pageable_copy" if stack.call in _TO_THE_GPU else None
+
+
+def surely_blocks(stack: Stack) -> bool:
+    """Otherwise it has to be seen waiting. Within a model, `to` mostly changes a dtype."""
+    if stack.call in _TO_THE_GPU:
+        return stack.activity not in IN_MODEL
+    return stack.call not in _POSSIBLE_SYNCS
+
+
+def is_launching(stack: Stack) -> bool:
+    """Whether it is a library at its ordinary work of launching kernels, or is our own code."""
+    package = stack.innermost.partition(".")[0]
+    if package == "gpumond":
+        return True
+    return stack.activity in IN_MODEL and (package in _LAUNCHERS or not stack.own)
+
+
+def call_of(stack: Stack) -> str:
+    """What the user's line called, for people: "item()", or "torch.save()"."""
+    if stack.library:
+        package, function = stack.library.partition(".")[0], stack.library.rpartition(".")[2]
+        return "" if function.startswith(("_", "<")) else f"{package}'s {function}()"
+    is_named = stack.call not in ("", "bool") and not stack.call.startswith("_")
+    return f"{stack.call}()" if is_named else ""

@@ -1,0 +1,62 @@
+"""The sums of what a rank's probes found, apart from its steps."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from gpumond.model.locations import Location
+from gpumond.model.probes import Compile, Loader, Probed, Resources, Setup, Stacks, add_time, folded
+from gpumond.report.read.sources import Sources
+
+_STACKS_KEPT = 512
+_COMPILES_KEPT = 1024
+
+
+def add_stacks(total: Stacks, stacks: Stacks) -> None:
+    """In bounded memory."""
+    for stack, time in stacks.items():
+        add_time(total, stack, time)
+    if len(total) > 2 * _STACKS_KEPT:
+        kept = folded(total, _STACKS_KEPT)
+        total.clear()
+        total.update(kept)
+
+
+@dataclass
+class ProbeLog:
+    setup: Setup | None = None
+    resources: Resources | None = None  # the latest
+    outside: Stacks = field(default_factory=dict)
+    workers: Stacks = field(default_factory=dict)
+    compiles: deque[Compile] = field(default_factory=lambda: deque(maxlen=_COMPILES_KEPT))
+    compile_ms: float = 0.0
+    compiled_at: Stacks = field(default_factory=dict)  # the samples that met the compiler
+    sources: Sources = field(default_factory=Sources)
+
+    @property
+    def loader(self) -> Loader | None:
+        return self.setup.loader if self.setup else None
+
+    def add(self, probed: Probed) -> None:
+        self.setup = probed.setup or self.setup
+        self.resources = probed.resources or self.resources
+        self.compiles += probed.compiles
+        self.compile_ms += sum(each.ms for each in probed.compiles)
+        for file, digest in probed.digests.items():
+            self.sources.add(file, digest)
+        stacks = probed.stacks.items()
+        add_stacks(self.outside, {s: time for s, time in stacks if s.scope == "outside"})
+        add_stacks(self.workers, {s: time for s, time in stacks if s.scope == "worker"})
+        add_stacks(self.compiled_at, {s: time for s, time in stacks if s.activity == "compile"})
+
+
+def ms_of(stacks: Stacks) -> float:
+    return sum(time.ms for time in stacks.values())
+
+
+def busiest_line(stacks: Stacks) -> Location | None:
+    """The user's line that has the most time. Beneath it may be any number of calls."""
+    by_line: dict[Location, float] = {}
+    for stack, time in stacks.items():
+        if stack.location:
+            by_line[stack.location] = by_line.get(stack.location, 0.0) + time.ms
+    return max(by_line, key=by_line.__getitem__, default=None)

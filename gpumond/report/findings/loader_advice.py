@@ -1,0 +1,111 @@
+"""Why a loop waits for its data, and what would help, going by the loader's settings."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gpumond.model import units
+from gpumond.model.probes import LOADING, Loader, Stacks
+from gpumond.model.text import counted
+from gpumond.report.analyse.account import Account
+from gpumond.report.analyse.cpu_use import CpuUse, cpu_use
+from gpumond.report.analyse.probe_log import busiest_line, ms_of
+from gpumond.report.analyse.ranks import Rank
+from gpumond.report.findings.finding import Finding
+
+_BUSY_CPU_PERCENT, _SLOW_DISK_PERCENT = 85.0, 10.0
+_HEADROOM = 1.25
+_CHEAPER = "Make a sample cheaper: decode and resize ahead of time, or do that on the GPU."
+_WAITS = ("acquire", "poll", "select", "wait")
+
+
+def with_loader_advice(finding: Finding, account: Account, rank: Rank, stacks: Stacks) -> Finding:
+    """`stacks` are the samples of the wait that `finding` is about."""
+    loader = rank.probes.loader
+    use, in_workers = cpu_use(rank, account.ranks), busiest_line(rank.probes.workers)
+    finding = replace(finding, location=busiest_line(stacks))
+    starting = {s: t for s, t in stacks.items() if s.activity in ("loader_start", "first_batch")}
+    if loader and loader.num_workers and ms_of(starting) > ms_of(stacks) / 2:
+        return _at_epoch_starts(replace(finding, location=busiest_line(starting)), loader)
+    evidence = [*finding.evidence, *_cpu_evidence(account, rank, use)]
+    if in_workers:
+        evidence.append(f"The workers spend the most time at {in_workers}.")
+    finding = replace(finding, evidence=evidence, location=in_workers or finding.location)
+    if (
+        use and use.is_full and (use.limit < 2 or (loader and loader.num_workers))
+    ) or _is_host_full(account, rank):
+        return _at_the_cpu_limit(finding, use)
+    if loader:
+        return _with_more_workers(finding, loader, use, stacks)
+    if stacks and not any(stack.activity in LOADING for stack in stacks):
+        advice = "The loop makes its own batches. Make them in a DataLoader with workers."
+        return replace(finding, advice=f"{advice} {_CHEAPER}")
+    advice = "If the DataLoader has fewer workers than the job has cores, add some."
+    return replace(finding, advice=f"{advice} {_CHEAPER} Keep the data on a local disk.")
+
+
+def _at_epoch_starts(finding: Finding, loader: Loader) -> Finding:
+    workers = counted(loader.num_workers, "worker")
+    if loader.persistent_workers:
+        advice = (
+            "persistent_workers is on already, but no batch is made ahead across epochs. Make an "
+            "epoch longer, such as with a sampler that goes through the data several times."
+        )
+        evidence = "Most of the wait is for the first batch of each epoch."
+        return replace(finding, evidence=[*finding.evidence, evidence], advice=advice)
+    evidence = f"Most of the wait is at the start of each epoch, when {workers} start anew."
+    return replace(
+        finding,
+        title="The DataLoader restarts its workers in each epoch",
+        evidence=[*finding.evidence, evidence],
+        advice="persistent_workers is False. Set it to True, and make the DataLoader only once.",
+        cause="worker_restart",
+    )
+
+
+def _at_the_cpu_limit(finding: Finding, use: CpuUse | None) -> Finding:
+    remedy = "Move to a host with more free cores."
+    if use and use.is_full:
+        setting = "a container's CPU limit" if use.is_quota else "--cpus-per-task, or taskset"
+        remedy = f"The job has {_cores(use.limit)}: ask for more ({setting})."
+    advice = f"More workers cannot help, since no core is free. {remedy} {_CHEAPER}"
+    return replace(finding, advice=advice, cause="cpu_limit")
+
+
+def _with_more_workers(
+    finding: Finding, loader: Loader, use: CpuUse | None, stacks: Stacks
+) -> Finding:
+    workers, share = loader.num_workers, min(finding.cost.share or 0.0, 0.95)
+    receiving = {s: t for s, t in stacks.items() if s.call not in _WAITS}
+    if workers and ms_of(receiving) > ms_of(stacks) / 2:
+        advice = (
+            "The time goes to taking batches over from the workers, so more of them cannot help. "
+            "Return a few large tensors for a batch, rather than many small ones or Python objects."
+        )
+        return replace(finding, advice=advice, location=busiest_line(receiving))
+    wanted = math.ceil(_HEADROOM * (workers or share) / (1 - share))
+    if use and use.cores > workers / 2:  # workers that wait for a disk need no core
+        wanted = min(wanted, math.floor(use.limit / use.ranks))
+    advice = f"num_workers is {workers}. Raise it to {max(wanted, workers + 1)}. {_CHEAPER}"
+    return replace(finding, advice=advice, cause="few_workers")
+
+
+def _cpu_evidence(account: Account, rank: Rank, use: CpuUse | None) -> Iterator[str]:
+    if use:
+        yield f"The job keeps {use.cores:.1f} of its {_cores(use.limit)} busy."
+    host = account.host_of(rank)
+    if host is None or (cpu := host.in_scope.mean("cpu/percent")) is None:
+        return
+    if use is None or (cpu >= _BUSY_CPU_PERCENT and not use.is_full):
+        yield f"The host's CPUs are {units.whole(cpu, '%')} busy."
+    if (iowait := host.in_scope.mean("cpu/iowait_percent") or 0.0) >= _SLOW_DISK_PERCENT:
+        yield f"The host's CPUs wait for a disk {iowait:.0f}% of the time."
+
+
+def _is_host_full(account: Account, rank: Rank) -> bool:
+    host = account.host_of(rank)
+    return host is not None and (host.in_scope.mean("cpu/percent") or 0.0) >= _BUSY_CPU_PERCENT
+
+
+def _cores(count: float) -> str:
+    return f"{count:g} core{'s' * (count != 1)}"

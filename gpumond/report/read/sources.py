@@ -1,0 +1,48 @@
+"""The user's source files, where they are at hand and as they were when the job ran."""
+
+import importlib.util
+import re
+
+from gpumond.logs.source_files import digest_of, read_source
+from gpumond.model.locations import Location
+
+_FILES_KEPT = 512
+_LONGEST_QUOTE = 160
+
+
+class Sources:
+    def __init__(self) -> None:
+        self._digests: dict[str, str] = {}
+
+    def add(self, file: str, digest: str) -> None:
+        if len(self._digests) < _FILES_KEPT:
+            self._digests[file] = digest
+
+    def quote(self, location: Location) -> str | None:
+        lines = self._lines(location.file)
+        if not 0 < location.line <= len(lines):
+            return None
+        line = lines[location.line - 1].strip()
+        return line if len(line) <= _LONGEST_QUOTE else f"{line[:_LONGEST_QUOTE]}..."
+
+    def find(self, pattern: str) -> Location | None:
+        """The first line that matches outside a comment. No sample sees a switch being set."""
+        for file in self._digests:
+            function = "<module>"
+            for number, line in enumerate(self._lines(file), 1):
+                if definition := re.match(r"\s*(?:async )?def (\w+)", line):
+                    function = definition[1]
+                elif re.match(r"[^\s#)]", line):
+                    function = "<module>"
+                if re.search(pattern, line.partition("#")[0]):
+                    return Location(file, number, function)
+        return None
+
+    def _lines(self, file: str) -> list[str]:
+        source = read_source(file) if file in self._digests else None
+        if source is None or digest_of(source) != self._digests[file]:
+            return []
+        try:
+            return importlib.util.decode_source(source).split("\n")
+        except (SyntaxError, ValueError):  # no Python, whatever its name
+            return []
