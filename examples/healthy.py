@@ -8,7 +8,7 @@ from workload import adamw, loader, loss_of, options
 
 STYLES = "plain", "item", "hidden-wait", "lengths", "evaluating", "accumulating", "compiled"
 
-args = options(model=("cnn", "vit", "gpt", "lstm"), style=STYLES)
+args = options(96, model=("cnn", "vit", "gpt", "lstm"), style=STYLES)
 model, data = getattr(models, args.model)()
 optimizer = adamw(model)
 if args.style == "compiled":
@@ -32,4 +32,4 @@ for _ in range(3):
     if args.style == "evaluating":
         model.eval()
         with torch.no_grad():
-            print(sum(loss_of(model, batch) for batch in loader(data, 10)).item())
+            print(sum(loss_of(model, batch) for batch in loader(data, 8)).item())

@@ -7,7 +7,7 @@ from models import DEVICE
 from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
 from workload import options
 
-args = options(steps=80)
+args = options(steps=50)
 config, batch_size, length = BertConfig(), 64, 512
 if DEVICE == "cpu":
     config.update({"hidden_size": 96, "num_hidden_layers": 2, "intermediate_size": 384})

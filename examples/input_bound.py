@@ -7,7 +7,7 @@ from models import cnn
 from torch.utils.data import DataLoader, Dataset
 from workload import adamw, options, train_step
 
-args = options(80, cause=("workers", "cores", "restarts"))
+args = options(56, cause=("workers", "cores", "restarts"))
 fault = None if args.fixed else args.cause
 
 

@@ -4,7 +4,7 @@ import torch
 from models import cnn
 from workload import loader, loss_of, options, train_step
 
-args = options(steps=300)
+args = options(steps=200)
 model, data = cnn(batch_size=4)
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
 

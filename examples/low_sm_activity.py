@@ -4,7 +4,7 @@ import torch
 from models import DEVICE, cnn
 from workload import adamw, loader, options, train_step
 
-args = options(steps=30)
+args = options(steps=20)
 model, data = cnn()
 optimizer = adamw(model)
 

@@ -5,7 +5,7 @@ from models import DEVICE, cnn
 from torch.utils.data import DataLoader
 from workload import adamw, options, train_step
 
-args = options(steps=160, where=("gpu", "host", "worker"))
+args = options(steps=120, where=("gpu", "host", "worker"))
 model, data = cnn()
 optimizer, history = adamw(model), []
 

@@ -1,16 +1,28 @@
 """A slow setting: anomaly detection, fp32, or an optimizer that loops over its tensors."""
 
 import torch
-from models import gpt, vit
+from models import DEVICE, gpt, lstm, vit
 from workload import adamw, loader, options, train_step
+
+
+class WithSpeakers(torch.nn.Module):
+    """It adds a vector for each of many speakers, so it has many small tensors."""
+
+    def __init__(self, body: torch.nn.Module) -> None:
+        super().__init__()
+        self.body = body
+        self.speakers = torch.nn.ParameterList(torch.zeros(1024, device=DEVICE) for _ in range(900))
+        self._vectors = list(self.speakers)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.body(tokens) + torch.stack(self._vectors).mean(0).bfloat16()
+
 
 args = options(50, what=("anomaly", "fp32", "optimizer"))
 fault = None if args.fixed else args.what
+model, data = {"anomaly": gpt, "fp32": vit, "optimizer": lstm}[args.what]()
 if args.what == "optimizer":
-    model, data = gpt(batch_size=4, depth=24)
-    args.steps *= 3
-else:
-    model, data = gpt() if args.what == "anomaly" else vit()
+    model, args.steps = WithSpeakers(model), 2 * args.steps
 optimizer = adamw(model)
 if fault == "anomaly":
     torch.autograd.set_detect_anomaly(True)  # planted: anomaly

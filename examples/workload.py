@@ -16,7 +16,7 @@ if DEVICE == "cpu":
     torch.set_num_threads(1)
 
 
-def options(steps: int = 120, **choices: tuple[str, ...]) -> argparse.Namespace:
+def options(steps: int = 90, **choices: tuple[str, ...]) -> argparse.Namespace:
     """The CPU's models are small, so they take more steps."""
     parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
     parser.add_argument("--steps", type=int, default=steps if DEVICE == "cuda" else 3 * steps)

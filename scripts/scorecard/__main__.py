@@ -31,7 +31,7 @@ from tests.standins.driver import Driver, build_library  # noqa: E402
 
 GPUMOND = (sys.executable, "-m", "gpumond")
 TOLERANCE = 0.2
-WAITING_RUNS = 4
+WAITING_RUNS = 3
 TERMINATED = "signal 15 (Terminated)"  # how `plant` ends a run
 
 Report = dict[str, Any]

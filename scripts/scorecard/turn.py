@@ -10,12 +10,16 @@ import runpy
 import sys
 from pathlib import Path
 
-import torch._dynamo  # noqa: F401 - which the first optimizer imports
+import torch._dynamo
 
 if importlib.util.find_spec("torchvision"):
     import torchvision  # noqa: F401
 
 lock, *sys.argv = sys.argv[1:]
-fcntl.flock(os.open(lock, os.O_RDONLY), fcntl.LOCK_EX)
+fcntl.flock(descriptor := os.open(lock, os.O_RDONLY), fcntl.LOCK_EX)
 sys.path.insert(0, str(Path(sys.argv[0]).parent))
 runpy.run_path(sys.argv[0], run_name="__main__")
+if torch.cuda.is_initialized():
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+fcntl.flock(descriptor, fcntl.LOCK_UN)

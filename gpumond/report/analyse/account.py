@@ -71,9 +71,10 @@ class Account:
         return min(sum(known) / 100, 1.0) if known else None
 
     def working_share(self, rank: Rank) -> float | None:
-        """The same by its stack samples where it has enough, which also serve without a GPU."""
-        if rank.lines is None:
-            return self.busy_share(rank) if rank.profile and rank.profile.step.on_gpu else None
+        """The same, or else what its stack samples say, which also serve without a GPU."""
+        busy = self.busy_share(rank) if rank.profile and rank.profile.step.on_gpu else None
+        if busy is not None or rank.lines is None:
+            return busy
         return 1 - rank.lines.whole.idle_ms / rank.lines.step_ms
 
     def savings_of(self, rank: Rank, lines: LineAccount) -> Savings:

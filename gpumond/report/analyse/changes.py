@@ -12,6 +12,7 @@ SLOWER_BY = 1.2
 _SLOWER_BY_IF_BRIEF = 1.3
 _FEWEST_BATCHES, _ENOUGH_BATCHES = 2, 4
 _FEWEST_STEPS = 8
+_FEWEST_BEFORE_SHARE = 0.02  # a loop may run faster at first, as long as its queues fill
 _RISING_SHARE = 0.25  # of the whole change, within the later part, for a drift
 _ENDS = 8  # a drift goes from the first eighth of the run to the last
 _NOTICEABLE = 0.1  # of the whole change
@@ -37,6 +38,7 @@ def pace_ms(batch: StepBatch) -> float:
 
 
 def slowdown_in(batches: Sequence[StepBatch]) -> Change | None:
+    batches = _of_like_size(batches)
     paces = list(map(pace_ms, batches))
     if len(paces) < 2 * _FEWEST_BATCHES or min(paces) <= 0:
         return None
@@ -70,6 +72,18 @@ def slowdown_in(batches: Sequence[StepBatch]) -> Change | None:
     )
 
 
+def _of_like_size(batches: Sequence[StepBatch]) -> list[StepBatch]:
+    """A pause ends a batch early, and such a batch is joined to the next."""
+    joined: list[StepBatch] = []
+    least = statistics.median(batch.count for batch in batches) / 2 if batches else 0
+    for batch in batches:
+        if joined and joined[-1].count < least:
+            joined[-1].merge(batch)
+        else:
+            joined.append(merged([batch]))
+    return joined
+
+
 def _slowest_stretch(paces: Sequence[float]) -> tuple[int, int]:
     """The one whose mean lies the most surely above the rest's. Something comes before it."""
     sums, count = [0.0, *itertools.accumulate(paces)], len(paces)
@@ -95,15 +109,16 @@ def _stands_apart(
     """It is slower than all but a few of the batches before it, and not for doing more."""
     earlier, later = sorted(paces[:first]), sorted(paces[first:end])
     before, after = merged(batches[:first]), merged(batches[first:end])
-    ratio = statistics.median(later) / statistics.median(earlier)
+    ratios = [statistics.median(later) / statistics.median(earlier), after.step_ms / before.step_ms]
     for name in before.counts.keys() & after.counts.keys():
         if before.counts[name] and after.counts[name]:
             more = after.counts[name] / after.count / (before.counts[name] / before.count)
-            ratio = min(ratio, statistics.median(later) / statistics.median(earlier) / more)
+            ratios.append(ratios[0] / more)
     is_brief = min(len(earlier), len(later)) < _ENOUGH_BATCHES
     return (
         min(before.count, after.count) >= _FEWEST_STEPS
-        and ratio >= (_SLOWER_BY_IF_BRIEF if is_brief else SLOWER_BY)
+        and min(ratios) >= (_SLOWER_BY_IF_BRIEF if is_brief else SLOWER_BY)
+        and before.count >= _FEWEST_BEFORE_SHARE * after.count
         and later[len(later) // 8] > earlier[-1 - len(earlier) // 8]
     )
 

@@ -6,7 +6,7 @@ from gpumond.model import units
 from gpumond.model.probes import Loader
 from gpumond.model.text import counted
 from gpumond.report.analyse.account import Account
-from gpumond.report.analyse.lines.causes import IN_MODEL, Blocking, call_of
+from gpumond.report.analyse.lines.causes import IN_MODEL, Blocking
 from gpumond.report.analyse.lines.idle import LineAccount, Spot
 from gpumond.report.analyse.lines.savings import Saving
 from gpumond.report.analyse.probe_log import busiest_line
@@ -174,7 +174,7 @@ def _launch_advice(rank: Rank) -> str:
 def _subject(spot: Spot, *, capital: bool = True) -> str:
     """Such as "item() at train.py:41"."""
     usual = spot.usual
-    what = call_of(usual) or ("The code" if capital else "the code")
+    what = spot.call or ("The code" if capital else "the code")
     return f"{what} at {spot.location}" if spot.location else usual.innermost or what
 
 
@@ -189,7 +189,7 @@ def _evidence(saving: Saving, lines: LineAccount) -> Iterator[str]:
         yield f"The GPU then sits idle for {units.millis(saving.data_ms)} while a batch loads."
     if (later_ms := saving.later_ms - saving.data_ms) >= saving.ms / 10:
         yield f"The GPU then idles for {units.millis(later_ms)}, until the host is ahead again."
-    if caller := next((line for line in usual.own if line != spot.location), None):
+    if caller := next((line for line in usual.own if str(line) != str(spot.location)), None):
         yield f"It is called from {caller}."
     if usual.innermost != usual.library:
         yield f"Beneath it runs {usual.innermost}."

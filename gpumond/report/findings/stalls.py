@@ -113,7 +113,7 @@ def _long_steps(pauses: LongSteps, account: Account, lead: Rank, rank: Rank, par
 def _rare_wait_advice(rank: Rank) -> str:
     loader = rank.probes.loader
     if loader is None:
-        return "If that is where an epoch or a shard begins, load it ahead, in the background."
+        return "If that is where an epoch begins, see that persistent_workers is on."
     if not loader.num_workers:
         return "num_workers is 0. With workers, batches are made ahead, and ride out a slow one."
     return f"prefetch_factor is {loader.prefetch_factor}. Raise it, to ride out a slow batch."

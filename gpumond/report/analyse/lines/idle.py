@@ -14,6 +14,7 @@ from gpumond.report.analyse.lines.causes import (
     IN_MODEL,
     Blocking,
     blocking_of,
+    call_of,
     is_launching,
     surely_blocks,
 )
@@ -23,6 +24,7 @@ from gpumond.report.analyse.step_profile import StepProfile
 FEWEST_SAMPLES = 20
 
 _WAITING_SHARE = 0.25  # of a call's time with the GPU still busy, for it to count as waiting
+_ONE_CALL_SHARE = 0.7
 _NEIGHBOURING_LINES = 3
 _TORCH_AT_WORK = ("torch.nn.", "torch.amp.", "torch.autograd.")
 
@@ -59,9 +61,11 @@ class Spot:
         return max(there, key=lambda stack: self.stacks[stack].ms)
 
     @property
-    def step_ms(self) -> float:
-        """The mean length of the steps in which it was seen."""
-        return sum(time.ms * time.step_ms for time in self.stacks.values()) / ms_of(self.stacks)
+    def call(self) -> str:
+        """What its line calls, if one call has most of its time."""
+        name = call_of(self.usual)
+        calling = {stack: time for stack, time in self.stacks.items() if call_of(stack) == name}
+        return name if ms_of(calling) >= _ONE_CALL_SHARE * ms_of(self.stacks) else ""
 
 
 class LineAccount:

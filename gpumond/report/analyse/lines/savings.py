@@ -37,6 +37,10 @@ class Savings:
         named = [*lines.blocked, *large, *filter(None, [optimizer])]
         elsewhere_ms = sum(spot.idle_ms for spot in [*named, lines.data, lines.waiting])
         self.spread_ms = max(lines.whole.idle_ms - elsewhere_ms, 0.0)
+        if busy_share is not None and lines.on_gpu:
+            # A sample holds the host up for a moment, in which a queue of short kernels runs empty.
+            excess_ms = lines.whole.idle_ms - (1 - busy_share) * lines.step_ms
+            self.spread_ms -= min(max(excess_ms, 0.0), self.spread_ms)
         self._data_ms = data_ms
         self.blocked = [self._take(spot) for spot in sorted(lines.blocked, key=lambda s: -s.ms)]
         self.host = [self._take(spot) for spot in large]
