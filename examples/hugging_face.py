@@ -1,4 +1,4 @@
-"""Healthy training: a stock Hugging Face Trainer, on a BERT with random weights."""
+"""A stock Hugging Face Trainer, which reads each loss back, on a BERT with random weights."""
 
 import tempfile
 
@@ -23,6 +23,7 @@ with tempfile.TemporaryDirectory() as scratch:
             per_device_train_batch_size=batch_size,
             bf16=DEVICE == "cuda",
             save_strategy="no",
+            logging_nan_inf_filter=not args.fixed,
             report_to="none",
         ),
         train_dataset=[{"input_ids": row, "labels": int(row[0] % 2)} for row in tokens],

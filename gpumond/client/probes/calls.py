@@ -37,6 +37,13 @@ def called_at(code: CodeType, offset: int) -> str:
     return ""
 
 
+def is_entering(code: CodeType, offset: int) -> bool:
+    """Whether a function has yet to run its first line."""
+    return offset < 0 or (
+        dis.opname[code.co_code[offset]] == "RESUME" and not code.co_code[offset + 1]
+    )
+
+
 @functools.lru_cache(maxsize=256)
 def _instructions(code: CodeType) -> list[dis.Instruction]:
     return [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]

@@ -33,9 +33,11 @@ _WARM_UP_STEPS = 2
 _IDLE_GAP_S = 0.5  # with stacks off
 _RESOURCES_GAP_S, _RESOURCES_LONGEST_GAP_S = 0.5, 60.0
 _RESOURCES_SHARE = 0.002  # of one core
+_RESOURCES_IN_A_SHORT_RUN = 10  # each time that its length doubles, whatever they cost
 _WORKERS_GAP_S = 0.05
 _WORKERS_WAIT_S = 0.02
 _BLOCKING_CALLS = ("acquire", "poll", "select", "sleep")
+_IDLE_WORKER = Stack("worker", "", "other", None)
 _NO_SITE = Site("")
 
 
@@ -157,8 +159,8 @@ class Sampler:
             return
         self._workers_asked = time.monotonic()
         for worker in worker_stacks(_WORKERS_WAIT_S):
-            if worker.frames and not worker.is_idle:
-                stack = fold_worker(worker.frames)
+            if worker.frames:
+                stack = _IDLE_WORKER if worker.is_idle else fold_worker(worker.frames)
                 self._send(Sample(0.0, _WORKERS_GAP_S * 1e3, stack, may_be_in_step=False))
                 self._note_files(stack)
 
@@ -182,5 +184,7 @@ class Sampler:
         began = time.thread_time()
         if resources := self._meter.read():
             self._send(resources)
-        gap_s = max((time.thread_time() - began) / _RESOURCES_SHARE, _RESOURCES_GAP_S)
-        self._resources_due = time.monotonic() + min(gap_s, _RESOURCES_LONGEST_GAP_S)
+        affordable_s = (time.thread_time() - began) / _RESOURCES_SHARE
+        early_s = (time.time() - self._began) / _RESOURCES_IN_A_SHORT_RUN
+        gap_s = max(min(affordable_s, early_s, _RESOURCES_LONGEST_GAP_S), _RESOURCES_GAP_S)
+        self._resources_due = time.monotonic() + gap_s

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from gpumond.client.probes.calls import called_at
+from gpumond.client.probes.calls import called_at, is_entering
 from gpumond.client.probes.frames import is_own, package_of
 from gpumond.model.locations import Location
 from gpumond.model.probes import Activity, Stack
@@ -64,6 +64,8 @@ class Folder:
 
 
 def _folded(frames: Sequence[FrameType], offsets: Sequence[int]) -> Stack:
+    if len(frames) > 1 and is_entering(frames[0].f_code, offsets[0]):
+        frames, offsets = frames[1:], offsets[1:]  # it only let go of the GIL there
     own = [depth for depth, frame in enumerate(frames) if is_own(frame)]
     beneath = frames[: own[0]] if own else frames
     library = [name for name in map(_name_of, beneath) if not name.startswith("gpumond.")] or [""]

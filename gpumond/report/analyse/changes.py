@@ -10,6 +10,7 @@ from gpumond.report.analyse.series import StepBatch, merged
 SLOWER_BY = 1.2
 
 _SLOWER_BY_IF_BRIEF = 1.3
+_SLOWER_BY_IN_THE_MEAN = 1.15  # with the pauses, which may only have moved
 _FEWEST_BATCHES, _ENOUGH_BATCHES = 2, 4
 _FEWEST_STEPS = 8
 _FEWEST_BEFORE_SHARE = 0.02  # a loop may run faster at first, as long as its queues fill
@@ -109,18 +110,22 @@ def _stands_apart(
     """It is slower than all but a few of the batches before it, and not for doing more."""
     earlier, later = sorted(paces[:first]), sorted(paces[first:end])
     before, after = merged(batches[:first]), merged(batches[first:end])
-    ratios = [statistics.median(later) / statistics.median(earlier), after.step_ms / before.step_ms]
-    for name in before.counts.keys() & after.counts.keys():
-        if before.counts[name] and after.counts[name]:
-            more = after.counts[name] / after.count / (before.counts[name] / before.count)
-            ratios.append(ratios[0] / more)
+    ratio = statistics.median(later) / statistics.median(earlier)
+    ratio /= max([1.0, *(_growth_of(name, before, after) for name in before.counts)])
     is_brief = min(len(earlier), len(later)) < _ENOUGH_BATCHES
     return (
         min(before.count, after.count) >= _FEWEST_STEPS
-        and min(ratios) >= (_SLOWER_BY_IF_BRIEF if is_brief else SLOWER_BY)
+        and after.step_ms >= _SLOWER_BY_IN_THE_MEAN * before.step_ms
+        and ratio >= (_SLOWER_BY_IF_BRIEF if is_brief else SLOWER_BY)
         and before.count >= _FEWEST_BEFORE_SHARE * after.count
         and later[len(later) // 8] > earlier[-1 - len(earlier) // 8]
     )
+
+
+def _growth_of(name: str, before: StepBatch, after: StepBatch) -> float:
+    """Of what a step counts, such as its tokens."""
+    each_before = before.counts[name] / before.count
+    return after.counts.get(name, 0) / after.count / each_before if each_before else 1.0
 
 
 def _keeps_rising(paces: Sequence[float], first: int) -> bool:

@@ -26,7 +26,8 @@ class ProbeLog:
     setup: Setup | None = None
     resources: Resources | None = None  # the latest
     outside: Stacks = field(default_factory=dict)
-    workers: Stacks = field(default_factory=dict)
+    workers: Stacks = field(default_factory=dict)  # at work, while the loop waited
+    idle_workers_ms: float = 0.0
     compiles: deque[Compile] = field(default_factory=lambda: deque(maxlen=_COMPILES_KEPT))
     compile_ms: float = 0.0
     compiled_at: Stacks = field(default_factory=dict)  # the samples that met the compiler
@@ -45,7 +46,9 @@ class ProbeLog:
             self.sources.add(file, digest)
         stacks = probed.stacks.items()
         add_stacks(self.outside, {s: time for s, time in stacks if s.scope == "outside"})
-        add_stacks(self.workers, {s: time for s, time in stacks if s.scope == "worker"})
+        workers = {s: time for s, time in stacks if s.scope == "worker"}
+        add_stacks(self.workers, {s: time for s, time in workers.items() if s.activity == "data"})
+        self.idle_workers_ms += sum(time.ms for s, time in workers.items() if s.activity != "data")
         add_stacks(self.compiled_at, {s: time for s, time in stacks if s.activity == "compile"})
 
 

@@ -27,8 +27,8 @@ _BLOCKING: dict[Blocking, tuple[str, str]] = {
     ),
     "pageable_copy": (
         "{} makes a blocking copy",
-        "Make the tensor on the GPU, or once before the loop. Else copy from pinned memory, with "
-        "non_blocking=True.",
+        "Keep the tensor on the GPU, or copy it less often. Else copy from or to pinned memory, "
+        "with non_blocking=True.",
     ),
     "empty_cache": (
         "{} waits for the GPU, and frees memory that the next step allocates again",
@@ -63,6 +63,8 @@ def _fitted(spot: Spot, loader: Loader | None) -> str | None:
     usual = spot.usual
     if "grad_scaler" in usual.innermost:
         return "GradScaler reads its check back. Use bf16, which needs none, or fused=True."
+    if usual.innermost.startswith("transformers.trainer") and usual.call == "bool":
+        return "The Trainer checks each loss for NaN. Set logging_nan_inf_filter=False."
     if usual.innermost.startswith("torch.distributions"):
         return "The distribution checks its arguments. Give it validate_args=False."
     if usual.call in ("synchronize", "_cuda_synchronize"):

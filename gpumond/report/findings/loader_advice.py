@@ -16,7 +16,6 @@ from gpumond.report.findings.finding import Finding
 _BUSY_CPU_PERCENT, _SLOW_DISK_PERCENT = 85.0, 10.0
 _HEADROOM = 1.25
 _CHEAPER = "Make a sample cheaper: decode and resize ahead of time, or do that on the GPU."
-_WAITS = ("acquire", "poll", "select", "wait")
 
 
 def with_loader_advice(finding: Finding, account: Account, rank: Rank, stacks: Stacks) -> Finding:
@@ -24,6 +23,10 @@ def with_loader_advice(finding: Finding, account: Account, rank: Rank, stacks: S
     loader = rank.probes.loader
     use, in_workers = cpu_use(rank, account.ranks), busiest_line(rank.probes.workers)
     finding = replace(finding, location=busiest_line(stacks))
+    if loader and len(made := rank.probes.sources.find(r"\bDataLoader\(")) == 1:
+        finding = replace(
+            finding, evidence=[*finding.evidence, f"The loader is made at {made[0]}."]
+        )
     starting = {s: t for s, t in stacks.items() if s.activity in ("loader_start", "first_batch")}
     if loader and loader.num_workers and ms_of(starting) > ms_of(stacks) / 2:
         return _at_epoch_starts(replace(finding, location=busiest_line(starting)), loader)
@@ -36,7 +39,7 @@ def with_loader_advice(finding: Finding, account: Account, rank: Rank, stacks: S
     ) or _is_host_full(account, rank):
         return _at_the_cpu_limit(finding, use)
     if loader:
-        return _with_more_workers(finding, loader, use, stacks)
+        return _with_more_workers(finding, rank, loader, use, stacks)
     if stacks and not any(stack.activity in LOADING for stack in stacks):
         advice = "The loop makes its own batches. Make them in a DataLoader with workers."
         return replace(finding, advice=f"{advice} {_CHEAPER}")
@@ -73,16 +76,15 @@ def _at_the_cpu_limit(finding: Finding, use: CpuUse | None) -> Finding:
 
 
 def _with_more_workers(
-    finding: Finding, loader: Loader, use: CpuUse | None, stacks: Stacks
+    finding: Finding, rank: Rank, loader: Loader, use: CpuUse | None, stacks: Stacks
 ) -> Finding:
     workers, share = loader.num_workers, min(finding.cost.share or 0.0, 0.95)
-    receiving = {s: t for s, t in stacks.items() if s.call not in _WAITS}
-    if workers and ms_of(receiving) > ms_of(stacks) / 2:
+    if workers and ms_of(rank.probes.workers) < rank.probes.idle_workers_ms:
         advice = (
-            "The time goes to taking batches over from the workers, so more of them cannot help. "
+            "The workers mostly wait, so more cannot help: the time goes to handing batches over. "
             "Return a few large tensors for a batch, rather than many small ones or Python objects."
         )
-        return replace(finding, advice=advice, location=busiest_line(receiving))
+        return replace(finding, advice=advice, location=busiest_line(stacks))
     wanted = math.ceil(_HEADROOM * (workers or share) / (1 - share))
     if use and use.cores > workers / 2:  # workers that wait for a disk need no core
         wanted = min(wanted, math.floor(use.limit / use.ranks))

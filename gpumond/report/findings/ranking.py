@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from gpumond.model import units
 from gpumond.report.analyse.account import Account
+from gpumond.report.analyse.wall_time import wall_time
 from gpumond.report.findings.finding import Finding, FindingKind
 
 _OF_PACE = ("host_sync", "input_bound", "launch_bound")
@@ -23,11 +24,24 @@ def ranked(found: Sequence[Finding], account: Account) -> list[Finding]:
     told = [each for alike in by_kind.values() for each in _merged(alike, account)]
     told = [finding for finding in told if not any(_absorbs(other, finding) for other in told)]
 
+    steps_share = _share_of_steps(account)
+
+    def of_the_run(finding: Finding) -> float:
+        return _weight(finding) * (1.0 if finding.cost.ms_per_step is None else steps_share)
+
     def place(finding: Finding) -> tuple[float, int]:
-        effects = [_weight(other) for other in told if other.kind in _effects_of(finding)]
-        return max([_weight(finding), *effects]), len(effects)
+        effects = [of_the_run(other) for other in told if other.kind in _effects_of(finding)]
+        return max([of_the_run(finding), *effects]), len(effects)
 
     return [_with_listed_gpu(each, account) for each in sorted(told, key=place, reverse=True)]
+
+
+def _share_of_steps(account: Account) -> float:
+    """Of the run after its start-up, so that a share of a step compares with one of the run."""
+    if account.lead is None:
+        return 1.0
+    wall = wall_time(account.lead)
+    return wall.training_s / ((wall.training_s + sum(wall.phases_s.values())) or 1.0)
 
 
 def _sort_of(finding: Finding) -> object:

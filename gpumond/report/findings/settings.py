@@ -3,12 +3,14 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gpumond.model import units
 from gpumond.model.locations import Location
 from gpumond.model.probes import Setup, Stacks, add_time
 from gpumond.model.text import counted
 from gpumond.report.analyse.account import Account
+from gpumond.report.analyse.lines.causes import TRACEBACKS
 from gpumond.report.analyse.lines.idle import LineAccount
 from gpumond.report.analyse.lines.savings import LINE_SHARE
 from gpumond.report.analyse.probe_log import busiest_line
@@ -17,7 +19,6 @@ from gpumond.report.analyse.step_profile import StepProfile
 from gpumond.report.analyse.wall_time import wall_time
 from gpumond.report.findings.finding import Cost, Finding, per_rank, with_lines
 
-_TRACEBACKS = ("traceback.", "linecache.", "torch.fx.traceback.")
 _TENSOR_CORES_FROM, _BF16_FROM = 7, 8
 _MOSTLY = 0.5
 _UNUSED_TENSOR_SHARE = 0.08  # of the SMs' activity
@@ -34,9 +35,9 @@ def debug_switches(account: Account, rank: Rank, lines: LineAccount) -> Iterator
     cost_ms = savings.spread_ms + (savings.optimizer.ms if savings.optimizer else 0.0)
     cost_ms += sum(saving.later_ms - saving.data_ms for saving in [*savings.blocked, *savings.host])
     if setup.anomaly_detection:
-        tracing = lines.spot(s for s in lines.stacks if s.innermost.startswith(_TRACEBACKS))
+        tracing = lines.spot(s for s in lines.stacks if s.innermost.startswith(TRACEBACKS))
         cost_ms = cost_ms if lines.on_gpu else tracing.ms
-        title, cause, pattern = "Anomaly detection is on", "anomaly_detection", "detect_anomaly"
+        title, cause, pattern = "Anomaly detection is on", "anomaly_detection", "detect_anomaly[(=]"
         evidence = "It takes a stack trace at each operator, and checks each gradient for NaN."
         advice = "Take out torch.autograd.set_detect_anomaly(True), or detect_anomaly=True."
     elif setup.launch_blocking and lines.on_gpu:
@@ -46,8 +47,10 @@ def debug_switches(account: Account, rank: Rank, lines: LineAccount) -> Iterator
     else:
         return
     if cost_ms >= LINE_SHARE * lines.step_ms:
-        cost = Cost.of_step(cost_ms, lines.step_ms).as_estimate()
-        location = rank.probes.sources.find(pattern)
+        cost = Cost.of_step(cost_ms, lines.step_ms)
+        if cause == "anomaly_detection":  # its checks are kernels, which count as work
+            cost = replace(cost, text=f"at least {cost.text}")
+        location = next(iter(rank.probes.sources.find(pattern)), None)
         yield Finding(
             "launch_bound", title, [evidence], cost, advice, location=location, cause=cause
         )

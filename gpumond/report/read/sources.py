@@ -25,8 +25,9 @@ class Sources:
         line = lines[location.line - 1].strip()
         return line if len(line) <= _LONGEST_QUOTE else f"{line[:_LONGEST_QUOTE]}..."
 
-    def find(self, pattern: str) -> Location | None:
-        """The first line that matches outside a comment. No sample sees a switch being set."""
+    def find(self, pattern: str) -> list[Location]:
+        """The lines that match outside a comment. No sample sees where a setting is made."""
+        found = []
         for file in self._digests:
             function = "<module>"
             for number, line in enumerate(self._lines(file), 1):
@@ -35,8 +36,8 @@ class Sources:
                 elif re.match(r"[^\s#)]", line):
                     function = "<module>"
                 if re.search(pattern, line.partition("#")[0]):
-                    return Location(file, number, function)
-        return None
+                    found.append(Location(file, number, function))
+        return found
 
     def _lines(self, file: str) -> list[str]:
         source = read_source(file) if file in self._digests else None

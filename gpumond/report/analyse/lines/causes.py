@@ -8,6 +8,8 @@ from gpumond.model.probes import Stack
 Blocking = Literal["sync", "blocking_copy", "pageable_copy", "empty_cache"]
 """Calls that wait for the GPU."""
 
+COPIES = ("blocking_copy", "pageable_copy")
+TRACEBACKS = ("traceback.", "linecache.", "torch.fx.traceback.")  # which anomaly detection takes
 IN_MODEL = ("forward", "backward", "optimizer")
 
 _SYNCS = frozenset({
@@ -22,6 +24,7 @@ _POSSIBLE_SYNCS = frozenset({
     "one_hot", "ctc_loss", "nms", "normal",
 })  # fmt: skip
 _TO_THE_GPU = frozenset({"to", "cuda", "copy_", "tensor", "as_tensor", "new_tensor", "type_as"})
+_UNTELLING = ("_", "<", "decorate_", "wrap", "inner")
 _LAUNCHERS = FRAMEWORKS | {"apex", "einops", "flash_attn", "triton", "xformers"}
 
 
@@ -50,13 +53,14 @@ def is_launching(stack: Stack) -> bool:
     package = stack.innermost.partition(".")[0]
     if package == "gpumond":
         return True
-    return stack.activity in IN_MODEL and (package in _LAUNCHERS or not stack.own)
+    is_library = package in _LAUNCHERS or stack.innermost.startswith(TRACEBACKS) or not stack.own
+    return stack.activity in IN_MODEL and is_library
 
 
 def call_of(stack: Stack) -> str:
     """What the user's line called, for people: "item()", or "torch.save()"."""
     if stack.library:
         package, function = stack.library.partition(".")[0], stack.library.rpartition(".")[2]
-        return "" if function.startswith(("_", "<")) else f"{package}'s {function}()"
+        return "" if function.startswith(_UNTELLING) else f"{package}'s {function}()"
     is_named = stack.call not in ("", "bool") and not stack.call.startswith("_")
     return f"{stack.call}()" if is_named else ""

@@ -8,7 +8,7 @@ data. That idle time is the line's too, as far as the lead that it lost would ha
 from dataclasses import dataclass
 
 from gpumond.model.probes import Setup
-from gpumond.report.analyse.lines.causes import IN_MODEL
+from gpumond.report.analyse.lines.causes import COPIES, IN_MODEL
 from gpumond.report.analyse.lines.idle import LineAccount, Spot
 
 LINE_SHARE = 0.05
@@ -38,13 +38,21 @@ class Savings:
         elsewhere_ms = sum(spot.idle_ms for spot in [*named, lines.data, lines.waiting])
         self.spread_ms = max(lines.whole.idle_ms - elsewhere_ms, 0.0)
         if busy_share is not None and lines.on_gpu:
-            # A sample holds the host up for a moment, in which a queue of short kernels runs empty.
-            excess_ms = lines.whole.idle_ms - (1 - busy_share) * lines.step_ms
-            self.spread_ms -= min(max(excess_ms, 0.0), self.spread_ms)
+            self._hold_to((1 - busy_share) * lines.step_ms)
         self._data_ms = data_ms
         self.blocked = [self._take(spot) for spot in sorted(lines.blocked, key=lambda s: -s.ms)]
         self.host = [self._take(spot) for spot in large]
         self.optimizer = optimizer and self._take(optimizer)
+
+    def _hold_to(self, idle_ms: float) -> None:
+        """The daemon knows the whole better than the samples do.
+
+        A sample holds the host up for a moment, in which a queue of short kernels runs empty. And
+        a queue that holds only a copy is not empty, though no kernel runs.
+        """
+        missed_ms = idle_ms - self._lines.whole.idle_ms
+        copies_ms = sum(spot.hidden_ms for spot in self._lines.blocked if spot.blocking in COPIES)
+        self.spread_ms = max(self.spread_ms + min(missed_ms, copies_ms), 0.0)
 
     def _stands_out(self, spot: Spot) -> bool:
         """The lines of a model that is written by hand are launching too."""
