@@ -104,6 +104,7 @@ def report(as_json: bool, html: str | None, **choice: Any) -> None:
     """Say why the latest job is slow, and what it cost.
 
     Without a job, or with --by, it gives the usage of the GPUs. DIR is runs/ by default.
+    In its place can stand a trace of torch.profiler, TRACE.json or TRACE.json.gz.
     """
     from gpumond.report.build import build_report
     from gpumond.report.views import charts, page, sections, terminal
@@ -154,7 +155,8 @@ def export(csv: str, **choice: Any) -> None:
 def compare(a: str, b: str, fail_above: str | None, as_json: bool) -> None:
     """Say whether job B is slower than job A.
 
-    Each is a log directory, of which the latest run counts, or what `report --json` printed.
+    Each is a log directory, of which the latest run counts, a trace of torch.profiler, or what
+    `report --json` printed.
     """
     from gpumond.logs.layout import matching_logdirs
     from gpumond.report.build import load_compared_run

@@ -7,14 +7,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gpumond.model import units
-from gpumond.model.errors import GpumondError
+from gpumond.model.errors import GpumondError, SettingError
+from gpumond.model.text import counted
 from gpumond.report.analyse.account import Account
+from gpumond.report.analyse.capture.summary import summarize_trace
 from gpumond.report.analyse.gpu_figures import gpu_figures, usage_figures
 from gpumond.report.analyse.job_figures import job_figures
 from gpumond.report.analyse.joining import read_job, read_usage
 from gpumond.report.analyse.usage import By
 from gpumond.report.findings.comparison import ComparedRun, compared_run
 from gpumond.report.findings.gaps import not_measured
+from gpumond.report.findings.kernels import (
+    idle_gpu,
+    kernel_hints,
+    not_in_captures,
+    slow_kernels,
+    verdict_without_findings,
+)
 from gpumond.report.findings.ranking import ranked
 from gpumond.report.findings.report import REPORT_VERSION, JobListing, Report, verdict_of
 from gpumond.report.findings.rules import RULES
@@ -23,6 +32,7 @@ from gpumond.report.read.commands import command_error, command_without_job, is_
 from gpumond.report.read.jobs import Job, choose_job, find_jobs
 from gpumond.report.read.latest import latest_job
 from gpumond.report.read.records import Decoded, LogReader, Progress
+from gpumond.report.read.trace_file import is_trace
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,8 @@ class Request:
 def build_report(
     request: Request, progress: Progress | None = None, *, for_charts: bool = False
 ) -> tuple[Report, Account]:
+    if any(map(_is_trace_file, request.directories)):
+        return _report_on_traces(request, progress)
     reader = LogReader(request.directories, progress)
     account = Account(request.by, request.command_error, for_charts)
     jobs = _read_account(account, reader, request)
@@ -53,8 +65,47 @@ def build_report(
         usage=usage_figures(_usage_account(account, reader, jobs, request.period)),
         gpus=[gpu_figures(gpu) for gpu in account.gpus],
         other_jobs=[JobListing(other.name, *other.period, len(other.ranks)) for other in others],
-        not_measured=not_measured(account, reader.dropped),
+        not_measured=[*not_measured(account, reader.dropped), *not_in_captures(account.captures)],
         skipped=reader.skip_notes(),
+        captures=account.captures,
+        hints=kernel_hints(account),
+    )
+    return report, account
+
+
+def _is_trace_file(path: Path) -> bool:
+    """Any other file is refused as not being a directory."""
+    return path.is_file() and (path.suffix.lower() in (".json", ".gz") or is_trace(path))
+
+
+def _report_on_traces(request: Request, progress: Progress | None) -> tuple[Report, Account]:
+    for path in request.directories:
+        if path.is_dir():
+            raise SettingError(f"{path} is a directory. Give either traces or log directories.")
+    if request.run is not None or request.by or request.period != Period():
+        raise SettingError("--run, --since, --until and --by are for logs, not for a trace.")
+    captures = [summarize_trace(path, progress) for path in dict.fromkeys(request.directories)]
+    account = Account(captures=captures)
+    findings = ranked([*slow_kernels(account), *idle_gpu(account)], account)
+    verdict = (
+        verdict_of(findings, None, account) if findings else verdict_without_findings(captures)
+    )
+    report = Report(
+        verdict=verdict,
+        findings=findings,
+        job=None,
+        command=None,
+        usage=None,
+        gpus=[],
+        other_jobs=[],
+        not_measured=not_in_captures(captures),
+        skipped=[
+            f"{counted(capture.damaged_events, 'damaged event')} of {capture.trace}"
+            for capture in captures
+            if capture.damaged_events
+        ],
+        captures=captures,
+        hints=kernel_hints(account),
     )
     return report, account
 
@@ -124,8 +175,8 @@ def read_scalars(request: Request, progress: Progress) -> tuple[Iterator[Decoded
 
 
 def load_compared_run(paths: Sequence[Path], progress: Progress | None = None) -> ComparedRun:
-    """From the latest job of some log directories, or from a report that was saved as JSON."""
-    if not paths[0].is_file():
+    """From the latest job of some log directories, a trace, or a report saved as JSON."""
+    if not paths[0].is_file() or is_trace(paths[0]):
         return compared_run(build_report(Request(paths), progress)[0].as_dict(), paths)
     try:
         report = json.loads(paths[0].read_bytes())
@@ -135,7 +186,7 @@ def load_compared_run(paths: Sequence[Path], progress: Progress | None = None) -
     except OSError as error:
         raise GpumondError(f"Cannot read {paths[0]}: {error.strerror}.") from None
     except (ValueError, LookupError, TypeError, AttributeError):
-        advice = "Give a log directory, or what `gpumond report --json` printed"
+        advice = "Give a log directory, a trace, or what `gpumond report --json` printed"
         raise GpumondError(f"{paths[0]} is not a report. {advice}.") from None
 
 

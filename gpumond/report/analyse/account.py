@@ -4,6 +4,7 @@ import functools
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from gpumond.model.captures import Capture
 from gpumond.model.locations import Location
 from gpumond.report.analyse.hardware import Hardware
 from gpumond.report.analyse.lines.idle import LineAccount
@@ -33,6 +34,7 @@ class Account:
     has_other_gpus: bool = False  # logged at the time, but not known to be the job's
     is_one_command: bool = False  # all that was read is of one `gpumond run`
     _savings: dict[Rank, Savings] = field(default_factory=dict)
+    captures: list[Capture] = field(default_factory=list)  # the oldest first
 
     @functools.cached_property
     def profiles(self) -> dict[Rank, StepProfile]:

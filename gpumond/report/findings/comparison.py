@@ -3,16 +3,19 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpumond.model import units
+from gpumond.model.captures import Capture, capture_of
 from gpumond.model.errors import GpumondError
 from gpumond.report.analyse.job_figures import CUT_OFF, FAILED
+from gpumond.report.findings.operator_changes import OperatorChange, operator_changes
 from gpumond.report.findings.report import REPORT_VERSION
 
 _PREFERRED_COUNTS = ("tokens", "samples")
+_TRACE = "a trace"
 
 
 class Estimate(NamedTuple):
@@ -41,6 +44,7 @@ class ComparedRun:
     rates: Mapping[str, Estimate]  # per second
     regions_ms: Mapping[str, float]
     kinds: Sequence[str]
+    capture: Capture | None = None  # the latest of its lead rank
 
 
 @dataclass(frozen=True)
@@ -70,12 +74,27 @@ class Comparison:
         return f"B is more than {100 * share:g}% slower than A." if self.exceeds(share) else None
 
     @property
+    def operators(self) -> list[OperatorChange] | None:
+        """None unless both sides have a capture."""
+        if self.a.capture is None or self.b.capture is None:
+            return None
+        return operator_changes(self.a.capture, self.b.capture)
+
+    @property
     def is_same_job(self) -> bool:
         return self.a.origin == self.b.origin
 
     @property
     def verdict(self) -> str:
-        return self._difference() + (" But A and B are the same job." if self.is_same_job else "")
+        same = " But A and B are the same job." if self.is_same_job else ""
+        return self._difference() + self._difference_in_work() + same
+
+    def _difference_in_work(self) -> str:
+        """The profiler stretches a trace's steps, but hardly its kernels."""
+        if self.a.state != _TRACE or not self.a.regions_ms["busy"]:
+            return ""
+        change = self.b.regions_ms["busy"] / self.a.regions_ms["busy"] - 1
+        return f" Without the idle time, the change is {change:+.1%}."
 
     def _difference(self) -> str:
         by = "the time of a step" if self.measure == "step" else f"{self.measure} a second"
@@ -90,7 +109,7 @@ class Comparison:
 
     def to_json(self, fail_above: float | None) -> str:
         margin = self.ratio.margin
-        fields = {
+        fields: dict[str, object] = {
             "version": REPORT_VERSION,
             "verdict": self.verdict,
             "a": self.a.name,
@@ -101,11 +120,14 @@ class Comparison:
             "noise_percent": None if margin is None else 100 * margin,
             "failed": self.failure(fail_above) is not None,
         }
+        if (changes := self.operators) is not None:
+            fields["operators"] = [asdict(change) for change in changes]
         return json.dumps(fields, indent=2)
 
 
 def compare(a: ComparedRun, b: ComparedRun) -> Comparison:
     """By throughput where both counted one thing: a larger batch takes longer, and is faster."""
+    _check_alike(a, b)
     shared = [name for name in (*_PREFERRED_COUNTS, *a.rates) if name in a.rates.keys() & b.rates]
     if shared:
         measure, ratio = shared[0], a.rates[shared[0]].over(b.rates[shared[0]])
@@ -121,12 +143,25 @@ def compare(a: ComparedRun, b: ComparedRun) -> Comparison:
     return Comparison(a, b, measure, ratio, usual)
 
 
+def _check_alike(a: ComparedRun, b: ComparedRun) -> None:
+    traces = [run.capture for run in (a, b) if run.state == _TRACE and run.capture]
+    if len(traces) == 1:
+        raise GpumondError("The profiler slows a trace's steps. Compare two traces, or two jobs.")
+    unmarked = [capture.trace for capture in traces if capture.steps is None]
+    if len(unmarked) == 1:
+        raise GpumondError(f"{unmarked[0]} marks no steps. Call the profiler's step() after each.")
+
+
 def compared_run(report: Mapping[str, Any], paths: Sequence[Path]) -> ComparedRun:
     """From a report's JSON, which was read from `paths`."""
     if command := report.get("command"):
         how = f"ended with {command['error']}, and " if command["error"] else ""
         where = f"The latest command of {units.listed(paths)}, {command['name']},"
         raise GpumondError(f"{where} {how}has timed no region.")
+    captures = [Capture.from_dict(fields) for fields in report.get("captures", ())]
+    kinds = [finding["kind"] for finding in report["findings"]]
+    if report["job"] is None and captures:
+        return _compared_trace(captures[-1], kinds)
     if (job := report["job"]) is None:
         raise GpumondError(f"{units.listed(paths)} holds no job. Time one with gpumond.client.")
     step_ms = usual_share = None
@@ -146,5 +181,23 @@ def compared_run(report: Mapping[str, Any], paths: Sequence[Path]) -> ComparedRu
             if rate["per_second"] and "/" not in name  # a slash marks a phase's
         },
         regions_ms={r["path"]: float(r["ms_per_step"]) for r in job["regions"] if r["in_steps"]},
-        kinds=[finding["kind"] for finding in report["findings"]],
+        kinds=kinds,
+        capture=capture_of(captures, job["lead_rank"]) if captures else None,
+    )
+
+
+def _compared_trace(capture: Capture, kinds: Sequence[str]) -> ComparedRun:
+    """A trace that marks no steps counts as one."""
+    totals_ms = {"step": capture.duration_ms, "busy": capture.busy_ms}
+    totals_ms |= {each.name: each.ms for each in capture.classes}
+    return ComparedRun(
+        name=capture.trace,
+        origin=(capture.duration_ms, capture.operators),
+        state=_TRACE,
+        step_ms=Estimate(capture.step_ms, None),
+        usual_share=None,
+        rates={},
+        regions_ms={name: capture.per_step(ms) for name, ms in totals_ms.items()},
+        kinds=kinds,
+        capture=capture,
     )
