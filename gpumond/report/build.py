@@ -15,15 +15,15 @@ from gpumond.report.analyse.gpu_figures import gpu_figures, usage_figures
 from gpumond.report.analyse.job_figures import job_figures
 from gpumond.report.analyse.joining import read_job, read_usage
 from gpumond.report.analyse.usage import By
-from gpumond.report.findings.comparison import ComparedRun, compared_run
-from gpumond.report.findings.gaps import not_measured
-from gpumond.report.findings.kernels import (
+from gpumond.report.findings.capture.kernels import (
     idle_gpu,
     kernel_hints,
     not_in_captures,
     slow_kernels,
     verdict_without_findings,
 )
+from gpumond.report.findings.comparison import ComparedRun, compared_run
+from gpumond.report.findings.gaps import not_measured
 from gpumond.report.findings.ranking import ranked
 from gpumond.report.findings.report import REPORT_VERSION, JobListing, Report, verdict_of
 from gpumond.report.findings.rules import RULES

@@ -11,7 +11,7 @@ from gpumond.model import units
 from gpumond.model.captures import Capture, capture_of
 from gpumond.model.errors import GpumondError
 from gpumond.report.analyse.job_figures import CUT_OFF, FAILED
-from gpumond.report.findings.operator_changes import OperatorChange, operator_changes
+from gpumond.report.findings.capture.operator_changes import OperatorChange, operator_changes
 from gpumond.report.findings.report import REPORT_VERSION
 
 _PREFERRED_COUNTS = ("tokens", "samples")

@@ -7,8 +7,8 @@ from gpumond.model import units
 from gpumond.model.captures import Capture, Operator, capture_of
 from gpumond.model.text import counted
 from gpumond.model.units import MISSING, millis, number, percent
+from gpumond.report.findings.capture.operator_changes import OperatorChange
 from gpumond.report.findings.finding import Finding
-from gpumond.report.findings.operator_changes import OperatorChange
 from gpumond.report.findings.report import Report
 from gpumond.report.views.document import Block, Table
 

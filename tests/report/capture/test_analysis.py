@@ -8,7 +8,7 @@ from gpumond.report.analyse.capture.flops import flops_of
 from gpumond.report.analyse.capture.frames import frame_named
 from gpumond.report.analyse.capture.peaks import peak_tflops
 from gpumond.report.build import Request, build_report
-from gpumond.report.findings.kernels import kernel_hints, slow_kernels
+from gpumond.report.findings.capture.kernels import kernel_hints, slow_kernels
 from gpumond.report.read.traces import Inputs
 from tests.report.capture.support import (
     ALIGN1,

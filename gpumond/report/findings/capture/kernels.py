@@ -8,8 +8,8 @@ from gpumond.model import units
 from gpumond.model.captures import Capture, Gap, Operator, SlowWork
 from gpumond.model.text import counted
 from gpumond.report.analyse.account import Account
+from gpumond.report.findings.capture.kernel_advice import at_place, wording_of
 from gpumond.report.findings.finding import Cost, Finding
-from gpumond.report.findings.kernel_advice import at_place, wording_of
 
 # As shares of the time in which work ran, which the profiler does not stretch.
 SAVING_SHARE = 0.05

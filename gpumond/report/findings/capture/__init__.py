@@ -1,0 +1,1 @@
+"""What captures show: slow kernels and their remedies, and what changed between two."""
