@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpumond.model import units
+from gpumond.model.captures import Capture
 from gpumond.model.text import counted
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.gpu_figures import GpuFigures, Usage
@@ -37,10 +38,12 @@ class Report:
     other_jobs: Sequence[JobListing]
     not_measured: Sequence[str]
     skipped: Sequence[str]
+    captures: Sequence[Capture] = ()
+    hints: Sequence[Finding] = ()  # they have no bearing on the verdict
 
     def as_dict(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)
-        for finding in fields["findings"]:
+        for finding in [*fields["findings"], *fields["hints"]]:
             del finding["weight"]
         return {"version": REPORT_VERSION, **fields}
 

@@ -12,6 +12,7 @@ from gpumond.report.findings import (
     stalls,
     stragglers,
 )
+from gpumond.report.findings.capture import kernels
 from gpumond.report.findings.finding import FindingRule
 
 # Findings of equal weight are reported in this order.
@@ -33,6 +34,7 @@ RULES: list[FindingRule] = [
     outside.outside_steps,
     outside.long_start,
     outside.gpu_idle,
+    kernels.slow_kernels,
     memory.memory_leak,
     memory.out_of_memory,
     memory.short_of_memory,

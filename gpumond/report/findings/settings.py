@@ -58,6 +58,8 @@ def debug_switches(account: Account, rank: Rank, lines: LineAccount) -> Iterator
 
 @per_rank
 def fp32(account: Account, rank: Rank, profile: StepProfile) -> Finding | None:
+    if account.captures:  # their kernels tell
+        return None
     setup, busy = rank.probes.setup, account.working_share(rank)
     if setup is None or not _is_set_to_fp32(setup) or (busy or 0.0) < _MOSTLY:
         return None

@@ -10,6 +10,7 @@ from gpumond.report.analyse.job_figures import CUT_OFF, FAILED, JobFigures
 from gpumond.report.findings.comparison import ComparedRun, Comparison
 from gpumond.report.findings.finding import Finding
 from gpumond.report.findings.report import JobListing, Report
+from gpumond.report.views.captures import capture_sections, change_sections, traces_subject
 from gpumond.report.views.document import Block, Card, Document, Table
 from gpumond.report.views.region_tables import region_table
 
@@ -28,6 +29,7 @@ _FOUND_BY = {
 def report_document(report: Report) -> Document:
     job = report.job
     sections = _job_sections(job) if job else {}
+    sections |= capture_sections(report)
     sections["Usage"] = _usage(report.usage) if report.usage and not job else []
     sections["GPUs"] = list(_gpus(report.gpus))
     sections["Other jobs" if job else "Jobs"] = _jobs(report.other_jobs)
@@ -49,6 +51,8 @@ def _subject(report: Report) -> str:
         return f"Job {job.name}, {job.state}: {where}, from {units.clock(job.began)}."
     if command := report.command:
         return f"The latest command is {command.name}, from {units.clock(command.began)}."
+    if report.captures:
+        return traces_subject(report.captures)
     hosts = sorted({gpu.host for gpu in report.gpus})
     usage = report.usage
     when = f", from {units.clock(usage.began)} to {units.clock(usage.ended)}" if usage else ""
@@ -183,7 +187,8 @@ def comparison_document(comparison: Comparison) -> Document:
             blocks.append(f"{title}: {units.listed(kinds)}.")
     subject = f"A is {a.name} ({a.state}), and B is {b.name} ({b.state})."
     is_well = not comparison.failure(0) and not comparison.is_same_job
-    return Document(comparison.verdict, is_well, subject, [], {"": blocks})
+    sections = {"": blocks} | change_sections(comparison.operators)
+    return Document(comparison.verdict, is_well, subject, [], sections)
 
 
 def _compared_figures(run: ComparedRun) -> dict[str, float]:
