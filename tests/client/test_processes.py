@@ -8,7 +8,7 @@ import time
 import pytest
 
 from gpumond.client.aggregate import points
-from gpumond.client.process import identity
+from gpumond.client.process import identity, launchers
 from gpumond.client.system import SYSTEM
 from gpumond.model.points import Ending, OutOfMemory
 from tests.client.support import (
@@ -232,8 +232,8 @@ NODES = {"WORLD_SIZE": "16", "LOCAL_WORLD_SIZE": "8", "MASTER_ADDR": "n1", "MAST
 )
 def test_job_names_hold_nothing_that_differs_between_hosts(environ, name, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["src/train.py"])
-    assert re.fullmatch(name, identity.launch_name(environ))
-    assert identity.launch_name(environ)[:8] <= time.strftime("%Y%m%d", time.gmtime())
+    assert re.fullmatch(name, launchers.launch_name(environ))
+    assert launchers.launch_name(environ)[:8] <= time.strftime("%Y%m%d", time.gmtime())
 
 
 @pytest.mark.parametrize(
