@@ -1,5 +1,7 @@
 """The commands: each parses, calls and prints."""
 
+import io
+import sys
 from collections.abc import Callable
 from contextlib import closing
 from typing import Any, TypeVar
@@ -16,6 +18,8 @@ Command = TypeVar("Command", bound=Callable[..., None])
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         """Our errors become one line, with status 2 for a bad setting and 1 for the rest."""
+        if isinstance(sys.stdout, io.TextIOWrapper):  # as stderr does, with what the locale lacks
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             return super().invoke(ctx)
         except GpumondError as error:
@@ -117,6 +121,26 @@ def doctor(config: str | None, **flags: object) -> None:
     show(checks)
     if any(check.outcome is Outcome.BROKEN for check in checks):
         raise SystemExit(1)
+
+
+@main.command()
+@click.option("--older-than", metavar="AGE", required=True, help="Since its last write, as in 90d.")
+@click.option("--dry-run", is_flag=True, help="Only list what would be removed.")
+@click.option("--unfinished", is_flag=True, help="Also other hosts' jobs that never logged an end.")
+@logdir_option
+@config_option
+def prune(
+    older_than: str, dry_run: bool, unfinished: bool, logdir: str | None, config: str | None
+) -> None:
+    """Remove the logs of old jobs.
+
+    It keeps jobs that still run, the daemon's own logs, and all that gpumond did not write.
+    """
+    from gpumond.daemon.settings import load_logdir
+    from gpumond.workflows.prune import prune_jobs
+
+    directory = load_logdir(logdir, config)
+    prune_jobs(directory, older_than, dry_run=dry_run, unfinished=unfinished, say=click.echo)
 
 
 @main.command()

@@ -34,16 +34,25 @@ def make_directory(logdir: Path, below: PurePath, *, exist_ok: bool = True) -> P
         except FileExistsError:
             if not exist_ok and path == logdir / below:
                 raise
-            _refuse_if_untrusted(path)
+            if _is_untrusted(path):
+                cause = "It belongs to another user"
+                raise PermissionError(errno.EACCES, cause, str(path)) from None
     return path
 
 
-def _refuse_if_untrusted(path: Path) -> None:
+def is_of_another_user(path: Path) -> bool:
+    """Whether it is another's, and not a directory that they share with this user."""
+    if not hasattr(os, "geteuid") or path.lstat().st_uid == os.geteuid():
+        return False
+    can_write = os.path.isdir(path) and os.access(path, os.W_OK | os.X_OK)
+    return _is_untrusted(path) or not can_write
+
+
+def _is_untrusted(path: Path) -> bool:
     if not hasattr(os, "geteuid"):
-        return
+        return False
     found, parent = path.lstat(), path.parent.stat()
     if found.st_uid in (0, os.geteuid()):
-        return
+        return False
     open_to_all = parent.st_mode & stat.S_IWOTH and found.st_uid != parent.st_uid
-    if open_to_all or stat.S_ISLNK(found.st_mode):
-        raise PermissionError(errno.EACCES, "It belongs to another user", str(path))
+    return bool(open_to_all) or stat.S_ISLNK(found.st_mode)

@@ -3,11 +3,15 @@
 import contextlib
 import dataclasses
 import itertools
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
+import psutil
+
 from gpumond.logs.descriptors import require_free_descriptor
-from gpumond.logs.directories import make_directory
+from gpumond.logs.directories import is_of_another_user, make_directory
 from gpumond.logs.entries import Header, Run
 from gpumond.logs.layout import JOBS, safe_name
 from gpumond.logs.reader import gpu_numbers
@@ -23,7 +27,13 @@ class JobRun(Run):
 
 
 def job_directory(job: str) -> PurePath:
-    return JOBS / safe_name(job)
+    """Characters that the locale cannot put in a file's name become their codes."""
+    return JOBS / safe_name(_encodable(job))
+
+
+def _encodable(name: str) -> str:
+    encoding = sys.getfilesystemencoding()
+    return name.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def job_run(header: Header, device: int | None, part: int, worker: int | None) -> JobRun:
@@ -56,13 +66,36 @@ class Claims:
             header = dataclasses.replace(header, gpu_index=numbers[header.gpu_uuid])
         worker = "" if run.worker is None else f"-worker{run.worker}"
         device = "cpu" if header.gpu_index is None else f"gpu_{header.gpu_index}"
-        return Run(
-            self._make_new(run.path.with_name(f"rank{header.rank}{worker}-{device}")), header
-        )
+        directory = self._own_job_directory(run.path.parent)
+        if (job := header.job or "") != _encodable(job):
+            cause = f"This locale ({sys.getfilesystemencoding()}) cannot write {job!a} in a path"
+            self._faults.begin("locale", f"{cause}. Logging to {self._logdir / directory}.")
+        return Run(self._make_new(directory / f"rank{header.rank}{worker}-{device}"), header)
+
+    def _own_job_directory(self, wanted: PurePath) -> PurePath:
+        """`wanted` or, if another user has that, `wanted+USER`, which all ranks arrive at."""
+        make_directory(self._logdir, wanted.parent)
+        for path in _names_for_this_user(wanted):
+            with contextlib.suppress(FileExistsError):
+                make_directory(self._logdir, path, exist_ok=False)
+            if not is_of_another_user(self._logdir / path):
+                break
+        if path != wanted:
+            taken, own = self._logdir / wanted, self._logdir / path
+            self._faults.begin(wanted, f"{taken} is another user's. Logging to {own} instead.")
+        return path
 
     def _make_new(self, wanted: PurePath) -> PurePath:
         path, self._taken[wanted] = make_new(self._logdir, wanted, self._taken.get(wanted, 0))
         return path
+
+
+def _names_for_this_user(wanted: PurePath) -> Iterator[PurePath]:
+    yield wanted
+    own = f"{wanted.name}+{safe_name(psutil.Process().username())}"
+    yield wanted.with_name(own)
+    for number in itertools.count(2):
+        yield wanted.with_name(f"{own}.{number}")
 
 
 def make_new(logdir: Path, wanted: PurePath, taken: int = 0) -> tuple[PurePath, int]:

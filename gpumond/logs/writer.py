@@ -14,7 +14,7 @@ from gpumond.logs.layout import next_event_file
 
 # A file takes its real name once its first entry is in it. So a full disk leaves no empty
 # files, and TensorBoard never sees one that is then deleted, which would break it.
-_DRAFT_NAME = ".opening"
+DRAFT_NAME = ".opening"
 _NO_FOLLOW = getattr(os, "O_NOFOLLOW", 0)
 _APPEND = os.O_WRONLY | os.O_APPEND | _NO_FOLLOW | getattr(os, "O_BINARY", 0)
 
@@ -95,7 +95,7 @@ class RunWriter:
         path = directory / next_event_file(os.listdir(directory), entry.wall_time, run.header.host)
         encoder = FileEncoder(self._describe)
         data = encoder.opening(run.header, entry) + encoder.encode(entry)
-        draft = directory / _DRAFT_NAME
+        draft = directory / DRAFT_NAME
         draft.unlink(missing_ok=True)
         try:
             with io.FileIO(draft, "x", opener=_open_no_follow) as stream:
