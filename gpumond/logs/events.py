@@ -4,7 +4,7 @@ import dataclasses
 import json
 import re
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
@@ -20,6 +20,11 @@ HEADER_KIND = "header"
 RECORD_PREFIX = "gpumond/"
 _LAYOUT_TAG = "custom_scalars__config__"
 _COMPRESS_ABOVE_BYTES = 200
+_MAX_INFLATED_MIB = 8  # of an entry's records together. Parsed, JSON takes ten times as much
+
+
+class OversizedError(ValueError):
+    """An entry's records are larger than readers take."""
 
 
 class FileEncoder:
@@ -78,6 +83,22 @@ class FileEncoder:
 def _pack(data: Mapping[str, Any]) -> bytes:
     text = json.dumps(data, separators=(",", ":")).encode()
     return zlib.compress(text) if len(text) > _COMPRESS_ABOVE_BYTES else text
+
+
+def unpack(packed: Iterable[tuple[str, bytes]]) -> list[Record]:
+    """An entry's records, from the kind and the content of each. Raises for a malformed one."""
+    records, room = [], _MAX_INFLATED_MIB << 20
+    for kind, content in packed:
+        if not content.startswith(b"{"):
+            content = zlib.decompressobj().decompress(content, room + 1)
+        room -= len(content)
+        if room < 0:
+            raise OversizedError(f"its records inflate past the limit of {_MAX_INFLATED_MIB} MiB")
+        # Stricter parsers refuse the lone surrogates that stand for a name that was not UTF-8.
+        if not isinstance(data := json.loads(content.decode()), dict):
+            raise ValueError("A record is not a JSON object.")
+        records.append(Record(kind, data))
+    return records
 
 
 def _layout_message(layout: Layout) -> bytes:

@@ -2,6 +2,7 @@ import gc
 import os
 import random
 import sys
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -194,3 +195,38 @@ def test_a_process_that_ended_its_run_and_idles_on_its_gpu_does_not_hang(
     found = report()
     assert (found.job.state, found.job.wall.total_s) == (state, 600 if goes_on else 5)
     assert found.verdict.startswith("The run stayed on its GPU") == goes_on
+
+
+def test_a_linked_directory_that_is_passed_over_is_named(tmp_path, logdir, report):
+    log_gpu(tmp_path / "elsewhere", 5, busy, gpu=1)
+    logdir.mkdir()
+    (logdir / "node2").symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(GpumondError, match="node2: it is a link"):
+        report()
+    log_gpu(logdir, 5, busy)
+    (logdir / "latest").symlink_to("gpu_0")
+    (logdir / "loop").symlink_to("loop")
+    assert [note.partition(", and")[0] for note in report().skipped] == [
+        f"{logdir / 'node2'}: it is a link"
+    ]
+    both = report(logdir, logdir / "node2")
+    assert (len(both.gpus), both.skipped) == (2, [])
+
+
+@pytest.mark.parametrize(("count", "mib"), [(1, 60), (20, 3)])
+def test_records_that_inflate_are_skipped_before_they_cost_memory(logdir, report, count, mib):
+    writer, run = RunWriter(logdir), Run(Path("gpu_0"), Header("gpu", "node", 0))
+    sample, huge = Record("sample", {"span_s": 1}), Record("x", {"x": "x" * (mib << 20)})
+    for step, notes in enumerate([[sample], [sample, *[huge] * count], [sample]]):
+        writer.write(run, Entry(step, EPOCH + step, {"utilization": 1}, notes))
+    writer.close()
+    tracemalloc.start()
+    try:
+        found = report()
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak_bytes < 30 << 20
+    assert found.gpus[0].watched_s == 2
+    (note,) = found.skipped
+    assert note.endswith("its records inflate past the limit of 8 MiB. The rest was read.")

@@ -96,7 +96,9 @@ class LogIndex:
         def note(error: OSError) -> None:
             self.skip(Path(error.filename), f"{error.strerror}.")
 
-        for root, _, names in os.walk(top, onerror=note):
+        for root, folders, names in os.walk(top, onerror=note):
+            for folder in sorted(folders):
+                self._note_if_passed_over(Path(root, folder))
             paths = [Path(root, name) for name in sorted(names) if "tfevents" in name]
             # A pipe under such a name would never open.
             ours = [path for path in paths if layout.is_event_file(path.name) and path.is_file()]
@@ -105,6 +107,13 @@ class LogIndex:
             if ours:
                 name = Path(root) if len(self.directories) > 1 else Path(root).relative_to(top)
                 self._runs.setdefault(Path(root).resolve(), (name.as_posix(), ours))
+
+    def _note_if_passed_over(self, folder: Path) -> None:
+        """A link to a directory that is read anyway, such as `latest`, hides nothing."""
+        if os.path.islink(folder):
+            target = folder.resolve()
+            if not any(target.is_relative_to(os.path.realpath(top)) for top in self.directories):
+                self.skip(folder, "it is a link, and links are not followed. Name it to read it.")
 
     def _open(self, path: Path, run: str) -> LogFile | None:
         with self.skipping_errors(path):
