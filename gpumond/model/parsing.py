@@ -10,11 +10,19 @@ T = TypeVar("T")
 _QUANTITY = re.compile(r"([+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?)\s*([a-z]*)")
 _SECONDS_IN = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60}
 _SECONDS_IN |= {"h": 3600, "d": 86_400, "w": 7 * 86_400}
+_UNIT_WORDS = {"second": "s", "minute": "min", "hour": "h", "hr": "h", "day": "d", "week": "w"}
+_UNIT_WORDS |= {"sec": "sec", "min": "min"}
 
 
 def parse_seconds(value: object, units: Collection[str] = _SECONDS_IN) -> float | None:
     """A duration in one of `units`, or None. The unit "" lets a bare number mean seconds."""
-    return parse_quantity(value, {unit: _SECONDS_IN[unit] for unit in units})
+    if str(value).rstrip().endswith("M"):  # to many programs, and people, that is months
+        return None
+    factors = {unit: _SECONDS_IN[unit] for unit in units}
+    for word, unit in _UNIT_WORDS.items():
+        if unit in units:
+            factors[word] = factors[f"{word}s"] = _SECONDS_IN[unit]
+    return parse_quantity(value, factors)
 
 
 def parse_quantity(value: object, factors: Mapping[str, float]) -> float | None:

@@ -1,5 +1,6 @@
 """A range of time, and parsing one from --since and --until."""
 
+import calendar
 import contextlib
 import math
 import re
@@ -10,9 +11,14 @@ from typing import NamedTuple
 from gpumond.model.errors import SettingError
 from gpumond.model.parsing import parse_seconds
 
-_AGO_UNITS = ("s", "m", "min", "h", "d", "w")  # a bare number could be a year or a Unix time
-_DAYS_AGO = {"today": 0, "yesterday": 1}
+# A bare number could be a year or a Unix time.
+_AGO_UNITS = ("s", "sec", "m", "min", "h", "d", "w")
+_MONTHS_IN = {"month": 1, "year": 12}
+_DAYS_AGO = {"": 0, "today": 0, "yesterday": 1}
+_WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _UNIX_TIME = re.compile(r"@?([0-9]{10}(?:\.[0-9]*)?)")
+_DAY_AND_CLOCK = re.compile(r"(?:(.*?)(?: at | |t))?([0-9]{1,2})(:[0-9:.,+z-]+)? ?([ap]m)?")
+_DATE = re.compile(r"([0-9]{4})[-/]([0-9]{1,2})[-/]([0-9]{1,2})")
 
 
 class Period(NamedTuple):
@@ -43,20 +49,69 @@ def parse_period(since: str | None, until: str | None) -> Period:
 
 
 def _parse_time(flag: str, typed: str) -> float:
-    text = typed.strip().lower()
-    if text == "now":
-        return time.time()
-    ago_s = parse_seconds(text.removesuffix(" ago"), _AGO_UNITS)
-    if ago_s is not None and not text.startswith("+"):
-        return time.time() - abs(ago_s)  # -2h is 2h ago too
-    if match := _UNIX_TIME.fullmatch(text):
-        return float(match[1])
-    if text in _DAYS_AGO:
-        text = str(date.today() - timedelta(days=_DAYS_AGO[text]))
-    elif re.match("[0-9]{2}:", text):
-        text = f"{date.today()} {text}"
-    with contextlib.suppress(ValueError, OverflowError, OSError):
-        return datetime.fromisoformat(text.upper().replace("Z", "+00:00")).timestamp()
+    text = " ".join(typed.lower().split())
+    if re.search(r"[0-9]\s*M\b", typed):
+        raise SettingError(
+            f"{flag} {typed!r} could be minutes or months. Write it like 3min or '3 months'."
+        )
+    for parse in (_time_ago, _unix_time, _day_and_clock, _iso_time):
+        with contextlib.suppress(ValueError, OverflowError, OSError):
+            if (unix_time := parse(text)) is not None:
+                return unix_time
     raise SettingError(
         f"{flag} {typed!r} is not a time. Write it like 2h, 7d, yesterday or '2026-03-01 14:30'."
     )
+
+
+def _time_ago(text: str) -> float | None:
+    """Such as 2h, -2h, "3 days ago" or "last week", which as for date(1) is a week ago."""
+    if text == "now":
+        return time.time()
+    length = re.sub(r"^(last|past|an?) (?=[a-z])", "1 ", text)
+    length = re.sub(r"^(last|past) ", "", length)
+    length = length.removesuffix(" ago").removeprefix("-")
+    if match := re.fullmatch(r"([0-9]+) ?(month|year)s?", length):
+        return _months_ago(int(match[1]) * _MONTHS_IN[match[2]])
+    ago_s = parse_seconds(length, _AGO_UNITS)
+    if ago_s is None or length.startswith(("+", "-")):
+        return None
+    return time.time() - ago_s
+
+
+def _months_ago(months: int) -> float:
+    now = datetime.fromtimestamp(time.time())
+    year, month = divmod(12 * now.year + now.month - 1 - months, 12)
+    _, last_day = calendar.monthrange(year, month + 1)
+    return now.replace(year, month + 1, min(now.day, last_day)).timestamp()
+
+
+def _unix_time(text: str) -> float | None:
+    match = _UNIX_TIME.fullmatch(text)
+    return float(match[1]) if match else None
+
+
+def _day_and_clock(text: str) -> float | None:
+    """A day, a time of today, or both: "monday", "9:30", "yesterday 5pm"."""
+    match = _DAY_AND_CLOCK.fullmatch(text)
+    if not match or not (match[3] or match[4]):
+        return _iso_time(str(_day(text))) if text else None
+    day, hour, rest, half = match[1] or "", int(match[2]), match[3] or ":00", match[4]
+    if half:
+        hour = datetime.strptime(str(hour), "%I").hour + 12 * (half == "pm")
+    return _iso_time(f"{_day(day)} {hour:02}{rest}")
+
+
+def _day(text: str) -> date:
+    today = date.fromtimestamp(time.time())
+    if text in _DAYS_AGO:
+        return today - timedelta(days=_DAYS_AGO[text])
+    if match := _DATE.fullmatch(text):
+        return date(*map(int, match.groups()))
+    days_ago = (today.weekday() - _WEEKDAYS.index(text.removeprefix("last "))) % 7
+    if days_ago == 0 and text.startswith("last "):
+        days_ago = 7
+    return today - timedelta(days=days_ago)
+
+
+def _iso_time(text: str) -> float:
+    return datetime.fromisoformat(text.upper().replace("Z", "+00:00")).timestamp()

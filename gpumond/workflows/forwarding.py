@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 
 from gpumond.daemon.signals import SignalListener
+from gpumond.workflows.starting import start_command
 
 _FORWARDED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
 _WAIT_S = 0.5  # for the shell to report a signal
@@ -31,7 +32,7 @@ class SignalForwarder:
 
     def run(self, command: Sequence[str], environ: Mapping[str, str]) -> int:
         """Gives its status, which is negative for a signal. Raises OSError if it cannot start."""
-        child = subprocess.Popen(command, env=environ, close_fds=False)
+        child = start_command(command, environ)
 
         def wait() -> None:
             child.wait()

@@ -12,6 +12,7 @@ import pytest
 
 from gpumond.daemon.selection import CudaVisible
 from gpumond.model.samples import Gpu
+from gpumond.workflows.starting import start_command
 from tests.standins.driver import uuid_of
 from tests.standins.driver_state import HANG
 from tests.support.daemons import COMMAND, environment, run, signal_another_thread
@@ -221,3 +222,31 @@ def test_the_latest_run_is_the_latest_command(driver, has_driver, command, error
     assert (gate.returncode, "has timed no region" in gate.stderr) == (1, True)
     for choice in ("--run", earlier["name"]), ("--until", earlier["ended"] + 0.001):
         assert json.loads(run("report", "--json", *choice).stdout)["job"]["state"] == "finished"
+
+
+def script(content, name="go"):
+    Path(name).write_bytes(content)
+    Path(name).chmod(0o755)
+
+
+@pytest.mark.parametrize("typed", ["./go", "go"])
+def test_a_script_without_a_shebang_runs_as_in_a_shell(driver, tmp_path, typed):
+    script(b'echo "$#:$1"\nexit 3\n')
+    done = run(
+        "run", "--", typed, "a b; $c", "-x", env={"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    )
+    assert (done.returncode, done.stdout) == (3, "2:a b; $c\n")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"\x7fELF\0\0\0\necho no", "Exec format error"),
+        (b"#!/bin/sh\r\necho no\r\n", "its lines end as on Windows"),
+        (b"#!/none/python\n", "its interpreter, /none/python, does not exist"),
+    ],
+)
+def test_a_file_that_no_shell_would_run_gets_its_cause(content, cause):
+    script(content)
+    with pytest.raises(OSError, match=cause):
+        start_command(["./go"], os.environ)
