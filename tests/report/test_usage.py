@@ -2,6 +2,7 @@ import pytest
 
 from gpumond.model.samples import Owner, Process
 from gpumond.report.period import Period
+from gpumond.report.views.sections import report_document
 from tests.report.simulation import EPOCH, log_gpu, own_process, running
 
 ADA, BOB = Owner("ada", "python", slurm_job="7"), Owner("bob", "serve")
@@ -91,3 +92,60 @@ def test_two_cards_that_were_each_gpu_0_are_kept_apart(logdir, report):
     for name in "ab":
         log_gpu(logdir / name, 5, lambda _: {}, uuid=f"GPU-{name * 8}-1")
     assert list(accounts(report())) == ["GPU 0 (GPU-aaaaaaaa)", "GPU 0 (GPU-bbbbbbbb)"]
+
+
+def forgotten(report):
+    return {
+        each.name: pytest.approx((each.forgotten_gpu_hours, each.forgotten_gib_hours), abs=1e-6)
+        for each in [*report.usage.accounts, report.usage.total]
+    }
+
+
+def alone(is_working, owner, pid=1):
+    def sample(number):
+        busy = 100 * is_working(number)
+        return {"utilization": busy, "processes": [Process(pid, 10_240, busy, owner=owner)]}
+
+    return sample
+
+
+def test_a_forgotten_process_is_told_from_a_job_with_as_much_time_in_gaps(logdir, report):
+    log_gpu(logdir, sample=alone(lambda n: n % 240 < 60, ADA), **HOUR)
+    log_gpu(logdir, sample=alone(lambda n: n < 180, BOB, pid=2), gpu=1, **HOUR)
+    found = report(by="user")
+    assert accounts(found) == {"ada": (0.25, 0.75, 0.1), "bob": (0.25, 0.75, 0.1)}
+    assert forgotten(found) == {"ada": (0, 0), "bob": (0.75, 7.5), "total": (0.75, 7.5)}
+    assert forgotten(report(by="gpu"))["GPU 1"] == (0.75, 7.5)
+    table = report_document(found).sections["Usage"][0]
+    (bob,) = (dict(zip(table.heading, row, strict=True)) for row in table.rows if row[0] == "bob")
+    assert (bob["of them forgotten"], bob["forgotten GiB-hours"]) == ("0.750", "7.50")
+    assert bob["busy"] == "25%"
+
+
+def test_memory_that_is_forgotten_beside_a_busy_neighbour_counts(logdir, report):
+    both = [Process(1, 1024, 100, owner=ADA), Process(2, 20_480, 0, owner=BOB)]
+    log_gpu(logdir, sample=lambda _: {"utilization": 100, "processes": both}, **HOUR)
+    assert forgotten(report(by="user")) == {"ada": (0, 0), "bob": (0, 20), "total": (0, 20)}
+
+
+@pytest.mark.parametrize("own_utilization", [None, 0])
+def test_a_process_that_may_be_doing_the_work_is_not_forgotten(logdir, report, own_utilization):
+    light = {"utilization": 1, "processes": [Process(1, 9000, own_utilization, owner=ADA)]}
+    log_gpu(logdir, sample=lambda _: light, **HOUR)
+    assert forgotten(report(by="user"))["ada"] == (0, 0)
+
+
+def test_pauses_of_different_processes_or_around_unwatched_time_do_not_add_up(logdir, report):
+    log_gpu(logdir, sample=lambda n: alone(lambda _: 0, ADA, pid=n // 240)(n), **HOUR)
+    for began in (EPOCH, EPOCH + 7200):
+        log_gpu(logdir, 240, alone(lambda _: 0, BOB), gpu=1, began=began, interval_s=5)
+    assert forgotten(report(by="user"))["total"] == (0, 0)
+
+
+def test_each_account_has_its_busy_share_of_the_time_that_was_measured(logdir, report):
+    for gpu, busy in enumerate([80, 20, None]):
+        log_gpu(logdir, 10, lambda _, busy=busy: {"utilization": busy}, gpu=gpu)
+    usage = report().usage
+    shares = [each.busy_percent for each in [*usage.accounts, usage.total]]
+    assert shares == pytest.approx([80, 20, None, 50])
+    assert usage.accounts[2].forgotten_gpu_hours is None
