@@ -29,7 +29,7 @@ def find_crowding(logdir: Path) -> Crowding | None:
         return None
     finding = (
         f"{logdir} holds {total:,} event files, {len(of_jobs):,} of them of jobs. "
-        "Past about 1,000, TensorBoard runs out of descriptors and leaves runs out"
+        "Past about 1,000, TensorBoard runs out of descriptors and may leave runs out"
     )
     fixes = []
     if of_jobs:
