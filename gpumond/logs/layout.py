@@ -30,7 +30,11 @@ def resolve_logdir(logdir: str | os.PathLike[str]) -> Path:
         raise SettingError(f"The log directory {text!r} is not a path. Give one, such as runs/.")
     text = os.path.expanduser(text).replace("{host}", safe_name(host_name()))
     try:
+        os.fsencode(text)
         return Path(text).absolute()
+    except UnicodeEncodeError as error:
+        cause = f"This locale ({error.encoding}) cannot write the log directory {text!a}"
+        raise SettingError(f"{cause}. Set PYTHONUTF8=1, or give another.") from None
     except FileNotFoundError:
         cause = "The working directory has been deleted"
         raise SettingError(f"{cause}. Give an absolute log directory, not {text!r}.") from None

@@ -1,10 +1,10 @@
 """Reading event files back, in constant memory, past any damage."""
 
 import contextlib
-import json
 import math
 import os
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,8 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2
 
 from gpumond.logs import layout
-from gpumond.logs.entries import FORMAT_VERSION, Entry, Header, Record
-from gpumond.logs.events import HEADER_KIND, RECORD_PREFIX
+from gpumond.logs.entries import FORMAT_VERSION, Entry, Header
+from gpumond.logs.events import HEADER_KIND, RECORD_PREFIX, OversizedError, unpack
 from gpumond.logs.framing import Skipped, unframe
 from gpumond.model.errors import GpumondError
 from gpumond.model.parsing import from_fields
@@ -22,7 +22,6 @@ from gpumond.model.parsing import from_fields
 OnSkip = Callable[[Path, Skipped], None]
 
 _TAIL_BYTES = 1 << 13
-_MAX_RECORD_BYTES = 64 << 20
 
 
 class NewerFormatError(GpumondError):
@@ -90,11 +89,12 @@ def read_between(
                 packed = _packed_records(event)
                 is_wanted = event.wall_time >= since or "process" in dict(packed)
                 if event.HasField("summary") and is_wanted and event.wall_time <= until:
-                    records = [Record(kind, _unpack(content)) for kind, content in packed]
                     scalars = _scalars(event) if with_scalars else {}
-                    yield Entry(event.step, event.wall_time, scalars, records)
+                    yield Entry(event.step, event.wall_time, scalars, unpack(packed))
             except DecodeError:
                 on_skip(path, Skipped(offset, len(payload), "not an Event"))
+            except OversizedError as error:
+                on_skip(path, Skipped(offset, len(payload), str(error)))
             except (zlib.error, ValueError, RecursionError):
                 on_skip(path, Skipped(offset, len(payload), "a record is not a JSON object"))
 
@@ -114,15 +114,6 @@ def _packed_records(event: Any) -> list[tuple[str, bytes]]:
     return found[::-1]
 
 
-def _unpack(content: bytes) -> dict[str, Any]:
-    if not content.startswith(b"{"):
-        content = zlib.decompressobj().decompress(content, _MAX_RECORD_BYTES)
-    # Stricter parsers refuse the lone surrogates that stand for a name that was not UTF-8.
-    if not isinstance(data := json.loads(content.decode()), dict):
-        raise ValueError(data)
-    return data
-
-
 def last_entry(directory: Path) -> Entry | None:
     return next(filter(None, map(last_in_file, reversed(layout.event_files(directory)))), None)
 
@@ -132,7 +123,7 @@ def last_in_file(path: Path) -> Entry | None:
     start, tail_bytes = path.stat().st_size, _TAIL_BYTES
     while start > 0:
         start, tail_bytes = max(0, start - tail_bytes), tail_bytes * 4
-        if entries := list(read_between(path, start=start)):
+        if entries := deque(read_between(path, start=start), maxlen=1):
             return entries[-1]
     return None
 

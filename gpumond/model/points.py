@@ -29,6 +29,7 @@ class Launch:
     gpu_memory_mib: float | None = None
     cpus: int | None = None
     ram_mib: float | None = None
+    rendezvous: str | None = None  # where its ranks meet: HOST:PORT, or a digest of an MPI job
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from gpumond.model.status import GpuStatus, Status
 from gpumond.model.units import disk_space, exact_seconds
 from gpumond.sinks.prometheus.listener import listen, metrics_url
 from gpumond.sources.owners import OwnerLookup
+from gpumond.workflows.crowding import find_crowding
 
 _PROBE_TIMEOUT_S = 90.0
 _LOW_DISK_BYTES = 10**9
@@ -64,6 +65,7 @@ def run_checks(settings: DaemonSettings) -> list[Check]:
         *_check_binding(),
         _check_owners(),
         _check_logdir(settings.logdir),
+        *_check_crowding(settings.logdir),
         *_check_port(settings.prometheus, settings.logdir),
         viewer.result(),
         torch.result(),
@@ -151,6 +153,11 @@ def _check_logdir(logdir: Path) -> Check:
     if free < _LOW_DISK_BYTES:
         return Check(Outcome.LIMITED, subject, finding, "Make room, or set --max-size.")
     return Check(Outcome.WORKS, subject, finding)
+
+
+def _check_crowding(logdir: Path) -> Iterator[Check]:
+    if crowding := find_crowding(logdir):
+        yield Check(Outcome.LIMITED, "Old logs", crowding.finding, crowding.fix)
 
 
 def _check_port(address: tuple[str, int] | None, logdir: Path) -> Iterator[Check]:

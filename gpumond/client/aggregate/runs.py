@@ -139,6 +139,7 @@ class JobRuns:
                 part=self._part,
                 process_began=self._process.began,
                 program=identity.program,
+                rendezvous=identity.rendezvous,
                 worker=identity.worker,
                 torch=getattr(loaded_torch(), "__version__", None),
                 gpu_memory_mib=device.memory_mib if device else None,

@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import os
 import sys
 import threading
 import traceback
@@ -34,8 +35,12 @@ def is_at_prompt() -> bool:
 
 
 def is_daemon() -> bool:
-    """Whether this process is terminated when its parent ends. A DataLoader stops its own."""
-    return multiprocessing.current_process().daemon and loader_worker() is None
+    """Whether this process is terminated when its parent ends, or by Ray when its task does.
+
+    A DataLoader stops its own.
+    """
+    is_ray_worker = "RAY_RAYLET_PID" in os.environ and sys.argv[0].endswith("default_worker.py")
+    return (multiprocessing.current_process().daemon or is_ray_worker) and loader_worker() is None
 
 
 def call_when_task_ends(callback: Callable[[], None]) -> bool:

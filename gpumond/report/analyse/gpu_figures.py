@@ -49,6 +49,9 @@ class UsageRow:
     idle_gpu_hours: float | None
     unknown_gpu_hours: float
     kwh: float | None
+    busy_percent: float | None
+    forgotten_gpu_hours: float | None  # a part of the idle ones
+    forgotten_gib_hours: float | None
 
 
 @dataclass(frozen=True)
@@ -110,4 +113,7 @@ def usage_figures(account: Account) -> Usage | None:
 def _row(name: str, use: GpuTime) -> UsageRow:
     busy, idle = (None if s is None else s / 3600 for s in (use.busy_s, use.idle_s))
     kwh = None if use.joules is None else use.joules / 3.6e6
-    return UsageRow(name, busy, idle, use.unknown_s / 3600, kwh)
+    busy_percent = None if use.busy_share is None else 100 * use.busy_share
+    held = use.forgotten_s / 3600, use.forgotten_mib_s / 1024 / 3600
+    forgotten = (None, None) if use.idle_s is None else held
+    return UsageRow(name, busy, idle, use.unknown_s / 3600, kwh, busy_percent, *forgotten)

@@ -157,9 +157,11 @@ def _throttling(gpu: GpuFigures) -> str:
 def _usage(usage: Usage) -> list[Block]:
     rows = []
     for row in [*usage.accounts, usage.total]:
-        figures = row.busy_gpu_hours, row.idle_gpu_hours, row.unknown_gpu_hours or None, row.kwh
-        rows.append([row.name, *map(number, figures)])
-    heading = [usage.by, "busy GPU-hours", "idle GPU-hours", "not measured", "kWh"]
+        forgotten = row.forgotten_gpu_hours or None, row.forgotten_gib_hours or None
+        hours = row.busy_gpu_hours, row.idle_gpu_hours, *forgotten, row.unknown_gpu_hours or None
+        rows.append([row.name, *map(number, (*hours, row.kwh)), whole(row.busy_percent, "%")])
+    heading = [usage.by, "busy GPU-hours", "idle GPU-hours", "of them forgotten"]
+    heading += ["forgotten GiB-hours", "not measured", "kWh", "busy"]
     return [Table(heading, rows), usage.rule]
 
 
