@@ -11,9 +11,12 @@ from collections import defaultdict
 import pytest
 
 from gpumond.client.process.facts import ProcessFacts, Rss
+from gpumond.client.record import marks
 from gpumond.logs import layout
 from gpumond.logs.spool import Spool
 from gpumond.model.catalogue import describe
+from gpumond.model.locations import Location
+from gpumond.model.probes import Stack
 from gpumond.model.samples import Gpu, Owner, Process, Sample
 from gpumond.sinks.tensorboard import TensorBoardSink
 from tests.client.support import timer_on
@@ -25,6 +28,7 @@ MIB = 2**20
 
 _CHUNKS = 8
 _QUEUE_S = 0.06
+_SAMPLE_MS = 10.0
 
 
 class Rank:
@@ -37,7 +41,8 @@ class Rank:
         self.busy = defaultdict(lambda: [0.0, 0.0])  # by second: kernels, and their share of SMs
         self.random = random.Random(rank)
         self.pid = options.pop("pid", 1000 + rank)
-        self._polled_at = 0.0
+        self._polled_at = self._sample_at = 0.0
+        self._stack, self._sampling = None, random.Random(rank)
 
         def clock():
             return self.now
@@ -61,13 +66,54 @@ class Rank:
 
     def wait(self, ms):
         """The host does something that gives the GPU no work."""
-        self.now += ms / 1e3
+        self._sample_until(self.now + ms / 1e3)
         session = self.timer.session
         if session.thread and self.now - self._polled_at > 0.3:
             self._polled_at = self.now
             session.thread.run_pass(60)
             if (spool := session.points.writer.spool).held > 100:
                 spool.flush(60)
+
+    def _sample_until(self, until):
+        """As the sampler would, while the test says where the host stands."""
+        recorder = self.timer.session.recorder
+        while self._sample_at < until:
+            self.now = max(self.now, self._sample_at)
+            self._sample_at = self.now + self._sampling.uniform(0.7, 1.3) * _SAMPLE_MS / 1e3
+            if self._stack is None:
+                continue
+            region = recorder.innermost()
+            is_empty = not self.lag_s if self._stream else None
+            path, phase = (region.node.site.path, region.node.site.phase) if region else ("", None)
+            stack = self._stack._replace(region=path, is_queue_empty=is_empty)
+            self.tell(marks.Sample(self.now, _SAMPLE_MS, stack, phase is None))
+        self.now = until
+
+    def tell(self, found):
+        """What a probe has found."""
+        self.timer.session.recorder.queue.marks.append(found)
+
+    @contextlib.contextmanager
+    def at(self, *lines, activity="other", file="train.py", **beneath):
+        """The host stands at these lines, innermost first, and is sampled."""
+        own = tuple(Location(file, line, "train") for line in lines)
+        before, self._stack = self._stack, Stack("outside", "", activity, None, own, **beneath)
+        yield
+        self._stack = before
+
+    def sampled_step(self, gpu_ms=54.0, host_ms=22.0, after_forward=lambda: None):
+        """Forward is at line 10, backward at 11, and the optimizer at 12."""
+        parts = [("forward", 0.34, "torch.nn.functional.linear")]
+        parts += [("backward", 0.62, "torch.autograd.graph._engine_run_backward")]
+        parts += [("optimizer", 0.04, "torch.optim.adam._fused_adam")]
+        for line, (name, share, innermost) in enumerate(parts, 10):
+            with (
+                self.timer(name),
+                self.at(line, activity=name, library=innermost, innermost=innermost),
+            ):
+                self.work(share * host_ms, share * gpu_ms)
+            if name == "forward":
+                after_forward()
 
     def work(self, host_ms, gpu_ms=0.0, sm=0.9):
         """Launching takes `host_ms`, and the kernels `gpu_ms`; both vary by 2%."""

@@ -61,7 +61,7 @@ def test_json_is_versioned_and_a_healthy_run_has_no_findings(logdir):
     assert (report["version"], report["findings"]) == (1, [])
     train(logdir, wait_ms=80, began=EPOCH + 100)
     (finding,) = json.loads(gpumond("report", logdir, "--json"))["findings"]
-    names = "kind title evidence cost advice region rank gpu location cause figures"
+    names = "kind title evidence cost advice region rank gpu location cause figures source"
     assert (list(finding), finding["kind"]) == (names.split(), "input_bound")
 
 

@@ -171,7 +171,7 @@ def test_idling_in_a_phase_counts_only_when_long_and_names_it(logdir, report, sa
         with rank.timer.phase("save"):
             rank.wait(save_s * 1e3)
     watch(logdir, rank)
-    assert [finding.kind for finding in report().findings] == found
+    assert [finding.kind for finding in report().findings] == ["outside_steps", *found]
     assert all("'save'" in finding.evidence[-1] for finding in report().findings)
 
 

@@ -76,7 +76,7 @@ def test_so_is_a_shared_one(train, report):
 
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("waits_in", ["forward", "backward", None])
-def test_evaluating_on_rank_0_only_is_healthy(logdir, report, ranks, waits_in):
+def test_evaluating_on_rank_0_only_makes_no_straggler(logdir, report, ranks, waits_in):
     for number in range(ranks):
         with running(logdir, rank=number) as rank:
             for step in rank.timer.steps(rank.loader(200)):
@@ -91,7 +91,7 @@ def test_evaluating_on_rank_0_only_is_healthy(logdir, report, ranks, waits_in):
                 rank.cnn_step()
         watch(logdir, rank)
     found = report()
-    assert found.findings == []
+    assert [(f.kind, f.region) for f in found.findings] == [("outside_steps", "eval")]
     assert found.job.steps.mean_ms == pytest.approx(54, rel=0.02)
     assert found.job.throughput["samples"].per_second == pytest.approx(
         ranks * 256 / 0.054, rel=0.02

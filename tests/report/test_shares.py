@@ -96,7 +96,7 @@ def test_collections_between_epochs_are_no_stall(logdir, report):
             for _ in rank.timer.steps(range(20)):
                 rank.work(3)
             rank.collect_garbage(300)
-    assert report().findings == []
+    assert [finding.kind for finding in report().findings] == ["outside_steps"]
 
 
 def test_counts_between_steps_take_their_own_time(logdir, report):

@@ -189,7 +189,7 @@ def test_reading_the_loss_now_and_then_is_no_stall(train):
     assert train(step).findings == []
 
 
-def test_a_pause_in_a_phase_is_none(train):
+def test_a_pause_in_a_phase_is_no_stall(train):
     def step(rank, number):
         rank.cnn_step()
         if number % 50 == 49:
@@ -198,7 +198,7 @@ def test_a_pause_in_a_phase_is_none(train):
                     rank.work(8, 18)
 
     report = train(step)
-    assert report.findings == []
+    assert [(f.kind, f.region) for f in report.findings] == [("outside_steps", "eval")]
     assert report.job.steps.mean_ms == pytest.approx(54, rel=0.02)
 
 

@@ -1,6 +1,7 @@
 """Where in a run the steps became slower, at once or little by little."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from gpumond.report.analyse.series import StepBatch, merged
 SLOWER_BY = 1.2
 
 _SLOWER_BY_IF_BRIEF = 1.3
-_SLOWER_BY_IN_THE_MEAN = 1.15  # with the pauses, which may only have moved
+_STANDARD_ERRORS = 4
 _FEWEST_BATCHES, _ENOUGH_BATCHES = 2, 4
 _FEWEST_STEPS = 8
 _FEWEST_BEFORE_SHARE = 0.02  # a loop may run faster at first, as long as its queues fill
@@ -38,13 +39,16 @@ def pace_ms(batch: StepBatch) -> float:
     return min(batch.step_ms, (batch.step.host_ms - batch.slowest_ms) / (batch.count - 1) * 1.05)
 
 
-def slowdown_in(batches: Sequence[StepBatch]) -> Change | None:
+def slowdown_in(batches: Sequence[StepBatch], deviation_ms: float) -> Change | None:
+    """`deviation_ms` is that of single steps, over the whole run."""
     batches = _of_like_size(batches)
     paces = list(map(pace_ms, batches))
     if len(paces) < 2 * _FEWEST_BATCHES or min(paces) <= 0:
         return None
     first, end = _slowest_stretch(paces)
     if not _stands_apart(batches, paces, first, end):
+        return None
+    if _may_be_chance(merged(batches[:first]), merged(batches[first:end]), deviation_ms):
         return None
     early, late = slice(0, first), slice(first, end)
     is_drift = end == len(paces) and _keeps_rising(paces, first)
@@ -115,11 +119,18 @@ def _stands_apart(
     is_brief = min(len(earlier), len(later)) < _ENOUGH_BATCHES
     return (
         min(before.count, after.count) >= _FEWEST_STEPS
-        and after.step_ms >= _SLOWER_BY_IN_THE_MEAN * before.step_ms
         and ratio >= (_SLOWER_BY_IF_BRIEF if is_brief else SLOWER_BY)
         and before.count >= _FEWEST_BEFORE_SHARE * after.count
         and later[len(later) // 8] > earlier[-1 - len(earlier) // 8]
     )
+
+
+def _may_be_chance(before: StepBatch, after: StepBatch, deviation_ms: float) -> bool:
+    """A few pauses more or less move the mean of a short run."""
+    grown_ms, count = after.step_ms - before.step_ms, before.count + after.count
+    of_the_change = grown_ms**2 * before.count * after.count / count**2
+    variance = max(deviation_ms**2 - of_the_change, 0.0) * (1 / before.count + 1 / after.count)
+    return grown_ms < _STANDARD_ERRORS * math.sqrt(variance)
 
 
 def _growth_of(name: str, before: StepBatch, after: StepBatch) -> float:
@@ -140,8 +151,6 @@ def _keeps_rising(paces: Sequence[float], first: int) -> bool:
 
 def _first_slow(batches: Sequence[StepBatch], first: int, before_ms: float, after_ms: float) -> int:
     """The batch in which the pace changed has a mean that tells how many of its steps were slow."""
-    slow = sum(
-        min(max((batch.step_ms - before_ms) / (after_ms - before_ms), 0.0), 1.0) * batch.count
-        for batch in batches[first : first + 1]
-    )
+    shares = [(batch.step_ms - before_ms) / (after_ms - before_ms) for batch in batches]
+    slow = sum(min(max(shares[n], 0.0), 1.0) * batches[n].count for n in (first - 1, first))
     return batches[first].last + 1 - max(round(slow), 1)

@@ -1,14 +1,15 @@
 """The cores that a job keeps busy, against those that it may use."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from gpumond.report.analyse.ranks import Rank
 
 _FULL_SHARE = 0.85
 
 
-class CpuUse(NamedTuple):
+@dataclass(frozen=True)
+class CpuUse:
     cores: float
     limit: float
     is_quota: bool  # a cgroup's, as opposed to an affinity

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 
 from gpumond.model.client_tags import rates
 from gpumond.model.points import StepSource
+from gpumond.model.probes import Compile, Setup
 from gpumond.model.region_stats import Site
 from gpumond.model.region_summary import RegionSummary, summarize
 from gpumond.report.analyse.account import Account
+from gpumond.report.analyse.cpu_use import CpuUse, cpu_use
+from gpumond.report.analyse.lines.figures import LineFigures, line_figures
 from gpumond.report.analyse.ranks import Rank
 from gpumond.report.analyse.steps import Regions
 from gpumond.report.analyse.wall_time import WallTime, region_s, seconds_by_phase, wall_time
@@ -81,6 +84,10 @@ class JobFigures:
     regions: Sequence[RegionFigures]
     worker_regions: Sequence[RegionFigures]
     ranks: Sequence[RankFigures]
+    lines: Sequence[LineFigures]
+    setup: Setup | None
+    compiles: Sequence[Compile]
+    cpu: CpuUse | None
 
 
 def job_figures(account: Account, *, is_over: bool) -> JobFigures | None:
@@ -107,6 +114,10 @@ def job_figures(account: Account, *, is_over: bool) -> JobFigures | None:
         regions=[*_step_regions(lead), *_other_regions(lead.steps.outside, wall.total_s)],
         worker_regions=list(_other_regions(account.worker_regions, None)),
         ranks=ranks,
+        lines=line_figures(lead.lines) if lead.lines else [],
+        setup=lead.probes.setup,
+        compiles=list(lead.probes.compiles),
+        cpu=cpu_use(lead, account.ranks),
     )
 
 

@@ -52,7 +52,8 @@ def _of_job(account: Account, lead: Rank) -> Iterator[str]:
         yield from _of_steps(lead.steps, profile, is_found=lead.source is not None)
         long = [part for part in profile.work if part.own_ms >= LAUNCH_SHARE * profile.step_ms]
         emptied = [part for part in long if part.empties_queue]
-        if emptied and profile.step.on_gpu and account.busy_share(lead) is None:
+        yield from _of_probes(lead)
+        if emptied and profile.step.on_gpu and account.working_share(lead) is None:
             part = max(emptied, key=lambda part: part.own_ms)
             yield f"Whether the GPU idles in {own_code_of(part)}, where its queue runs empty."
     if lead.steps.loops.has_several:
@@ -116,6 +117,13 @@ def _of_steps(log: StepLog, profile: StepProfile, *, is_found: bool) -> Iterator
         yield f"Only {timed:,} of {profile.steps:,} steps were timed, so rare pauses may be missed."
     elif profile.is_sampled:
         yield "The regions of some steps: a budget left them untimed, so their times are estimates."
+
+
+def _of_probes(rank: Rank) -> Iterator[str]:
+    if rank.lines is None:
+        yield "The lines of the program: there are too few stack samples, or `stacks` was off."
+    if rank.probes.setup and rank.probes.setup.deterministic:
+        yield "What deterministic mode, which is on, costs. Compare a run without it."
 
 
 def _of_gpus(account: Account) -> Iterator[str]:

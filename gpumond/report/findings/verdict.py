@@ -11,6 +11,8 @@ from gpumond.report.analyse.ranks import Rank
 from gpumond.report.analyse.step_profile import StepProfile
 from gpumond.report.findings.finding import Finding
 
+UNEXPLAINED = "Not explained"
+
 _UNTIMED_SHARE = 0.3
 _EXPLAINED_SHARE = 0.5
 
@@ -30,7 +32,7 @@ def of_steps(job: JobFigures, steps: StepFigures, account: Account, *, ended_wel
     share, bound = _what_bounds(account, account.lead, account.lead.profile)
     if share < _EXPLAINED_SHARE:
         return (
-            f"Not explained: what takes {units.percent(1 - share)} of its {pace} is not known. "
+            f"{UNEXPLAINED}: what takes {units.percent(1 - share)} of its {pace} is not known. "
             "Stack samples tell, in a run of some seconds with `stacks` on."
         )
     verdict = f"{'Healthy: nothing' if ended_well else 'Nothing'} was found to slow its {pace}."

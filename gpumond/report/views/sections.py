@@ -10,6 +10,7 @@ from gpumond.report.analyse.job_figures import CUT_OFF, FAILED, JobFigures
 from gpumond.report.findings.comparison import ComparedRun, Comparison
 from gpumond.report.findings.finding import Finding
 from gpumond.report.findings.report import JobListing, Report
+from gpumond.report.findings.verdict import UNEXPLAINED
 from gpumond.report.views.captures import capture_sections, change_sections, traces_subject
 from gpumond.report.views.document import Block, Card, Document, Table
 from gpumond.report.views.region_tables import region_table
@@ -35,9 +36,11 @@ def report_document(report: Report) -> Document:
     sections["Other jobs" if job else "Jobs"] = _jobs(report.other_jobs)
     sections["Skipped"] = [list(report.skipped)]
     sections["Not measured"] = [list(report.not_measured)]
+    has_ended_badly = job is not None and job.state in (FAILED, CUT_OFF)
+    is_unexplained = report.verdict.startswith(UNEXPLAINED)
     return Document(
         verdict=report.verdict,
-        is_well=not (report.findings or report.command or (job and job.state in (FAILED, CUT_OFF))),
+        is_well=not (report.findings or report.command or has_ended_badly or is_unexplained),
         subject=_subject(report),
         findings=[_card(finding, job) for finding in report.findings],
         sections={title: blocks for title, blocks in sections.items() if any(blocks)},
@@ -82,6 +85,7 @@ def _job_sections(job: JobFigures) -> dict[str, list[Block]]:
             about += f" {_FOUND_BY.get(job.steps_found_by, '')}"
         in_steps = [region for region in job.regions if region.in_steps]
         sections[f"The training step{whose}"] = [about, region_table(in_steps)]
+    sections[f"Where the host stands in a step{whose}"] = _lines(job)
     if outside := [region for region in job.regions if not region.in_steps]:
         title = "Outside the training step" if job.steps else "Regions"
         sections[title + whose] = [region_table(outside)]
@@ -105,6 +109,20 @@ def _wall_time(job: JobFigures) -> Table:
     ]
     rows = [[n, duration(s), percent(s / wall.total_s)] for n, s in parts if s >= 0.0005]
     return Table(["", "time", "share"], rows)
+
+
+def _lines(job: JobFigures) -> list[Block]:
+    rows = [
+        [
+            str(line.location),
+            line.call or "",
+            number(line.ms_per_step),
+            number(line.idle_ms_per_step),
+        ]
+        for line in job.lines
+    ]
+    idle = "GPU idle, ms" if any(rank.gpus for rank in job.ranks) else "outside the model, ms"
+    return [Table(["line", "calls", "ms a step", idle], rows, text_columns=2)] if rows else []
 
 
 def _throughput(job: JobFigures) -> Iterator[Block]:

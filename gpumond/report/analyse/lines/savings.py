@@ -42,7 +42,7 @@ class Savings:
         self._data_ms = data_ms
         self.blocked = [self._take(spot) for spot in sorted(lines.blocked, key=lambda s: -s.ms)]
         self.host = [self._take(spot) for spot in large]
-        self.optimizer = optimizer and self._take(optimizer)
+        self.optimizer = self._take(optimizer) if optimizer else None
 
     def _hold_to(self, idle_ms: float) -> None:
         """The daemon knows the whole better than the samples do.

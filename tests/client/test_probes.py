@@ -1,0 +1,308 @@
+"""The sampler on real stacks. A loop runs until it has been sampled, not for some time."""
+
+import gc
+import itertools
+import json
+import os
+import sys
+import textwrap
+import time
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from gpumond.client import Timer
+from gpumond.client.probes import frames
+from gpumond.client.probes.calls import called_at
+from gpumond.client.probes.compiles import CompileWatch
+from gpumond.client.probes.setup import SetupWatch
+from gpumond.client.probes.stacks import Folder, Snapshot
+from gpumond.client.process.limits import Cgroups
+from gpumond.model.errors import SettingError
+from gpumond.model.locations import Location
+from gpumond.model.probes import Loader, Stack, StackTime, folded
+from gpumond.report.build import Request, build_report
+from tests.client.support import run_program, timer_on
+from tests.standins import cuda as standin
+from tests.support.daemons import run
+
+
+def sampled(timer, iterable, is_enough):
+    """Steps, until `is_enough(stacks)` holds of those that the log has."""
+    deadline = time.monotonic() + 60
+    for number, batch in enumerate(timer.steps(iterable)):
+        yield batch
+        if number % 16 == 15:
+            timer.flush()
+            if is_enough(rank_of(timer)):
+                return
+            assert time.monotonic() < deadline
+
+
+def rank_of(timer):
+    return build_report(Request([Path("runs")]))[1].lead
+
+
+def stack_here():
+    return Folder().fold(Snapshot.of(sys._getframe(1)))
+
+
+class Spy:
+    """Each of its calls gives the name that the caller's bytecode has for it."""
+
+    def item(self, *args, **kwargs):
+        frame = sys._getframe(1)
+        Spy.name = called_at(frame.f_code, frame.f_lasti)
+        return True
+
+    to = __bool__ = __getitem__ = item
+
+
+@pytest.mark.parametrize(
+    ("code", "name"),
+    [
+        ("x.item()", "item"),
+        ("[x][0].to('a', b=len([1]))", "to"),
+        ("x.to(*[1], **{'a': 2})", "to"),
+        ("x.to('a' if flag else 'b')", "to"),
+        ("y = 1 + x.item(\n3)", "item"),
+        ("plain(1, 2)", "plain"),
+        ("x[3]", "__getitem__"),
+        ("if x: pass", "bool"),
+    ],
+)
+def test_a_call_that_has_no_frame_is_named_from_the_bytecode(code, name):
+    exec(code, {"x": Spy(), "flag": True, "plain": Spy().item})
+    assert Spy.name == name
+
+
+def test_a_stack_folds_to_the_users_lines_and_knows_what_torch_is_doing():
+    seen = {}
+
+    class Net(nn.Linear):
+        def forward(self, x):
+            seen.setdefault("forward", stack_here())
+            return super().forward(x)
+
+    def collate(_):
+        Net(1, 1)(torch.ones(1))  # as a transform
+        seen["data"] = seen.pop("forward")
+        return torch.ones(1)
+
+    model = Net(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    optimizer.register_step_pre_hook(lambda *_: seen.update(optimizer=stack_here()))
+    model.weight.register_hook(lambda _: seen.update(backward=stack_here()))
+    for x in DataLoader([0], collate_fn=collate):
+        model(x).sum().backward()
+        optimizer.step(lambda: None)
+    assert {name: stack.activity for name, stack in seen.items()} == {name: name for name in seen}
+    assert len(seen) == 4
+    assert {line.file for stack in seen.values() for line in stack.own} == {__file__}
+
+
+def test_an_installed_package_is_the_users_only_if_it_holds_the_loop(tmp_path, monkeypatch):
+    monkeypatch.setattr(frames, "_own_packages", set())
+    code = "def call(then):\n    return then()"
+    calls = {}
+    for name in ("mine", "einops", "lightning"):
+        exec(compile(code, f"{tmp_path}/site-packages/{name}/a.py", "exec"), space := {})
+        calls[name] = space["call"]
+    calls["lightning"](lambda: calls["mine"](lambda: frames.note_loop(sys._getframe())))
+    is_own = {name: call(lambda: frames.is_own(sys._getframe(1))) for name, call in calls.items()}
+    assert is_own == {"mine": True, "einops": False, "lightning": False}
+
+
+def test_the_queue_is_asked_without_harm_to_a_capture_or_another_gpu():
+    cuda = standin.Cuda(devices=2, in_use=[1])
+    cuda.thread.device = 1
+
+    def has_both(rank):
+        return {stack.is_queue_empty for stack in rank.steps.stacks} >= {True, False}
+
+    with timer_on(find_cuda=cuda.finder())(logdir="runs") as timer:
+        for _ in sampled(timer, itertools.count(), has_both):
+            cuda.launch(5)
+            with cuda.capture():
+                time.sleep(0.01)
+    assert cuda.violations == []
+
+
+def test_the_sampler_keeps_no_tensor_alive_and_gives_the_switch_interval_back():
+    interval, kept = sys.getswitchinterval(), []
+
+    def step():
+        tensor = torch.ones(1)
+        kept.append(weakref.ref(tensor))
+        sum(1 for _ in range(100_000))
+
+    gc.disable()
+    try:
+        with Timer(logdir="runs") as timer:
+            for _ in sampled(timer, itertools.count(), lambda rank: rank.lines):
+                step()
+        assert not any(each() is not None for each in kept)
+    finally:
+        gc.enable()
+    assert sys.getswitchinterval() == interval
+
+
+@pytest.mark.parametrize("how", ["option", "variable"])
+def test_stacks_can_be_turned_off(monkeypatch, how):
+    if how == "variable":
+        monkeypatch.setenv("GPUMOND_STACKS", "0")
+    with Timer(logdir="runs", **{"stacks": False} if how == "option" else {}) as timer:
+        for _ in sampled(timer, itertools.count(), lambda rank: rank.probes.resources):
+            time.sleep(0.01)
+    assert not rank_of(timer).steps.stacks
+    with pytest.raises(SettingError, match="True or False"):
+        Timer(stacks="no")
+
+
+def slow_sample(_):
+    time.sleep(0.02)
+    return 0
+
+
+def test_workers_are_sampled_while_the_loop_waits_and_their_resources_are_the_jobs():
+    loader = DataLoader(range(10**6), 3, num_workers=1, collate_fn=slow_sample)
+
+    def knows_all(rank):
+        return rank.probes.workers and rank.probes.loader and rank.probes.resources
+
+    with Timer(logdir="runs") as timer:
+        list(sampled(timer, loader, knows_all))
+    probes = rank_of(timer).probes
+    assert Location(__file__, slow_sample.__code__.co_firstlineno + 1, "slow_sample") in {
+        stack.location for stack in probes.workers
+    }
+    assert probes.loader == Loader(1, False, False, 2, 3)
+    assert probes.resources.children >= 1
+    assert probes.resources.cpus == len(os.sched_getaffinity(0))
+
+
+@pytest.mark.parametrize("autocast", ["bfloat16", "off"])
+def test_the_setup_is_read_from_the_frames_objects(monkeypatch, autocast):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    watch = SetupWatch()
+
+    def look(activity):
+        watch.look(Snapshot.of(sys._getframe()).frames, activity, device=0)
+
+    model = nn.Sequential(nn.Conv1d(2, 2, 1), nn.Linear(2, 2))
+    model[1].register_forward_pre_hook(lambda *_: look("forward"))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    optimizer.register_step_post_hook(lambda *_: look("optimizer"))
+    gc.collect()  # other tests' autocast objects
+    for _ in range(4):
+        with (
+            torch.autocast("cpu", enabled=autocast != "off"),
+            torch.autograd.set_detect_anomaly(True),
+        ):
+            model(torch.ones(2, 2))
+    optimizer.step()
+    setup = watch.setup
+    assert (setup.parameters, setup.autocast, setup.tf32) == ({"float32": 12}, autocast, False)
+    assert (setup.optimizer.name, setup.optimizer.update) == ("AdamW", "fused")
+    assert setup.anomaly_detection
+
+
+def test_a_recompile_has_a_reason_that_holds_no_values():
+    watch = CompileWatch()
+    list(watch.new_compiles(0))
+
+    @torch.compile(backend="eager", dynamic=False)
+    def scaled(x, secret):
+        return x * len(secret)
+
+    for size, secret in ((4, "swordfish"), (5, "swordfish"), (5, "marlin")):
+        scaled(torch.ones(2, size), secret)
+    compiles = list(watch.new_compiles(7))
+    assert [(each.function.function, each.is_recompile) for each in compiles] == [
+        ("scaled", False), ("scaled", True), ("scaled", True),
+    ]  # fmt: skip
+    assert compiles[1].reason == "an input has a new size in dimension 1"
+    assert "swordfish" not in repr(compiles)
+    assert list(watch.new_compiles(8)) == []
+
+
+V2 = {
+    "proc/self/cgroup": "0::/job_7/step_0",
+    "sys/fs/cgroup/job_7/step_0/cpu.max": "max 100000",
+    "sys/fs/cgroup/job_7/step_0/memory.max": "max",
+    "sys/fs/cgroup/job_7/cpu.max": "250000 100000",
+    "sys/fs/cgroup/job_7/memory.max": str(8 << 30),
+    "sys/fs/cgroup/job_7/memory.stat": f"anon {2 << 30}\nfile {5 << 30}\nshmem {1 << 30}",
+}
+V1_IN_A_CONTAINER = {
+    "proc/self/cgroup": "4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc",
+    "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "250000",
+    "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+    "sys/fs/cgroup/memory/memory.limit_in_bytes": str(8 << 30),
+    "sys/fs/cgroup/memory/memory.stat": f"shmem 0\ntotal_rss {2 << 30}\ntotal_shmem {1 << 30}",
+}
+V1_WITHOUT_LIMITS = V1_IN_A_CONTAINER | {
+    "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1",
+    "sys/fs/cgroup/memory/memory.limit_in_bytes": "9223372036854771712",
+}
+LIMITED = 2.5, (8192, 3072)
+
+
+@pytest.mark.parametrize(
+    ("files", "limits"),
+    [
+        (V2, LIMITED),
+        (V1_IN_A_CONTAINER, LIMITED),
+        (V1_WITHOUT_LIMITS, (None, None)),
+        ({}, (None, None)),
+    ],
+)
+def test_the_tightest_cgroup_gives_the_limits(tmp_path, files, limits):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    cgroups = Cgroups(tmp_path)
+    assert (cgroups.cpu_quota, cgroups.memory()) == limits
+
+
+def test_folding_bounds_the_stacks_and_loses_no_time():
+    stacks = {
+        Stack("step", "step", "other", True, (Location("a.py", line, "f"),)): StackTime(1, line)
+        for line in range(1, 1001)
+    }
+    kept = folded(stacks, 10)
+    assert [stack.location and stack.location.line for stack in kept] == [
+        *range(1000, 990, -1),
+        None,
+    ]
+    assert sum(time.ms for time in kept.values()) == 500_500
+
+
+def test_an_unedited_script_is_told_its_line_and_the_log_holds_none_of_its_text():
+    source = """\
+        import time, torch
+        model = torch.nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(60):
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
+            time.sleep(0.03)  # swordfish
+        time.sleep(0.5)
+        """
+    run_program(textwrap.dedent(source), hooked=True)
+    report = json.loads(run("report", "--json").stdout)
+    finding = report["findings"][0]
+    assert finding["location"] == {
+        "file": os.path.abspath("train.py"),
+        "line": 7,
+        "function": "<module>",
+    }
+    assert finding["source"] == "time.sleep(0.03)  # swordfish"
+    assert "train.py:7" in report["verdict"]
+    assert 8 not in [line["location"]["line"] for line in report["job"]["lines"]]
+    Path("train.py").unlink()
+    assert "swordfish" not in run("report", "--json").stdout

@@ -1,0 +1,330 @@
+"""Findings at a line, from simulated runs. A cost is held against the run without the fault."""
+
+import dataclasses
+from pathlib import Path
+
+import pytest
+
+from gpumond.client.record.marks import Sample, SourceFile
+from gpumond.logs.source_files import digest_of
+from gpumond.model.locations import Location
+from gpumond.model.probes import Compile, Loader, Optimizer, Resources, Setup, Stack
+from gpumond.report.views.sections import report_document
+from tests.report.simulation import running, watch
+
+FP32 = Setup(parameters={"float32": 10**8}, autocast="off", tf32=False, capability=9)
+NEXT = {"library": "torch.utils.data.dataloader.__next__", "call": "poll"}
+
+
+@pytest.fixture
+def train(tmp_path, report):
+    """Runs `step(rank, number)`, and gives the report."""
+    directories = (tmp_path / str(number) for number in range(100))
+
+    def train(step, *, steps=200, told=(), wait_ms=0.05, watched=True, seen=None, **options):
+        with running(logdir := next(directories), **options) as rank:
+
+            def batches():
+                for number in range(steps):
+                    for each in told:
+                        rank.tell(each)
+                    with rank.at(9, activity="data", **NEXT):
+                        rank.wait(wait_ms)
+                    yield number
+
+            for number in rank.timer.steps(batches()):
+                step(rank, number)
+        if watched and options.get("on_gpu", True):
+            watch(logdir, rank, lambda _: seen or {})
+        return report(logdir)
+
+    return train
+
+
+def plain(rank, _):
+    rank.sampled_step()
+
+
+def read_back(rank, line=20, call="item", **beneath):
+    with rank.at(line, call=call, **beneath):
+        rank.item()
+
+
+def python_after_a_sync(ms, *lines):
+    def step(rank, _):
+        rank.sampled_step()
+        read_back(rank)
+        for line in lines or [30]:
+            with rank.at(line, 25):
+                rank.wait(ms / len(lines or [30]))
+
+    return step
+
+
+def saved_ms(found, mended):
+    return pytest.approx(found.job.steps.mean_ms - mended.job.steps.mean_ms, rel=0.2)
+
+
+def resources(**fields):
+    usual = Resources(1.0, 1.5, 16, 0, None, 0, 0.0, None, None)
+    return dataclasses.replace(usual, **fields)
+
+
+def test_a_healthy_run_says_what_bounds_it_and_what_was_not_examined(train):
+    found = train(plain)
+    assert found.findings == []
+    assert found.verdict.startswith("Healthy")
+    assert "bound by the GPU" in found.verdict
+    assert "--capture" in found.verdict
+
+
+@pytest.mark.parametrize("watched", [True, False])
+@pytest.mark.parametrize("budget", [None, 0.0001])
+def test_host_work_is_named_by_its_line_with_no_rule_for_it(train, watched, budget):
+    found = train(python_after_a_sync(15), watched=watched, budget=budget)
+    (finding,) = found.findings
+    assert (finding.location, finding.cause) == (Location("train.py", 30, "train"), None)
+    assert finding.cost.ms_per_step == saved_ms(found, train(python_after_a_sync(0)))
+    assert found.verdict.startswith("The GPU waits for the code at train.py:30. Cost: 1")
+    assert "item() at train.py:20" in finding.advice
+
+
+def test_work_that_is_spread_over_a_function_counts_together(train):
+    (finding,) = train(python_after_a_sync(15, *range(100, 200, 10))).findings
+    assert finding.cost.ms_per_step == pytest.approx(15, rel=0.2)
+    assert "train.py:25" in " ".join(finding.evidence)
+
+
+def test_work_that_the_gpus_queue_hides_and_a_harmless_sync_are_no_findings(train):
+    def step(rank, _):
+        rank.sampled_step()
+        with rank.at(30):
+            rank.wait(20)
+        read_back(rank)
+
+    assert train(step).findings == []
+
+
+@pytest.mark.parametrize(
+    ("beneath", "cause"),
+    [
+        ({"call": "item"}, "sync"),
+        ({"call": "bool"}, "sync"),
+        ({"call": "cpu"}, "blocking_copy"),
+        ({"call": "to"}, "pageable_copy"),
+        ({"call": "", "innermost": "torch.cuda.memory.empty_cache"}, "empty_cache"),
+    ],
+)
+def test_a_call_that_blocks_is_charged_with_the_idling_after_it(train, beneath, cause):
+    def step(rank, _, *, blocks=True):
+        for gpu_ms, host_ms in ((40, 5), (4, 20)):  # the second part needs the first one's lead
+            rank.sampled_step(gpu_ms, host_ms)
+            if blocks and gpu_ms == 40:
+                read_back(rank, **beneath)
+
+    found = train(step)
+    (finding,) = found.findings
+    assert (finding.kind, finding.cause, finding.location.line) == ("host_sync", cause, 20)
+    assert finding.cost.ms_per_step == saved_ms(found, train(lambda r, n: step(r, n, blocks=False)))
+
+
+def test_a_sync_comes_before_the_wait_for_data_that_it_exposes(train):
+    found = train(python_after_a_sync(0), wait_ms=12)
+    assert [(f.kind, f.location.line) for f in found.findings] == [
+        ("host_sync", 20),
+        ("input_bound", 9),
+    ]
+    assert found.findings[0].cost.ms_per_step == saved_ms(found, train(plain, wait_ms=12))
+
+
+def test_a_launch_bound_loop_is_not_blamed_on_the_models_call_or_its_sync(train):
+    def step(rank, _):
+        rank.sampled_step(gpu_ms=8)
+        read_back(rank)
+
+    told = [Setup(loader=Loader(0, False, False, None, 4))]
+    (finding,) = train(step, steps=400, told=told).findings
+    assert finding.title == "The GPU waits for the host to launch its kernels"
+    assert finding.cost.ms_per_step == pytest.approx(14, rel=0.2)
+    assert "batch than 4" in finding.advice
+    assert "fused" not in finding.advice
+
+
+@pytest.mark.parametrize(("update", "causes"), [("loop", ["unfused_optimizer"]), ("fused", [None])])
+def test_only_an_optimizer_that_is_not_fused_is_told_to_be(train, update, causes):
+    def step(rank, _):
+        rank.sampled_step(gpu_ms=24)
+        with rank.at(12, activity="optimizer", library="torch.optim.x", innermost="torch.optim.x"):
+            rank.work(30, 1)
+
+    found = train(step, told=[Setup(optimizer=Optimizer("AdamW", 900, update, True))]).findings
+    assert [finding.cause for finding in found] == causes
+
+
+@pytest.mark.parametrize("switch", ["anomaly_detection", "launch_blocking"])
+def test_a_debug_switch_takes_the_idling_that_is_spread_over_the_model(train, switch):
+    found = train(lambda rank, _: rank.sampled_step(host_ms=120), told=[Setup(**{switch: True})])
+    (finding,) = found.findings
+    assert finding.cause == switch
+    assert finding.cost.ms_per_step == saved_ms(found, train(plain))
+
+
+@pytest.mark.parametrize(
+    ("facts", "seen", "is_found"),
+    [
+        ({}, {"utilization/tensor": 3}, True),
+        ({}, {}, True),
+        ({}, {"utilization/tensor": 30}, False),
+        ({"convolution_share": 0.9}, {}, False),
+        ({"autocast": "bfloat16"}, {"utilization/tensor": 3}, False),
+        ({"autocast": None}, {}, False),
+        ({"tf32": True}, {}, False),
+        ({"capability": 6}, {}, False),
+        ({"parameters": {"bfloat16": 100, "float32": 1}}, {}, False),
+    ],
+)
+def test_fp32_is_found_only_where_tensor_cores_stand_unused(train, facts, seen, is_found):
+    found = train(plain, steps=100, told=[dataclasses.replace(FP32, **facts)], seen=seen).findings
+    assert [(f.kind, f.cause, f.location.line) for f in found] == [
+        ("slow_kernels", "fp32", 10)
+    ] * is_found
+    assert all("estimated" in finding.cost.text for finding in found)
+
+
+@pytest.mark.parametrize(
+    ("loader", "use", "cause", "words"),
+    [
+        (Loader(0, False, False), {}, "few_workers", "num_workers is 0. Raise it to 4"),
+        (Loader(2, True, True), {"cores": 3}, "few_workers", "num_workers is 2. Raise it to 10"),
+        (Loader(2, True, True), {"cores": 3, "cpus": 6}, "few_workers", "Raise it to 6"),
+        (Loader(8, True, True), {"cores": 3.9, "cpus": 4}, "cpu_limit", "4 cores"),
+        (Loader(8, True, True), {"cores": 2, "cpu_quota": 2.0}, "cpu_limit", "container"),
+    ],
+)
+def test_the_advice_on_a_slow_loader_fits_its_settings(train, loader, use, cause, words):
+    told = [Setup(loader=loader), resources(**use)]
+    if loader.num_workers:
+        decoding = Stack("worker", "", "data", None, (Location("data.py", 88, "__getitem__"),))
+        told.append(Sample(0.0, 50.0, decoding, may_be_in_step=False))
+    (finding,) = train(plain, steps=60, wait_ms=190, told=told).findings
+    assert (finding.kind, finding.cause) == ("input_bound", cause)
+    assert words in finding.advice
+    assert str(finding.location) == ("data.py:88" if loader.num_workers else "train.py:9")
+
+
+def test_workers_that_mostly_wait_are_not_too_few(train):
+    idle = Sample(0.0, 50.0, Stack("worker", "", "other", None), may_be_in_step=False)
+    told = [Setup(loader=Loader(4, False, True)), idle]
+    (finding,) = train(plain, steps=60, wait_ms=190, told=told).findings
+    assert finding.cause is None
+    assert "more cannot help" in finding.advice
+
+
+@pytest.mark.parametrize("every", [8, 40])
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_that_restart_are_told_to_persist_unless_they_do(logdir, report, every, persistent):
+    with running(logdir) as rank:
+
+        def batches():
+            for number in range(240):
+                rank.tell(Setup(loader=Loader(14, True, persistent, 2)))
+                with rank.at(9, activity="first_batch", **NEXT):
+                    rank.wait(900 * (number % every == 0))
+                yield number
+
+        for _ in rank.timer.steps(batches()):
+            rank.sampled_step()
+    (finding,) = report().findings
+    assert (finding.cause == "worker_restart") != persistent
+    assert ("Set it to True" in finding.advice) != persistent
+
+
+def test_a_periodic_pause_names_its_line_and_lists_its_steps(train):
+    def step(rank, number):
+        python_after_a_sync(8)(rank, number)
+        with rank.at(50, call="sleep"):
+            rank.wait(600 * (number % 40 == 39))
+
+    pause, each_step = train(step).findings
+    assert (pause.kind, pause.location.line, each_step.location.line) == ("stall", 50, 30)
+    assert "They were steps 39, 79, 119, 159 and 199." in pause.evidence
+
+
+@pytest.mark.parametrize(("times", "causes"), [(2, []), (6, ["recompile"])])
+def test_compiling_again_and_again_is_found_with_its_reason(train, times, causes):
+    function = Location("model.py", 24, "forward")
+
+    def step(rank, number):
+        if number % 30 == 29 and number < 30 * times:
+            with rank.at(10, activity="compile"):
+                rank.wait(400)
+            rank.tell(
+                Compile(function, number, 400, True, "an input has a new size in dimension 1")
+            )
+        rank.sampled_step()
+
+    found = train(step, steps=300).findings
+    assert [finding.cause for finding in found] == causes
+    assert all(f.location.line == 10 and "mark_dynamic" in f.advice for f in found)
+
+
+def test_without_a_gpu_the_time_outside_the_model_is_what_counts(train):
+    assert "bound by the model on the CPU" in train(plain, on_gpu=False).verdict
+    (finding,) = train(python_after_a_sync(15), on_gpu=False).findings
+    assert finding.location.line == 30
+    assert finding.cost.ms_per_step == pytest.approx(15, rel=0.2)
+
+
+def test_a_step_that_is_mostly_unexplained_is_not_healthy(train):
+    def step(rank, _):
+        rank.cnn_step()
+        rank.wait(60)
+
+    with_no_samples = train(step, on_gpu=False)
+    assert with_no_samples.findings == []
+    assert with_no_samples.verdict.startswith("Not explained")
+    assert not report_document(with_no_samples).is_well
+
+
+def test_a_late_rank_is_named_with_its_line(logdir, report):
+    for number in range(3):
+        with running(logdir, rank=number, on_gpu=False) as rank:
+            for _ in rank.timer.steps(range(100)):
+                with rank.at(7):
+                    rank.wait(40 * (number == 1))
+                rank.sampled_step()
+                with rank.timer("allreduce"), rank.at(13, activity="collective"):
+                    rank.wait(40 * (number != 1))
+    finding = report().findings[0]
+    assert (finding.kind, finding.rank, finding.location.line) == ("straggler", 1, 7)
+
+
+def test_the_line_is_quoted_only_from_the_file_as_it_was(train, tmp_path, report):
+    source = "# coding: latin-1\r\n" + "\r\n" * 28 + "    caf\xe9 = '<b>'\r\n"
+    Path("train.py").write_bytes(source.encode("latin-1"))
+    told = [SourceFile("train.py", digest_of(Path("train.py").read_bytes()))]
+    assert train(python_after_a_sync(15), told=told).findings[0].source == "caf\xe9 = '<b>'"
+    Path("train.py").write_text("\n" * 29 + "something_else()\n")
+    assert report(tmp_path / "0").findings[0].source is None
+    Path("train.py").unlink()
+    assert report(tmp_path / "0").findings[0].location.line == 30
+
+
+def test_a_leak_in_the_workers_counts_down_to_the_jobs_limit(train):
+    def step(rank, number):
+        rank.sampled_step()
+        used = {"children_mib": 500 + 10.0 * number, "memory_used_mib": 2000 + 10.0 * number}
+        rank.tell(resources(children=4, memory_limit_mib=8000, **used))
+
+    (finding,) = train(step).findings
+    assert (finding.kind, finding.cause) == ("memory_leak", "worker_memory")
+    assert finding.figures == pytest.approx({"mib_per_step": 10, "steps_until_full": 400}, rel=0.05)
+
+
+@pytest.mark.parametrize(("steps", "kinds"), [(300, []), (3000, ["memory_leak"])])
+def test_a_process_that_may_still_be_settling_has_no_leak_yet(train, steps, kinds):
+    def step(rank, _):
+        rank.cnn_step()
+        rank.rss_mib += 0.3
+
+    assert [finding.kind for finding in train(step, steps=steps).findings] == kinds
