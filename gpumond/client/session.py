@@ -16,6 +16,7 @@ from gpumond.client.aggregate.thread import ConsumerThread
 from gpumond.client.aggregate.writer import JobWriter
 from gpumond.client.cuda.torch_calls import is_tracing
 from gpumond.client.out_of_memory import OutOfMemoryLog
+from gpumond.client.probes.workers import watch_workers
 from gpumond.client.process import endings
 from gpumond.client.process.idle import call_when_task_ends, is_daemon
 from gpumond.client.process.inherit import is_child_starting
@@ -85,6 +86,8 @@ class Session:
             system, queue, recorder.streams, self._aggregator, warnings, self.rest.is_resting
         )
         self._out_of_memory = OutOfMemoryLog(recorder, self._aggregator, warnings)
+        if self.enabled:  # a loader's workers may start before the first region
+            watch_workers()
 
     def is_on(self) -> bool:
         """Whether what the program does now is to be timed. If so, the threads are running."""
@@ -139,6 +142,7 @@ class Session:
             if self.thread is not None:
                 return
             running.sessions.add(self)
+            watch_workers()
             endings.call_when_child_ends(running.at_exit)
             self._watch_tasks()
             self.note_going_on()
