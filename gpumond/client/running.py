@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -34,14 +33,14 @@ def stop_all(stopping: Sequence["Session"], ending: Ending) -> None:
         session.stop(ending)
     for session, thread in threads.items():
         thread.join(left_until(session.system.thread_deadline_s))
+        session.watchdog.join(left_until(session.system.thread_deadline_s))
     for session in threads:
         if (writer := session.points.writer) is not None:
             writer.close(left_until(session.system.disk_deadline_s))
 
 
 def at_exit() -> None:
-    # Before Python 3.13, a child of multiprocessing comes here with its error under way.
-    failure = endings.failure_in(sys.exc_info()[1]) or endings.fatal_failure()
+    failure = endings.failure_under_way()
     stopping = list(sessions)
     for session in stopping:
         session.note_exit(failure)

@@ -16,6 +16,7 @@ from gpumond.client.aggregate.thread import ConsumerThread
 from gpumond.client.aggregate.writer import JobWriter
 from gpumond.client.cuda.torch_calls import is_tracing
 from gpumond.client.out_of_memory import OutOfMemoryLog
+from gpumond.client.probes.watchdog import Watchdog
 from gpumond.client.probes.workers import watch_workers
 from gpumond.client.process import endings
 from gpumond.client.process.idle import call_when_task_ends, is_daemon
@@ -86,6 +87,7 @@ class Session:
             system, queue, recorder.streams, self._aggregator, warnings, self.rest.is_resting
         )
         self._out_of_memory = OutOfMemoryLog(recorder, self._aggregator, warnings)
+        self.watchdog = Watchdog(self)
         if self.enabled:  # a loader's workers may start before the first region
             watch_workers()
 
@@ -150,8 +152,8 @@ class Session:
             with self.warnings.isolating("find the log directory"):
                 settings = self.configuration.resolve()
             self._apply(settings)
-            self.points.writer = None
-            if settings.logdir is not None:
+            self.points.writer = self.watchdog.early_writer(settings)
+            if settings.logdir is not None and self.points.writer is None:
                 with self.warnings.isolating("write logs"):
                     self.points.writer = JobWriter(self.system, settings.logdir, settings)
             queue = self.recorder.queue
@@ -162,6 +164,7 @@ class Session:
                 self._gc_watch.start()
             self.stepper.begin_log()
             self.thread = thread
+            self.watchdog.start()
 
     def configure(self, options: Mapping[str, Any]) -> None:
         self.configuration.update(options)
@@ -171,12 +174,15 @@ class Session:
             if (old.logdir, old.run, old.rank) != (new.logdir, new.run, new.rank):
                 running.stop_all([self], Ending())
             self._apply(new)
+        elif self.configuration.names_hang_after():
+            self.watchdog.start_early()
 
     def leave(self, start: Start, error: BaseException | None) -> End:
         """End a region that `error`, if there is one, is passing through."""
         if error is None or isinstance(error, GeneratorExit) or start not in self.recorder.open:
             return self.recorder.leave(start)
         self._out_of_memory.note(error, start)
+        self.watchdog.failures.note(error, start)
         return self.recorder.leave(start, "raised")
 
     def summary(self) -> Summary:
@@ -258,6 +264,8 @@ class Session:
             innermost = self.recorder.innermost() or self.stepper.training_step
             if error is not None and not self._out_of_memory.has_seen(error):
                 self._out_of_memory.note(error, innermost)
+            if error is not None and self.thread is not None:
+                self.watchdog.log_failure(error)
             self.hooks.finish()
             self.stepper.abandon_step()
 
@@ -266,6 +274,7 @@ class Session:
         thread, self.thread, self.is_claimed = self.thread, None, False
         running.sessions.discard(self)
         if thread is not None:
+            self.watchdog.stop()
             self._gc_watch.stop()
             thread.stop(functools.partial(self._aggregator.end_log, ending))
 

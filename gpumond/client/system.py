@@ -19,6 +19,7 @@ class System:
     gc_callbacks: list[Callable[..., object]] = field(default_factory=lambda: gc.callbacks)
 
     poll_s: float = 0.3
+    watch_s: float | None = None  # between the watchdog's looks; by default it goes by `hang_after`
     wake_at: int = 512  # waiting regions; 700 new objects would set off a garbage collection
     max_queued: int = 32_768  # marks that our thread has not taken
     max_pending: int = 16_384  # marks that it has taken, and that wait for the GPU

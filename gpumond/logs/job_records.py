@@ -7,7 +7,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from gpumond.logs import vitals
 from gpumond.logs.entries import Entry, Record
+from gpumond.model.heartbeats import Vital
 from gpumond.model.parsing import from_fields
 from gpumond.model.points import (
     Allocator,
@@ -22,7 +24,7 @@ from gpumond.model.points import (
 from gpumond.model.region_stats import MEMORY, SUMS, TIMES, Measure, RegionStats, Site
 from gpumond.model.roles import role_of_path
 
-JobValue = Launch | Point | OutOfMemory | Ending
+JobValue = Launch | Point | OutOfMemory | Ending | Vital
 
 _KINDS = {Launch: "launch", OutOfMemory: "oom", Ending: "ending"}
 
@@ -31,6 +33,8 @@ def encode(value: JobValue, wall_time: float) -> Record:
     """The record for an entry of this `wall_time`, from which a point's times count."""
     if isinstance(value, Point):
         return Record("point", _point_fields(value, wall_time))
+    if isinstance(value, Vital):
+        return vitals.encode(value)
     return Record(_KINDS[type(value)], dataclasses.asdict(value))
 
 
@@ -50,6 +54,8 @@ def decode(entry: Entry) -> Iterator[JobValue]:
                 yield from_fields(Launch, data)
             elif kind == "ending":
                 yield from_fields(Ending, data)
+            elif kind in vitals.KINDS:
+                yield vitals.decode(record)
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"a record of the client is malformed: {error!r}") from error
 

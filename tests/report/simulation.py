@@ -54,6 +54,7 @@ class Rank:
             read_facts=lambda: ProcessFacts(host, self.pid, began, cpus=2, ram_mib=64 << 10),
             gc_callbacks=self._gc_callbacks,
             poll_s=3600,  # the consumer runs only while the clock stands still
+            watch_s=3600,
             wake_at=math.inf,
         )
         self.timer = new_timer(logdir=logdir, run=job, rank=rank, **options)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from gpumond.client.aggregate.pace import pace_of
 from gpumond.client.cuda.streams import Device
 from gpumond.client.cuda.torch_calls import loaded_torch
 from gpumond.client.settings import Settings
@@ -12,8 +13,10 @@ from gpumond.client.system import System
 from gpumond.client.warnings import say
 from gpumond.logs import job_records
 from gpumond.logs.descriptors import require_free_descriptor
-from gpumond.logs.entries import Entry, Header, Record
+from gpumond.logs.entries import Entry, Header, Record, Run
+from gpumond.logs.sharing import is_shared
 from gpumond.model import client_tags
+from gpumond.model.heartbeats import Failure, HangEnded, Heartbeat, Stacks
 from gpumond.model.points import Ending, Launch, OutOfMemory, Point
 from gpumond.model.region_stats import TIMES, Measure, RegionStats, Site
 
@@ -77,6 +80,7 @@ class JobRuns:
         self.identity = Identity(settings.run, settings.rank)
         self.now = system.unix_time()  # when what is being written was handed over
         self.dropped = 0  # before the next entry
+        self.is_private: bool | None = None  # known once something has been written
         self._system = system
         self._process = system.read_facts()
         self._job_run = jobs.job_run
@@ -85,12 +89,15 @@ class JobRuns:
         self._runs: dict[Device | None, _OpenRun] = {}
         self._part = 0
         self._is_resting = False
+        self._logdir = logdir
+        self._claims = jobs.Claims(logdir, say)
+        self._latest_steps: Point | None = None
         self.spool = Spool(
             logdir,
             capacity=system.held_points,
             say=say,
             describe=client_tags.describe,
-            place=jobs.Claims(logdir, say).place,
+            place=self._place,
         )
 
     def write(
@@ -98,6 +105,8 @@ class JobRuns:
     ) -> None:
         run = self._run(device)
         run.step = step
+        if point and point.steps:
+            self._latest_steps = point
         due = run.due_scalars(scalars, step)
         self._put(device, run, due, [run.thinned(point)] if point else [])
         if self._is_resting and point:
@@ -115,9 +124,34 @@ class JobRuns:
     def note(self, device: Device | None, failure: OutOfMemory) -> None:
         self._put(device, self._run(device), {}, [failure])
 
+    def beat(
+        self,
+        device: Device | None,
+        heartbeat: Heartbeat,
+        news: Stacks | HangEnded | None,
+        *,
+        may_begin: bool,
+    ) -> None:
+        if not self._is_resting and (may_begin or device in self._runs):
+            heartbeat = replace(heartbeat, pace=pace_of(self._latest_steps))
+            self._put(device, self._run(device), {}, [news, heartbeat] if news else [heartbeat])
+
+    def note_failure(self, device: Device | None, failure: Failure) -> None:
+        """A message may hold the program's data."""
+        if not self.is_private:
+            failure = replace(failure, message=None)
+        self._put(device, self._run(device), {}, [failure])
+
     def end_runs(self, ending: Ending) -> None:
         for device in list(self._runs):
             self._end(device, ending)
+
+    def _place(self, run: Run) -> Run:
+        """On the disk's thread."""
+        placed = self._claims.place(run)
+        if self.is_private is None:
+            self.is_private = not is_shared(self._logdir)
+        return placed
 
     def _end(self, device: Device | None, ending: Ending) -> None:
         self._put_ending(device, self._runs.pop(device), ending)

@@ -12,11 +12,15 @@ from gpumond.client.settings import Settings
 from gpumond.client.system import System
 from gpumond.client.warnings import say
 from gpumond.model.faults import Faults
+from gpumond.model.heartbeats import Failure, HangEnded, Heartbeat, Stacks
 from gpumond.model.points import Ending, OutOfMemory, Point
 from gpumond.model.text import counted
 
 if TYPE_CHECKING:
     from gpumond.logs.spool import Spool
+
+_BEATS_HELD = 16
+_FIRST_ENTRY_S = 0.4  # writing it tells who else can read the log
 
 
 class JobWriter:
@@ -49,6 +53,25 @@ class JobWriter:
 
     def note(self, device: Device | None, failure: OutOfMemory) -> None:
         self._hand_over(lambda runs: runs.note(device, failure))
+
+    def beat(
+        self,
+        device: Device | None,
+        heartbeat: Heartbeat,
+        news: Stacks | HangEnded | None,
+        *,
+        may_begin: bool,
+    ) -> None:
+        """A heartbeat alone is not held, where it would take the place of a point."""
+        self.refresh()
+        if news or (self.spool is not None and self.spool.held < _BEATS_HELD):
+            self._hand_over(lambda runs: runs.beat(device, heartbeat, news, may_begin=may_begin))
+
+    def note_failure(self, device: Device | None, failure: Failure) -> None:
+        if self._runs is not None and self._runs.is_private is None:
+            self.beat(device, Heartbeat(failure.step, failure.region), None, may_begin=True)
+            self.flush(_FIRST_ENTRY_S)
+        self._hand_over(lambda runs: runs.note_failure(device, failure))
 
     def end_runs(self, ending: Ending) -> None:
         """What is written next goes to new directories."""

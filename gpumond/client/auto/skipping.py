@@ -32,6 +32,7 @@ class Skipper:
         self._usual_samples = 0
         self._optimizers: set[int] = set()
         self._last: int | None = None  # the one that completes a step
+        marker.session.watchdog.progress.skipped_steps = lambda: len(self._ends)
 
     def after_update(self, optimizer: int) -> None:
         """Of a step that was followed event by event."""

@@ -34,6 +34,7 @@ def instrument() -> None:
     """Time the training in this process with `timer`, as `gpumond run` does."""
     if is_wanted():
         _relay().thread = threading.get_ident()
+        timer.session.watchdog.start_early()
 
 
 @functools.cache

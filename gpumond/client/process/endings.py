@@ -1,7 +1,9 @@
 """Telling whether a program ended well. Python shows its exit handlers no exit status."""
 
+import contextlib
 import os
 import sys
+import threading
 from collections.abc import Callable
 from types import FrameType
 
@@ -49,6 +51,17 @@ def fatal_failure() -> BaseException | None:
     # A prompt goes on after an error, and pytest leaves here those that it has caught.
     is_uncaught = trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1")
     return getattr(sys, "last_value", None) if is_uncaught else None
+
+
+def failure_under_way() -> BaseException | None:
+    """At exit. Before Python 3.13, a child of multiprocessing is then still handling its error."""
+    return failure_in(sys.exc_info()[1]) or fatal_failure()
+
+
+def call_before_exit(callback: Callable[[], None]) -> None:
+    """Once the main thread is done. In `atexit` it would be too late to start a thread."""
+    with contextlib.suppress(RuntimeError):  # that time has come already
+        threading._register_atexit(callback)  # type: ignore[attr-defined]
 
 
 def ending_of(failure: BaseException | None) -> Ending:

@@ -10,6 +10,7 @@ from gpumond.model.points import StepSource
 from gpumond.model.region_stats import Site
 from gpumond.model.region_summary import RegionSummary, summarize
 from gpumond.report.analyse.account import Account
+from gpumond.report.analyse.crashes import in_order_of_failing
 from gpumond.report.analyse.ranks import Rank
 from gpumond.report.analyse.steps import Regions
 from gpumond.report.analyse.wall_time import WallTime, region_s, seconds_by_phase, wall_time
@@ -90,7 +91,7 @@ def job_figures(account: Account, *, is_over: bool) -> JobFigures | None:
     is_over = is_over or account.command_error is not None
     ranks = [_rank_figures(account, rank, _state_of(rank, is_over)) for rank in account.ranks]
     states = {FAILED} if account.command_error else {rank.state for rank in ranks}
-    errors = (rank.ending.error for rank in account.ranks if rank.ending)
+    errors = (rank.ending.error for rank in in_order_of_failing(account.ranks) if rank.ending)
     joules = [gpu.whole.integral("power/watts") for gpu in account.gpus]
     return JobFigures(
         name=account.job.name,

@@ -18,7 +18,9 @@ from gpumond.report.analyse.downsample import Curve
 from gpumond.report.analyse.series import BATCHES_CHARTED, BATCHES_KEPT, StepSeries
 from gpumond.report.analyse.step_profile import StepProfile
 from gpumond.report.analyse.steps import StepLog
+from gpumond.report.analyse.vitals import Vitals
 from gpumond.report.period import Period
+from gpumond.report.read.exits import exit_of
 from gpumond.report.read.index import LogFile
 from gpumond.report.read.jobs import JobProcess
 from gpumond.report.read.records import LogReader
@@ -66,6 +68,8 @@ class Rank:
         self.oom: OutOfMemory | None = None  # the last
         self.oom_count = 0
         self.ending: Ending | None = None
+        self.vitals = Vitals(self.number)
+        self.exit = None if self.is_cut else exit_of(reader, process)  # as its launcher saw it
         self.memory_curves: dict[str, Curve] = defaultdict(Curve)  # "tensors" and "RSS"
         self._for_charts = for_charts
         self._standing = 0
@@ -87,12 +91,15 @@ class Rank:
             if values:
                 clocks[file.header.gpu_index].add(entry.wall_time, values[0])
             for value in values:
+                self.vitals.add(entry.wall_time, value)
                 if isinstance(value, Point):
                     self._add(value, file)
                 elif isinstance(value, OutOfMemory):
                     self.oom, self.oom_count = value, self.oom_count + 1
                 elif isinstance(value, Ending):
                     self.ending = value
+        self.ending = self.ending if self.vitals.state.has_ended else None
+        self.vitals.close(self.ending)
         self.steps.close()
         self.clock = max(clocks.values(), key=lambda c: c.last + c.set_back_s, default=self.clock)
         if self.clock.set_back_s:

@@ -9,6 +9,7 @@ from typing import Any
 from gpumond.model import units
 from gpumond.model.text import counted
 from gpumond.report.analyse.account import Account
+from gpumond.report.analyse.crashes import in_order_of_failing
 from gpumond.report.analyse.gpu_figures import GpuFigures, Usage
 from gpumond.report.analyse.job_figures import CUT_OFF, FAILED, SILENT_AFTER_S, JobFigures
 from gpumond.report.findings.finding import Finding
@@ -50,6 +51,8 @@ class Report:
 
 def verdict_of(found: Sequence[Finding], job: JobFigures | None, account: Account) -> str:
     ending = _bad_ending(job, account)
+    if found and found[0].kind in ("crash", "hang") and not found[0].figures.get("ended"):
+        ending = ""  # the finding says it
     nothing = "Nothing" if ending else "Healthy: nothing"
     if found:
         more = f" ({counted(len(found) - 1, 'more finding')})" if found[1:] else ""
@@ -74,7 +77,8 @@ def verdict_of(found: Sequence[Finding], job: JobFigures | None, account: Accoun
 
 def _bad_ending(job: JobFigures | None, account: Account) -> str:
     if job and (failed := [rank.rank for rank in job.ranks if rank.state == FAILED]):
-        return f"{f'Rank {failed[0]}' if job.ranks[1:] else 'The run'} ended with {job.error}."
+        first = next((r.number for r in in_order_of_failing(account.ranks) if r.ending), failed[0])
+        return f"{f'Rank {first}' if job.ranks[1:] else 'The run'} ended with {job.error}."
     if command := account.command:
         if command.error:
             return f"The command ended with {command.error} before it timed any region."

@@ -1,10 +1,12 @@
 """All the rules. docs/report.md states them."""
 
-from gpumond.report.findings import hardware, memory, pace, stalls, stragglers
+from gpumond.report.findings import crashes, hangs, hardware, memory, pace, stalls, stragglers
 from gpumond.report.findings.finding import FindingRule
 
 # Findings of equal weight are reported in this order.
 RULES: list[FindingRule] = [
+    crashes.crash,
+    hangs.hang,
     stragglers.straggler,
     stalls.stall,
     pace.uneven_loaders,

@@ -11,10 +11,12 @@ from gpumond.report.findings.comparison import ComparedRun, Comparison
 from gpumond.report.findings.finding import Finding
 from gpumond.report.findings.report import JobListing, Report
 from gpumond.report.views.document import Block, Card, Document, Table
+from gpumond.report.views.outliers import odd_gpus, odd_ranks
 from gpumond.report.views.region_tables import region_table
 
 _JOBS_LISTED = 10
 _RANK_COLUMNS = 6
+_NAME_RANKS = ("straggler", "hang", "crash")
 _FOUND_BY = {
     "optimizer": "A step is an update by the optimizer.",
     "backward": "No optimizer was seen, so a step is a backward pass.",
@@ -27,9 +29,9 @@ _FOUND_BY = {
 
 def report_document(report: Report) -> Document:
     job = report.job
-    sections = _job_sections(job) if job else {}
+    sections = _job_sections(job, report.findings) if job else {}
     sections["Usage"] = _usage(report.usage) if report.usage and not job else []
-    sections["GPUs"] = list(_gpus(report.gpus))
+    sections["GPUs"] = list(_gpus(report.gpus, report.findings if job else None))
     sections["Other jobs" if job else "Jobs"] = _jobs(report.other_jobs)
     sections["Skipped"] = [list(report.skipped)]
     sections["Not measured"] = [list(report.not_measured)]
@@ -57,13 +59,13 @@ def _subject(report: Report) -> str:
 
 def _card(finding: Finding, job: JobFigures | None) -> Card:
     title, cost = finding.title, finding.cost.text
-    if job and len(job.ranks) > 1 and finding.rank is not None and finding.kind != "straggler":
+    if job and len(job.ranks) > 1 and finding.rank is not None and finding.kind not in _NAME_RANKS:
         title += f", on rank {finding.rank}"
     fields = {"Evidence": " ".join(finding.evidence), "Cost": f"{cost[0].upper()}{cost[1:]}."}
     return Card(title, finding.kind, fields | {"Try": finding.advice})
 
 
-def _job_sections(job: JobFigures) -> dict[str, list[Block]]:
+def _job_sections(job: JobFigures, findings: Sequence[Finding]) -> dict[str, list[Block]]:
     whose = f" of rank {job.lead_rank}" if len(job.ranks) > 1 else ""
     sections: dict[str, list[Block]] = {f"Wall time{whose}": [_wall_time(job)]}
     if steps := job.steps:
@@ -79,7 +81,7 @@ def _job_sections(job: JobFigures) -> dict[str, list[Block]]:
     if job.worker_regions:
         sections["In DataLoader workers"] = [region_table(job.worker_regions)]
     sections["Throughput and energy"] = list(_throughput(job))
-    sections["Ranks"] = [_ranks(job)] if len(job.ranks) > 1 else []
+    sections["Ranks"] = odd_ranks(_ranks(job), job.ranks, findings) if len(job.ranks) > 1 else []
     return sections
 
 
@@ -121,7 +123,7 @@ def _ranks(job: JobFigures) -> Table:
     return Table([*heading, "CUDA peak, MiB", "RSS, MiB"], rows, text_columns=4)
 
 
-def _gpus(gpus: Sequence[GpuFigures]) -> Iterator[Block]:
+def _gpus(gpus: Sequence[GpuFigures], of_job: Sequence[Finding] | None) -> Iterator[Block]:
     rows = []
     for gpu in gpus:
         means = [whole(p, "%") for p in (gpu.utilization, gpu.sm_activity, gpu.tensor_activity)]
@@ -131,7 +133,8 @@ def _gpus(gpus: Sequence[GpuFigures]) -> Iterator[Block]:
         rows.append([gpu.label, gpu.name or MISSING, *figures, str(count)])
     heading = ["", "card", "busy", "SM", "tensor", "peak memory", "power", "energy", "throttled"]
     if rows:
-        yield Table([*heading, "incidents"], rows, text_columns=2)
+        table = Table([*heading, "incidents"], rows, text_columns=2)
+        yield from [table] if of_job is None else odd_gpus(table, gpus, of_job)
     if any(gpu.during == "training" for gpu in gpus):
         yield "Means are of the training steps; peak memory and energy are of the whole job."
     incidents = sorted((i for gpu in gpus for i in gpu.incidents), key=lambda i: i.wall_time)

@@ -1,0 +1,77 @@
+"""Describing the exception that ends a process."""
+
+import re
+import traceback
+
+from gpumond.client.probes.calls import Calls
+from gpumond.client.probes.workers import is_own_file
+from gpumond.client.process.endings import SeenError, ending_of
+from gpumond.client.record.marks import Start
+from gpumond.model.heartbeats import Failure, FailureReason
+from gpumond.model.locations import Location
+
+_MAX_MESSAGE_LENGTH = 300
+_FROM_WORKER = re.compile(r"Caught (\w+) in DataLoader worker process (\d+)")
+_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
+_AFTER_FRAMES = re.compile(r"^[\w.<>]+(?:: (.*))?$", re.MULTILINE)
+_DISTRIBUTED_ERRORS = ("DistBackendError", "DistNetworkError", "DistStoreError")
+_OF_A_BACKEND = re.compile(r"gloo|nccl|Connection (closed|reset) by peer", re.IGNORECASE)
+_TIMEOUT = re.compile(r"timed? ?out", re.IGNORECASE)
+
+
+def calls_in(error: BaseException) -> Calls:
+    return Calls.of(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+class Failures:
+    """Remembers the innermost region that the latest exception has passed through."""
+
+    def __init__(self) -> None:
+        self._seen = SeenError()
+        self._region: str | None = None
+
+    def note(self, error: BaseException, start: Start) -> None:
+        if not self._seen.matches(error) and start.node.label is not None:
+            self._seen, self._region = SeenError(error), start.node.site.path
+
+    def describe(self, error: BaseException, step: int | None) -> Failure:
+        return _failure_of(error, step, self._region if self._seen.matches(error) else None)
+
+
+def _failure_of(error: BaseException, step: int | None, region: str | None) -> Failure:
+    calls, text = calls_in(error), _text_of(error)
+    name, location, worker = ending_of(error).error or "", calls.own_location, None
+    reason = _reason_for(error, text)
+    if caught := _FROM_WORKER.search(text):  # the worker's traceback comes as text
+        name, worker, reason = caught[1], int(caught[2]), None
+        frames = list(_FRAME.finditer(text))
+        own = [Location(f[1], int(f[2]), f[3]) for f in frames if is_own_file(f[1])]
+        location = own[-1] if own else location
+        raised = _AFTER_FRAMES.search(text, frames[-1].end()) if frames else None
+        text = (raised and raised[1]) or ""
+    message = text.strip().partition("\n")[0][:_MAX_MESSAGE_LENGTH]
+    return Failure(name, message or None, step, region or calls.region, location, worker, reason)
+
+
+def exit_statuses(error: BaseException) -> tuple[tuple[int, int], ...]:
+    """Of the processes that torchrun's or `mp.spawn`'s error tells of, by PID."""
+    name, fields = type(error).__name__, vars(error)
+    if name == "ChildFailedError":
+        return tuple((each.pid, each.exitcode) for each in fields["failures"].values())
+    if name == "ProcessExitedException":
+        return ((error.pid, error.exit_code),)  # type: ignore[attr-defined]
+    return ()
+
+
+def _text_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:  # noqa: BLE001 - it is the program's own code
+        return ""
+
+
+def _reason_for(error: BaseException, text: str) -> FailureReason | None:
+    is_distributed = type(error).__name__ in _DISTRIBUTED_ERRORS
+    if not is_distributed and not (type(error) is RuntimeError and _OF_A_BACKEND.search(text)):
+        return None
+    return "timeout" if _TIMEOUT.search(text) else "peer"
