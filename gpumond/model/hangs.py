@@ -9,7 +9,7 @@ from gpumond.model.heartbeats import Heartbeat, ProcessState, Stand, beat_interv
 
 HangCause = Literal[
     "stuck_loader", "stuck_code", "stuck_gpu", "stuck_collective", "collective_mismatch",
-    "left_loop", "before_first_step", "silent_rank", "missing_rank",
+    "left_loop", "ended_rank", "before_first_step", "silent_rank", "missing_rank",
 ]  # fmt: skip
 
 _SILENT_AFTER_BEATS = 2.5
@@ -118,7 +118,7 @@ def _blame(
         has_left = some_train and _has_left(suspects[0]) and stand.is_idle
         return "left_loop" if has_left else "stuck_code", suspects
     if ended:
-        return "left_loop", ended
+        return "ended_rank", sorted(ended, key=lambda rank: rank.heard_at)
     if some_train and (left := list(filter(_has_left, still))):
         return _left_or_overran(left, [rank for rank in still if not _has_left(rank)])
     if (groups := by_place(still))[1:]:

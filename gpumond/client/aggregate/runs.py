@@ -132,7 +132,7 @@ class JobRuns:
         *,
         may_begin: bool,
     ) -> None:
-        if not self._is_resting and (may_begin or device in self._runs):
+        if not self._is_resting and (may_begin or self._runs):
             heartbeat = replace(heartbeat, pace=pace_of(self._latest_steps))
             self._put(device, self._run(device), {}, [news, heartbeat] if news else [heartbeat])
 

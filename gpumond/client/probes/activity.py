@@ -8,6 +8,7 @@ import ctypes
 import sys
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from gpumond.client.cuda import flight_recorder
@@ -36,9 +37,10 @@ class Activity:
 class ActivityProbe:
     """It is used on one thread, which it puts in the relaxed capture mode."""
 
-    def __init__(self, streams: Streams) -> None:
+    def __init__(self, streams: Streams, clock: Callable[[], float]) -> None:
         self.latest: Activity | None = None
         self._streams = streams
+        self._clock = clock
         self._own_io_bytes = 0
         self._recorded: tuple[object, list[Collective]] = None, []
 
@@ -90,7 +92,7 @@ class ActivityProbe:
         self._own_io_bytes += _io_bytes() - io_bytes  # finding the children reads all of /proc
         counts = batches_taken(thread), flight_recorder.collective_counts(), self._allocations()
         return Activity(
-            at=time.monotonic(),
+            at=self._clock(),
             calls=calls_of(thread),
             counts=counts,
             thread_cpu_s=by_ident.get(thread, 0.0),

@@ -35,7 +35,8 @@ def _training_loops(at_step_end: Calls) -> Iterator[tuple[CodeType, range]]:
     for call in _in_program(at_step_end):
         loops = list(_loops_around(call))
         for loop in loops:
-            if not is_caller or dis.opname[call.code.co_code[loop.start]] == "FOR_ITER":
+            is_for = dis.opname[call.code.co_code[loop.start]] == "FOR_ITER"
+            if not is_caller or (call.is_own and is_for):
                 yield call.code, loop
         is_caller |= call.is_own and bool(loops)
 

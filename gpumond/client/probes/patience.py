@@ -1,5 +1,7 @@
 """For how long a process has made no progress, and how long is too long."""
 
+import math
+
 from gpumond.client.settings import HangAfter
 from gpumond.model.heartbeats import beat_interval_s
 
@@ -19,8 +21,10 @@ class Patience:
         self.setting: HangAfter = None
         self.has_steps = False
         self.quiet_s = 0.0
+        self.has_news = False  # it has just run out, or the process has just been resumed
+        self._is_warm = False
         self._longest_pause_s = 0.0
-        self._looked_at = self._passed_s = 0.0
+        self._looked_at = 0.0
 
     @property
     def hang_after_s(self) -> float | None:
@@ -34,11 +38,6 @@ class Patience:
         return max(min(beat_interval_s(self.hang_after_s) / 2, _LONGEST_LOOK_S), _SHORTEST_LOOK_S)
 
     @property
-    def has_just_run_out(self) -> bool:
-        limit_s = self.hang_after_s
-        return limit_s is not None and self.quiet_s - self._passed_s < limit_s <= self.quiet_s
-
-    @property
     def is_worth_a_look(self) -> bool:
         """A close look takes some milliseconds, so ordinary steps get none."""
         limit_s = self.hang_after_s
@@ -50,13 +49,16 @@ class Patience:
     def pass_time(self, now: float) -> float:
         """Gives the time that counts. A look that comes very late was suspended with the rest."""
         passed_s = min(now - self._looked_at, _SUSPENDED_FROM_LOOKS * self.look_every_s)
-        self._looked_at, self._passed_s = now, passed_s
+        limit_s = self.hang_after_s or math.inf
+        runs_out = self.quiet_s < limit_s <= self.quiet_s + passed_s
+        self.has_news, self._looked_at = runs_out or now - self._looked_at > passed_s, now
         self.quiet_s += passed_s
         return passed_s
 
     def note_progress(self) -> float:
         """Gives the length of the pause that has ended."""
         pause_s, self.quiet_s = self.quiet_s, 0.0
-        if self.has_steps:
+        if self._is_warm:  # the first step compiles, and waits for the other hosts
             self._longest_pause_s = max(self._longest_pause_s, pause_s)
+        self._is_warm = self.has_steps
         return pause_s

@@ -25,10 +25,11 @@ class Progress:
 
     def __init__(self, session: "Session") -> None:
         self.skipped_steps: Callable[[], int] = int  # that have ended, and have yet to be marked
-        self.probe = ActivityProbe(session.recorder.streams)
+        self.probe = ActivityProbe(session.recorder.streams, session.system.clock)
         self.loop = TrainingLoop()
         self._session = session
         self._marks: object = None
+        self._counted = 0, 0
         session.boundary.add("follow the loop", self._note_loop, _NOTE_LOOP_EVERY_S)
 
     @property
@@ -59,7 +60,7 @@ class Progress:
         began = [start.began for start in list(recorder.open)]
         marks = steps, self.skipped_steps(), recorder.regions_timed, began
         is_new, self._marks = marks != self._marks, marks
-        return is_new
+        return self._has_counted_more() or is_new
 
     def is_getting_on(self) -> bool:
         start = self._innermost()
@@ -82,6 +83,12 @@ class Progress:
         activity = self.probe.latest
         return stacks_of(self.probe, activity, self.thread) if activity else None
 
+    def _has_counted_more(self) -> bool:
+        """Regions that a budget only counts leave no trace but in the consumer's window."""
+        window = self._session.points.window
+        before, self._counted = self._counted, (id(window), len(window.counted))
+        return bool(window.counted) and self._counted != before
+
     def _is_at_work(self, calls: Calls) -> bool:
         """Outside the loop. What hooks have opened may stay open after the work is done."""
         if calls.region is not None or calls.is_compiling:
@@ -91,7 +98,7 @@ class Progress:
             return False
         if start.node.is_step:  # only `step()` leaves one open
             return start.node.site.phase is None and self.loop.at_step_end is None
-        return step is None or start.began >= step.began
+        return step is None or start.began > step.began
 
     def _innermost(self) -> Start | None:
         thread, opened = self.thread, reversed(list(self._session.recorder.open))

@@ -79,8 +79,7 @@ class Watchdog:
         patience.setting = session.configuration.hang_after(session.warnings)
         patience.has_steps = progress.loop.at_step_end is not None
         self._watched_s += patience.pass_time(session.system.clock())
-        is_due = self._watched_s >= self._next_beat_s
-        is_due |= patience.has_just_run_out
+        is_due = self._watched_s >= self._next_beat_s or patience.has_news
         is_left_alone = not self._may_train() if self._early else session.rest.is_resting()
         if progress.has_new_marks() or is_left_alone:
             progress.probe.latest = None
@@ -177,6 +176,8 @@ class Watchdog:
         if self._is_superseded():
             self._end_early(Ending())
             return False
+        if (early := self._early) is None or early.writer:  # silence would look like a hang
+            return True
         calls = calls_of(self.progress.thread)
         is_on = self._patience.hang_after_s and self._session.configuration.is_enabled()
         return bool(is_on) and (is_rank(calls) or has_begun_training(calls))

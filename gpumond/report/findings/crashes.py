@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from gpumond.model import units
 from gpumond.model.hang_words import in_function, ranks_named, where
+from gpumond.model.hangs import Hang
 from gpumond.model.heartbeats import Failure
 from gpumond.model.samples import Incident
 from gpumond.report.analyse.account import Account
@@ -48,13 +49,12 @@ _ADVICE = {
 def crash(account: Account) -> Iterator[Finding]:
     if (found := crash_of(account.ranks, account.command_error)) is None:
         return
-    if (hung := hang_of(account.ranks)) and not hung.has_ended:
-        if found.manner != "vanished" or hung.hang.cause != "silent_rank":
-            return  # a timeout or a kill has ended the hang
-        if hung.hang.suspects[0].process in ("alive", "stopped"):
-            return
+    if (hung := hang_of(account.ranks)) and not hung.has_ended and not _led_to(found, hung.hang):
+        return  # a timeout or a kill has ended the hang
     rank, failure, last = found.rank, found.rank.vitals.failure, found.rank.vitals.state.heartbeat
     step, region = (failure.step, failure.region) if failure else (last.step, last.region)
+    if not failure and found.victims and (theirs := found.victims[0].vitals.failure):
+        step = theirs.step  # what a rank logs in its last seconds is lost
     location = failure.location if failure else last.stand and last.stand.location
     cause, reasons = _cause(account, found)
     who = f"Rank {rank.number}" if account.ranks[1:] or rank.number else "The run"
@@ -75,6 +75,14 @@ def crash(account: Account) -> Iterator[Finding]:
         },
         weight=1.5 if cause == "out_of_memory" else 6.0,  # `memory_pressure` says more of that
     )
+
+
+def _led_to(found: Crash, hang: Hang) -> bool:
+    """Whether the others hang because this rank has gone."""
+    state = next((each for each in hang.suspects if each.rank == found.rank.number), None)
+    if state is None or hang.cause not in ("silent_rank", "ended_rank"):
+        return False
+    return state.has_ended or (found.manner != "never_came" and state.process in (None, "dead"))
 
 
 def _what_happened(found: Crash, cause: str) -> str:
@@ -102,7 +110,7 @@ def _signal_name(number: int) -> str:
 def _when(step: int | None, *, is_exact: bool) -> str:
     if step is None:
         return ", before the first step" if is_exact else ""
-    return f", at step {step:,}" if is_exact else f", at step {step:,} or later"
+    return f", at step {step:,}" if is_exact else f", at about step {step:,}"
 
 
 def _cause(account: Account, found: Crash) -> tuple[str, list[str]]:

@@ -32,13 +32,17 @@ _ADVICE: dict[HangCause, str] = {
         "All ranks must take the same number of steps. Agree on an early stop with a collective, "
         "give each rank as many batches, or use DistributedDataParallel.join()."
     ),
+    "ended_rank": (
+        "End the job: the collective can never complete. See that rank's output for why it "
+        "ended early. Under Slurm, srun --kill-on-bad-exit ends the others when one fails."
+    ),
     "before_first_step": (
         "See what that line waits for. If it is the rendezvous, check MASTER_ADDR, MASTER_PORT "
         "and WORLD_SIZE on every host."
     ),
     "silent_rank": (
         "Look at its process with ps. Continue one that is stopped with kill -CONT. For one that "
-        "runs, py-spy dump shows the call that keeps the GIL."
+        "runs, py-spy dump shows the call that keeps the GIL. A full disk silences a rank too."
     ),
     "missing_rank": "Name the other hosts' log directories too, or see why it did not start.",
 }

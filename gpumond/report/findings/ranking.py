@@ -50,6 +50,8 @@ def _without_effects_of_waiting(found: Sequence[Finding]) -> list[Finding]:
         dropped, uneven = dropped + uneven, []  # those make the waits for data uneven too
     if late or uneven:
         dropped += [f for f in found if f.kind in ("low_sm_activity", "launch_bound")]
+    if any(finding.kind == "hang" and not finding.figures["ended"] for finding in found):
+        dropped += [f for f in found if f.kind == "idle_allocation"]
     if uneven:
         dropped += [f for f in found if f.kind == "input_bound" and f.rank is not None]
     return [finding for finding in found if finding not in dropped]
@@ -100,6 +102,8 @@ def _effects_of(finding: Finding) -> tuple[FindingKind, ...]:
     """The kinds that are its effects, or its details, and so come after it."""
     if finding.kind == "straggler":
         return "throttled", "shared_gpu"
+    if finding.kind == "hang":
+        return "stall", "straggler", "input_bound", "idle_allocation", "low_sm_activity"
     if finding.kind == "shared_gpu":
         return ("low_sm_activity",)
     if finding.kind == "memory_leak" and finding.gpu:
