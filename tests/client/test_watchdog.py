@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from gpumond.client import Timer
+from gpumond.client.probes.failures import exit_statuses
 from gpumond.model.errors import SettingError
 from gpumond.model.heartbeats import Failure, HangEnded, Heartbeat, Stacks
 from tests.client.support import logged, only_run, timer_on
@@ -183,6 +184,11 @@ def test_a_failure_has_the_dataset_s_line_and_a_message_if_private(logdir, worke
     assert (failure.error, failure.message) == ("ValueError", message)
     assert (failure.step, failure.region, failure.worker) == (2, "data", 0 if workers else None)
     assert (failure.location.file, failure.location.function) == (__file__, "__getitem__")
+
+
+def test_the_signal_of_a_process_of_mp_spawn_is_known():
+    error = torch.multiprocessing.ProcessExitedException("gone", 1, 4242, -11, "SIGSEGV")
+    assert exit_statuses(error) == ((4242, -11),)
 
 
 def test_the_jobs_directory_around_that_of_gpumond_run_counts_too(logdir):

@@ -227,6 +227,13 @@ def test_a_rank_that_went_without_an_exception(job, report, usual, odd, exits, c
     assert named(report) == ("crash", cause, 2)
 
 
+@pytest.mark.parametrize(("exits", "cause"), [(None, "signal"), (Exits((), 0.0), "oom_killer")])
+def test_a_single_process_has_its_command_s_signal(job, report, exits, cause):
+    job(1, [], exits=exits)
+    (finding,) = report(command_error="signal 9 (Killed)").findings
+    assert (finding.kind, finding.cause, finding.figures["signal"]) == ("crash", cause, 9)
+
+
 def test_an_xid_is_a_vanished_rank_s_evidence(job, logdir, report):
     job(4, fails(VICTIM), {2: []})
     xid = Incident("xid", 2, EPOCH + 20, "Xid 79: the GPU has fallen off the bus.", 79)

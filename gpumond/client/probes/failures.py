@@ -2,6 +2,7 @@
 
 import re
 import traceback
+from typing import Any, cast
 
 from gpumond.client.probes.calls import Calls
 from gpumond.client.probes.workers import is_own_file
@@ -55,11 +56,12 @@ def _failure_of(error: BaseException, step: int | None, region: str | None) -> F
 
 def exit_statuses(error: BaseException) -> tuple[tuple[int, int], ...]:
     """Of the processes that torchrun's or `mp.spawn`'s error tells of, by PID."""
-    name, fields = type(error).__name__, vars(error)
+    name, told = type(error).__name__, cast(Any, error)
     if name == "ChildFailedError":
-        return tuple((each.pid, each.exitcode) for each in fields["failures"].values())
+        return tuple((each.pid, each.exitcode) for each in told.failures.values())
     if name == "ProcessExitedException":
-        return ((error.pid, error.exit_code),)  # type: ignore[attr-defined]
+        pid = getattr(told, "error_pid", None) or told.pid  # by the version of torch
+        return ((pid, told.exit_code),)
     return ()
 
 

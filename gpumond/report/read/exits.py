@@ -16,7 +16,7 @@ class Exit(NamedTuple):
     oom_kill_ago_s: float | None
 
 
-_ByProcess = dict[tuple[str, int], list[Exit]]
+_ByProcess = dict[tuple[str, int | None], list[Exit]]
 
 _LAUNCHER_ENDS_WITHIN_S = 600.0
 _read: "weakref.WeakKeyDictionary[LogReader, _ByProcess]" = weakref.WeakKeyDictionary()
@@ -27,15 +27,17 @@ def exit_of(reader: LogReader, process: JobProcess) -> Exit | None:
     if reader not in _read:
         _read[reader] = _all_exits(reader)
     since, until = process.period.since, process.period.until + _LAUNCHER_ENDS_WITHIN_S
-    with_pid = _read[reader].get((process.host, process.pid or 0), ())
-    return next((each for each in with_pid if since <= each.seen_at <= until), None)
+    known = (
+        each for pid in (process.pid, None) for each in _read[reader].get((process.host, pid), ())
+    )
+    return next((each for each in known if since <= each.seen_at <= until), None)
 
 
 def _all_exits(reader: LogReader) -> _ByProcess:
     found: _ByProcess = {}
     for file, entry, _, values in reader.read(reader.job_files(ROLE), Period(), of_job=True):
         for exits in (value for value in values if isinstance(value, Exits)):
-            for pid, status in exits.statuses:
+            for pid, status in exits.statuses or [(None, 0)]:  # it saw only the OOM killer
                 seen = Exit(status, entry.wall_time, exits.oom_kill_ago_s)
                 found.setdefault((file.header.host, pid), []).append(seen)
     return found
