@@ -51,8 +51,9 @@ class Report:
 
 def verdict_of(found: Sequence[Finding], job: JobFigures | None, account: Account) -> str:
     ending = _bad_ending(job, account)
-    if found and found[0].kind in ("crash", "hang") and not found[0].figures.get("ended"):
-        ending = ""  # the finding says it
+    is_told = found and found[0].kind in ("crash", "hang") and not found[0].figures.get("ended")
+    if is_told and (not account.command_error or in_order_of_failing(account.ranks)):
+        ending = ""
     nothing = "Nothing" if ending else "Healthy: nothing"
     if found:
         more = f" ({counted(len(found) - 1, 'more finding')})" if found[1:] else ""
