@@ -87,8 +87,8 @@ class ActivityProbe:
     def _look(self, thread: int) -> Activity:
         io_bytes = _io_bytes()
         by_ident = {each.ident: _cpu_s(each) for each in program_threads()}
-        cpu_s = sum(by_ident.values()) + _children_cpu_s()
-        program_io_bytes = io_bytes - self._own_io_bytes
+        children_cpu_s, children_io_bytes = _use_by_children()
+        program_io_bytes = io_bytes - self._own_io_bytes + children_io_bytes
         self._own_io_bytes += _io_bytes() - io_bytes  # finding the children reads all of /proc
         counts = batches_taken(thread), flight_recorder.collective_counts(), self._allocations()
         return Activity(
@@ -96,7 +96,7 @@ class ActivityProbe:
             calls=calls_of(thread),
             counts=counts,
             thread_cpu_s=by_ident.get(thread, 0.0),
-            cpu_s=cpu_s,
+            cpu_s=sum(by_ident.values()) + children_cpu_s,
             io_bytes=program_io_bytes,
             gpu_drained=self._is_gpu_drained(),
         )
@@ -138,25 +138,27 @@ def _cpu_s(thread: threading.Thread) -> float:
     return 0.0
 
 
-def _children_cpu_s() -> float:
+def _use_by_children() -> tuple[float, int]:
+    """Their CPU seconds, and the bytes that they have read and written."""
     import psutil  # a timer that does not log is spared the import
 
-    total_s = 0.0
+    cpu_s, io_bytes = 0.0, 0
     with contextlib.suppress(psutil.Error, OSError):
         process = psutil.Process()
-        total_s += sum(process.cpu_times()[2:4])
+        cpu_s += sum(process.cpu_times()[2:4])
         for child in process.children(recursive=True):
             with contextlib.suppress(psutil.Error):
-                total_s += sum(child.cpu_times()[:4])
-    return total_s
+                cpu_s += sum(child.cpu_times()[:4])
+            io_bytes += _io_bytes(child.pid)
+    return cpu_s, io_bytes
 
 
-def _io_bytes() -> int:
+def _io_bytes(pid: int | None = None) -> int:
     """The counts of characters rise only when a call returns, and the others during it."""
     import psutil
 
     with contextlib.suppress(psutil.Error, OSError, AttributeError, ValueError):
-        io = psutil.Process().io_counters()
+        io = psutil.Process(pid).io_counters()
         characters = getattr(io, "read_chars", 0) + getattr(io, "write_chars", 0)
         return int(io.read_bytes + io.write_bytes + characters)
     return 0

@@ -103,7 +103,7 @@ def _effects_of(finding: Finding) -> tuple[FindingKind, ...]:
     if finding.kind == "straggler":
         return "throttled", "shared_gpu"
     if finding.kind == "hang":
-        return "stall", "straggler", "input_bound", "idle_allocation", "low_sm_activity"
+        return ("stall",)
     if finding.kind == "shared_gpu":
         return ("low_sm_activity",)
     if finding.kind == "memory_leak" and finding.gpu:
