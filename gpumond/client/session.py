@@ -17,6 +17,7 @@ from gpumond.client.aggregate.writer import JobWriter
 from gpumond.client.cuda.torch_calls import is_tracing, loader_worker
 from gpumond.client.out_of_memory import OutOfMemoryLog
 from gpumond.client.probes.sampler import Sampler
+from gpumond.client.probes.watchdog import Watchdog
 from gpumond.client.probes.workers import watch_workers
 from gpumond.client.process import endings
 from gpumond.client.process.idle import call_when_task_ends, is_daemon
@@ -88,6 +89,7 @@ class Session:
             system, queue, recorder.streams, self._aggregator, warnings, self.rest.is_resting
         )
         self._out_of_memory = OutOfMemoryLog(recorder, self._aggregator, warnings)
+        self.watchdog = Watchdog(self)
         if self.enabled:  # a loader's workers may start before the first region
             watch_workers()
 
@@ -152,8 +154,8 @@ class Session:
             with self.warnings.isolating("find the log directory"):
                 settings = self.configuration.resolve()
             self._apply(settings)
-            self.points.writer = None
-            if settings.logdir is not None:
+            self.points.writer = self.watchdog.early_writer(settings)
+            if settings.logdir is not None and self.points.writer is None:
                 with self.warnings.isolating("write logs"):
                     self.points.writer = JobWriter(self.system, settings.logdir, settings)
             queue = self.recorder.queue
@@ -165,6 +167,7 @@ class Session:
                 self._start_sampler()
             self.stepper.begin_log()
             self.thread = thread
+            self.watchdog.start()
 
     def configure(self, options: Mapping[str, Any]) -> None:
         self.configuration.update(options)
@@ -174,12 +177,15 @@ class Session:
             if (old.logdir, old.run, old.rank) != (new.logdir, new.run, new.rank):
                 running.stop_all([self], Ending())
             self._apply(new)
+        elif self.configuration.names_hang_after():
+            self.watchdog.start_early()
 
     def leave(self, start: Start, error: BaseException | None) -> End:
         """End a region that `error`, if there is one, is passing through."""
         if error is None or isinstance(error, GeneratorExit) or start not in self.recorder.open:
             return self.recorder.leave(start)
         self._out_of_memory.note(error, start)
+        self.watchdog.failures.note(error, start)
         return self.recorder.leave(start, "raised")
 
     def summary(self) -> Summary:
@@ -261,6 +267,8 @@ class Session:
             innermost = self.recorder.innermost() or self.stepper.training_step
             if error is not None and not self._out_of_memory.has_seen(error):
                 self._out_of_memory.note(error, innermost)
+            if error is not None and self.thread is not None:
+                self.watchdog.log_failure(error)
             self.hooks.finish()
             self.stepper.abandon_step()
 
@@ -269,6 +277,7 @@ class Session:
         thread, self.thread, self.is_claimed = self.thread, None, False
         running.sessions.discard(self)
         if thread is not None:
+            self.watchdog.stop()
             self._gc_watch.stop()
             if self.sampler is not None:
                 self.sampler.stop()

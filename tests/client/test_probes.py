@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 from gpumond.client import Timer
 from gpumond.client.probes import frames
-from gpumond.client.probes.calls import called_at
+from gpumond.client.probes.bytecode import called_at
 from gpumond.client.probes.compiles import CompileWatch
 from gpumond.client.probes.setup import SetupWatch
 from gpumond.client.probes.stacks import Folder, Snapshot
