@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 class Header:
     """The first record of every file, so that each can be read alone. Unused fields are None."""
 
-    role: Literal["gpu", "host", "job", "command"]
+    role: Literal["gpu", "host", "job", "command", "launcher"]
     host: str
     gpu_index: int | None = None
     gpu_uuid: str | None = None  # as NVML spells it: "GPU-", then lower case

@@ -2,6 +2,7 @@
 
 import time
 from pathlib import Path, PurePath
+from typing import Final
 
 from gpumond.logs import vitals
 from gpumond.logs.entries import Entry, Header, Run
@@ -11,7 +12,7 @@ from gpumond.logs.spool import Spool
 from gpumond.model.faults import Say
 from gpumond.model.heartbeats import Exits
 
-ROLE = "launcher"
+ROLE: Final = "launcher"
 
 _WRITE_S = 2.0
 
@@ -22,7 +23,7 @@ def log_exits(logdir: Path, exits: Exits, say: Say) -> None:
     def place(run: Run) -> Run:
         return Run(make_new(logdir, run.path)[0], run.header)
 
-    header = Header(role=ROLE, host=host_name())  # type: ignore[arg-type,unused-ignore]
+    header = Header(role=ROLE, host=host_name())
     if (logdir / JOBS).is_dir():
         spool = Spool(logdir, capacity=1, say=say, place=place)
         spool.put(Run(PurePath(ROLE), header), Entry(0, time.time(), notes=[vitals.encode(exits)]))

@@ -25,8 +25,9 @@ from gpumond.report.findings.capture.kernels import (
 from gpumond.report.findings.comparison import ComparedRun, compared_run
 from gpumond.report.findings.gaps import not_measured
 from gpumond.report.findings.ranking import ranked
-from gpumond.report.findings.report import REPORT_VERSION, JobListing, Report, verdict_of
+from gpumond.report.findings.report import REPORT_VERSION, JobListing, Report
 from gpumond.report.findings.rules import RULES
+from gpumond.report.findings.verdict import verdict_of
 from gpumond.report.period import Period
 from gpumond.report.read.commands import command_error, command_without_job, is_all_logged
 from gpumond.report.read.jobs import Job, choose_job, find_jobs

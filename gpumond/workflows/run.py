@@ -28,6 +28,7 @@ from gpumond.sinks.printer import Printer
 from gpumond.startup.sitecustomize import is_wanted
 from gpumond.workflows.forwarding import SignalForwarder
 from gpumond.workflows.hooking import hooking_python
+from gpumond.workflows.oom_kills import noting_oom_kills
 
 _HEAD_START_S = 5.0  # the longest wait for the monitor, which normally starts in about 1 s
 _FLUSH_S = 1.0
@@ -89,6 +90,8 @@ def run_monitored(
         environ["GPUMOND_LOGDIR"] = str(directory)
     say.flush(_FLUSH_S)
     with contextlib.closing(SignalForwarder()) as forwarder, contextlib.ExitStack() as stack:
+        if directory:
+            stack.enter_context(noting_oom_kills(directory, say))
         if not auto:
             environ["GPUMOND_AUTO"] = "0"
         elif directory and is_wanted():

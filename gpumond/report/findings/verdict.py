@@ -5,7 +5,14 @@ from collections.abc import Sequence
 from gpumond.model import units
 from gpumond.model.text import counted
 from gpumond.report.analyse.account import Account
-from gpumond.report.analyse.job_figures import JobFigures, StepFigures
+from gpumond.report.analyse.crashes import in_order_of_failing
+from gpumond.report.analyse.job_figures import (
+    CUT_OFF,
+    FAILED,
+    SILENT_AFTER_S,
+    JobFigures,
+    StepFigures,
+)
 from gpumond.report.analyse.lines.causes import IN_MODEL
 from gpumond.report.analyse.ranks import Rank
 from gpumond.report.analyse.step_profile import StepProfile
@@ -17,14 +24,57 @@ _UNTIMED_SHARE = 0.3
 _EXPLAINED_SHARE = 0.5
 
 
-def of_findings(found: Sequence[Finding]) -> str:
+def verdict_of(found: Sequence[Finding], job: JobFigures | None, account: Account) -> str:
+    ending = _bad_ending(job, account)
+    is_told = found and found[0].kind in ("crash", "hang") and not found[0].figures.get("ended")
+    if is_told and (not account.command_error or in_order_of_failing(account.ranks)):
+        ending = ""
+    nothing = "Nothing" if ending else "Healthy: nothing"
+    if found:
+        verdict = _of_findings(found)
+    elif job and job.steps:
+        verdict = _of_steps(job, job.steps, account, ended_well=not ending)
+    elif job:
+        verdict = "Nothing wrong was found, but no training step was timed."
+    elif not account.gpus:
+        return ending
+    else:
+        verdict = f"{nothing} wrong was found on {counted(len(account.gpus), 'GPU')}."
+    if ending:
+        verdict = f"{ending} {verdict}"
+    if any(gpu.header.source == "replay" for gpu in account.gpus):
+        return f"REPLAY of a recording: {verdict}"
+    return verdict
+
+
+def _bad_ending(job: JobFigures | None, account: Account) -> str:
+    if job and (failed := [rank.rank for rank in job.ranks if rank.state == FAILED]):
+        first = next((r.number for r in in_order_of_failing(account.ranks) if r.ending), failed[0])
+        return f"{f'Rank {first}' if job.ranks[1:] else 'The run'} ended with {job.error}."
+    if command := account.command:
+        if command.error:
+            return f"The command ended with {command.error} before it timed any region."
+        how = "." if command.ended else ": it is starting, has no timer, or was killed."
+        return f"The latest command has timed no region{how}"
+    if account.command_error:
+        return f"The command ended with {account.command_error}."
+    if job and job.state == CUT_OFF:
+        silent_s = max(rank.silent_s for rank in account.ranks)
+        if silent_s >= SILENT_AFTER_S:
+            held = units.duration(silent_s)
+            return f"The run stayed on its GPU for {held} after its last region."
+        return "The run was killed, or hangs."
+    return ""
+
+
+def _of_findings(found: Sequence[Finding]) -> str:
     """Where, what, and how much."""
     first = found[0]
     more = f" ({counted(len(found) - 1, 'more finding')})" if found[1:] else ""
     return f"{first.placed_title}. Cost: {first.cost.text}.{more}"
 
 
-def of_steps(job: JobFigures, steps: StepFigures, account: Account, *, ended_well: bool) -> str:
+def _of_steps(job: JobFigures, steps: StepFigures, account: Account, *, ended_well: bool) -> str:
     """For a run without findings. It is healthy only if its time is accounted for."""
     assert account.lead
     assert account.lead.profile

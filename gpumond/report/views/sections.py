@@ -31,9 +31,8 @@ _FOUND_BY = {
 
 def report_document(report: Report) -> Document:
     job = report.job
-    sections = _job_sections(job) if job else {}
-    sections |= capture_sections(report)
     sections = _job_sections(job, report.findings) if job else {}
+    sections |= capture_sections(report)
     sections["Usage"] = _usage(report.usage) if report.usage and not job else []
     sections["GPUs"] = list(_gpus(report.gpus, report.findings if job else None))
     sections["Other jobs" if job else "Jobs"] = _jobs(report.other_jobs)
@@ -67,8 +66,6 @@ def _subject(report: Report) -> str:
 
 def _card(finding: Finding, job: JobFigures | None) -> Card:
     title, cost = finding.placed_title, finding.cost.text
-    if job and len(job.ranks) > 1 and finding.rank is not None and finding.kind != "straggler":
-    title, cost = finding.title, finding.cost.text
     if job and len(job.ranks) > 1 and finding.rank is not None and finding.kind not in _NAME_RANKS:
         title += f", on rank {finding.rank}"
     fields = {}
