@@ -1,6 +1,7 @@
 """The commands: each parses, calls and prints."""
 
 import io
+import os
 import sys
 from collections.abc import Callable
 from contextlib import closing
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
+from gpumond.model.captures import CAPTURE_VARIABLE, DEFAULT_STEPS
 from gpumond.model.errors import GpumondError, SettingError
 from gpumond.model.text import printable
 from gpumond.model.version import __version__
@@ -30,6 +32,20 @@ class _Commands(click.Group):
 
 logdir_option = click.option("--logdir", metavar="DIR", help="The log directory. [default: runs/]")
 config_option = click.option("--config", metavar="FILE", help="A TOML file of settings.")
+
+
+def _ask_for_capture(context: click.Context, option: click.Parameter, is_given: bool) -> None:
+    if is_given:
+        os.environ[CAPTURE_VARIABLE] = "1"
+
+
+capture_option = click.option(
+    "--capture",
+    is_flag=True,
+    expose_value=False,
+    callback=_ask_for_capture,
+    help="Record a few steps through torch.profiler, and examine their kernels.",
+)
 
 
 def _switch(name: str, help_text: str) -> Callable[[Command], Command]:
@@ -105,6 +121,29 @@ def status(logdir: str | None, as_json: bool, watch: bool, free: bool, config: s
             status_view.watch(reader.read, as_json)
         else:
             status_view.show(reader.read(), as_json)
+
+
+@main.command()
+@logdir_option
+@click.option("--run", metavar="JOB", help="A job's name, or a part of it.")
+@click.option("--steps", metavar="N", type=int, default=DEFAULT_STEPS, show_default=True)
+def capture(logdir: str | None, run: str | None, steps: int) -> None:
+    """Record a few steps of a running job, and say where their time goes.
+
+    The job has to be your own. It pauses for a moment, and goes on.
+    """
+    from gpumond.logs.layout import DEFAULT_LOGDIR, matching_logdirs
+    from gpumond.report.views import sections, terminal
+    from gpumond.report.views.progress import ReadProgress
+    from gpumond.workflows.capture import capture_job
+
+    def say(line: str) -> None:
+        click.echo(printable(line), err=True)
+
+    directories = matching_logdirs(logdir or os.environ.get("GPUMOND_LOGDIR") or DEFAULT_LOGDIR)
+    with ReadProgress() as progress:
+        report = capture_job(directories, run, steps, say, progress)
+    terminal.show(sections.report_document(report), sys.stdout)
 
 
 @main.command()

@@ -24,7 +24,9 @@ def countdown() -> Callable[[float], float]:
 
 
 def stop_all(stopping: Sequence["Session"], ending: Ending) -> None:
-    """Takes under 5 s in all, whatever the GPU and the disk do."""
+    """Takes under 5 s in all, whatever the GPU and the disk do, once captures are stored."""
+    for session in stopping:
+        session.capturer.close(session.system.capture_deadline_s)
     left_until = countdown()
     threads = {session: session.thread for session in stopping if session.thread is not None}
     for session, thread in threads.items():

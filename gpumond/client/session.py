@@ -16,6 +16,7 @@ from gpumond.client.aggregate.thread import ConsumerThread
 from gpumond.client.aggregate.writer import JobWriter
 from gpumond.client.cuda.torch_calls import is_tracing, loader_worker
 from gpumond.client.out_of_memory import OutOfMemoryLog
+from gpumond.client.probes.capture.capturer import Capturer
 from gpumond.client.probes.sampler import Sampler
 from gpumond.client.probes.watchdog import Watchdog
 from gpumond.client.probes.workers import watch_workers
@@ -79,7 +80,7 @@ class Session:
         queue = MarkQueue(system, warnings, self._on_backlog)
         self.recorder = recorder = Recorder(system, queue, warnings)
         self.boundary = StepBoundary(warnings)
-        self.boundary.add("read memory", self._read_levels, _LEVELS_EVERY_S)
+        self.boundary.add("read memory", self.read_levels, _LEVELS_EVERY_S)
         self.stepper = Stepper(recorder, self.boundary)
         self._gc_watch = GcWatch(system, queue, self.stepper.is_training)
         self.points = PointMaker(system, recorder.streams, warnings)
@@ -89,6 +90,7 @@ class Session:
             system, queue, recorder.streams, self._aggregator, warnings, self.rest.is_resting
         )
         self._out_of_memory = OutOfMemoryLog(recorder, self._aggregator, warnings)
+        self.capturer = Capturer(self)
         self.watchdog = Watchdog(self)
         if self.enabled:  # a loader's workers may start before the first region
             watch_workers()
@@ -137,6 +139,7 @@ class Session:
         self._apply(self._settings)
         if starts_over:
             self.recorder.step = None
+            self.capturer.settle_anew()
             self.reset()
 
     def start(self) -> None:
@@ -165,6 +168,7 @@ class Session:
                 thread.start()
                 self._gc_watch.start()
                 self._start_sampler()
+                self.capturer.start()
             self.stepper.begin_log()
             self.thread = thread
             self.watchdog.start()
@@ -245,6 +249,7 @@ class Session:
 
     def close(self, error: BaseException | None = None) -> None:
         """End the step that `step()` left open, write everything, and end the threads."""
+        self.capturer.end_recording()
         if (failure := endings.failure_in(error) or endings.fatal_failure()) is not None:
             self.note_exit(failure)
         self.hooks.finish()
@@ -263,6 +268,7 @@ class Session:
     def note_exit(self, error: BaseException | None) -> None:
         """`steps()` never sees the error that ends its loop, and nothing ends a `step()`."""
         with self.warnings.isolating("end the log"):
+            self.capturer.end_recording()
             self.hooks.catch_up()
             innermost = self.recorder.innermost() or self.stepper.training_step
             if error is not None and not self._out_of_memory.has_seen(error):
@@ -290,6 +296,17 @@ class Session:
         self.recorder.open.clear()
         return Session(self.system, self.configuration)
 
+    def renew_budget(self) -> None:
+        self.stepper.budget = None
+        budget = self._settings.budget or self._default_budget
+        if budget and not self.capturer.times_every_step:
+            self.stepper.budget = Budget(budget, self.recorder, is_skipping=self.source is not None)
+
+    def read_levels(self, step: int) -> None:
+        levels = read_levels(self.system, self.recorder.streams.devices.values(), step)
+        self.recorder.queue.marks.append(levels)
+        self.capturer.trend.add(levels)
+
     def _start_sampler(self) -> None:
         """What it finds is only for the log. A loader's workers are sampled by their parent."""
         self.sampler = None
@@ -307,21 +324,16 @@ class Session:
         self._settings = settings
         if self.sampler is not None:
             self.sampler.takes_stacks = settings.stacks
-        self.recorder.memory_probe = self.stepper.budget = None
+        self.recorder.memory_probe = None
         if settings.memory != "off":
             self.recorder.memory_probe = MemoryProbe(self.system, settings, self.warnings)
-        if budget := settings.budget or self._default_budget:
-            self.stepper.budget = Budget(budget, self.recorder, is_skipping=self.source is not None)
+        self.renew_budget()
 
     def _on_backlog(self, is_outside_capture: bool) -> None:
         if (thread := self.thread) is None:
             self.start()  # a region has outlived `close`
         else:
             thread.hurry(is_outside_capture)
-
-    def _read_levels(self, step: int) -> None:
-        levels = read_levels(self.system, self.recorder.streams.devices.values(), step)
-        self.recorder.queue.marks.append(levels)
 
     def _catch_up(self) -> None:
         self.hooks.catch_up()

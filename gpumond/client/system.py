@@ -22,6 +22,7 @@ class System:
 
     poll_s: float = 0.3
     watch_s: float | None = None  # between the watchdog's looks; by default it goes by `hang_after`
+    request_poll_s: float = 1.0  # between two looks for what `gpumond capture` leaves
     wake_at: int = 512  # waiting regions; 700 new objects would set off a garbage collection
     max_queued: int = 32_768  # marks that our thread has not taken
     max_pending: int = 16_384  # marks that it has taken, and that wait for the GPU
@@ -29,6 +30,7 @@ class System:
     full_detail_points: int = 300
     held_points: int = 600  # for each run, while the disk is full, slow or gone
 
+    capture_deadline_s: float = 15.0  # before a close begins, for a capture to reach the log
     # From the start of a close: until when it waits for the GPU, our thread, and the disk.
     gpu_deadline_s: float = 3.0
     thread_deadline_s: float = 3.7

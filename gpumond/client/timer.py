@@ -19,6 +19,7 @@ from gpumond.client.region import Phase, Region
 from gpumond.client.results import Occurrence, Summary, occurrence_of
 from gpumond.client.session import Session
 from gpumond.client.system import SYSTEM
+from gpumond.model.captures import DEFAULT_STEPS, CaptureRequest
 from gpumond.model.client_tags import mlflow_key
 from gpumond.model.errors import SettingError
 from gpumond.model.region_stats import path_part
@@ -86,6 +87,17 @@ class Timer:
             counts = {self._count_name(name): _amount(name, n) for name, n in amounts.items()}
             self.session.counted_names.update(counts)
             self.session.stepper.count(counts)
+
+    def capture(self, steps: int = DEFAULT_STEPS) -> None:
+        """Record some of the next steps through torch.profiler, for the report. Returns at once."""
+        if is_tracing():
+            return
+        request = CaptureRequest(steps)
+        if self.session.is_on():
+            if self.session.points.writer is None:
+                raise SettingError("A capture goes into the log. Give this timer a logdir.")
+            self.session.hooks.catch_up()
+            self.session.capturer.ask(request)
 
     def configure(self, **options: "Unpack[settings.Options]") -> None:
         """Change the given settings. A new `logdir`, `run` or `rank` begins a new directory."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from gpumond.logs import probe_records, vitals
 from gpumond.logs.entries import Entry, Record
+from gpumond.model.captures import CaptureNote
 from gpumond.model.heartbeats import Vital
 from gpumond.model.parsing import from_fields
 from gpumond.model.points import (
@@ -24,9 +25,9 @@ from gpumond.model.points import (
 from gpumond.model.region_stats import MEMORY, SUMS, TIMES, Measure, RegionStats, Site
 from gpumond.model.roles import role_of_path
 
-JobValue = Launch | Point | OutOfMemory | Ending | Vital
+JobValue = Launch | Point | OutOfMemory | Ending | CaptureNote | Vital
 
-_KINDS = {Launch: "launch", OutOfMemory: "oom", Ending: "ending"}
+_KINDS = {Launch: "launch", OutOfMemory: "oom", Ending: "ending", CaptureNote: "capture"}
 
 
 def encode(value: JobValue, wall_time: float) -> Record:
@@ -54,6 +55,8 @@ def decode(entry: Entry) -> Iterator[JobValue]:
                 yield from_fields(Launch, data)
             elif kind == "ending":
                 yield from_fields(Ending, data)
+            elif kind == "capture":
+                yield CaptureNote.from_dict(data)
             elif kind in vitals.KINDS:
                 yield vitals.decode(record)
     except (LookupError, TypeError, AttributeError) as error:
@@ -90,6 +93,7 @@ def _point_fields(point: Point, wall_time: float) -> dict[str, Any]:
         "between": int(point.at_step_end),
         "read": point.read_after_step is not None and [point.read_after_step, shared_mib],
         "auto": point.source,
+        "captured": point.captured_s is not None and [_short(point.captured_s)],
         "probed": point.probed and probe_records.encode(point.probed),
         "gc": pauses and [_short(figure, 3) for figure in dataclasses.astuple(pauses)],
     }
@@ -116,6 +120,7 @@ def _point(fields: Mapping[str, Any], wall_time: float) -> Point:
         shared_mib=shared_mib,
         source=fields.get("auto"),
         probed=probe_records.decode(fields["probed"]) if "probed" in fields else None,
+        captured_s=float(fields["captured"][0]) if "captured" in fields else None,
     )
 
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
 from gpumond.logs import layout
+from gpumond.logs.capture_files import is_capture_file
 from gpumond.logs.writer import DRAFT_NAME
 
 _MAX_DEPTH = 8  # `gpumond run` within `gpumond run` makes five
@@ -122,4 +123,4 @@ def _own_files(descriptor: int, directory: PurePath) -> Iterator[StoredFile]:
 def _is_ours(path: PurePath) -> bool:
     if path.parent.name == layout.STATE.name:
         return path.name in _STATE_FILES
-    return path.name == DRAFT_NAME or layout.is_event_file(path.name)
+    return path.name == DRAFT_NAME or layout.is_event_file(path.name) or is_capture_file(path.name)

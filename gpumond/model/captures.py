@@ -1,12 +1,14 @@
-"""The summary of a torch.profiler trace. docs/capture.md states what each figure means.
+"""The summary of a torch.profiler trace, and what is asked of a job and logged by it for one.
 
-Times are totals over the whole capture. They are the GPU's or, without one, the CPU's.
+docs/capture.md states what each figure means. Times are totals over the whole capture. They are
+the GPU's or, without one, the CPU's.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from gpumond.model.errors import SettingError
 from gpumond.model.locations import Location
 
 WorkClass = Literal[
@@ -19,6 +21,8 @@ Cause = Literal[
 Shapes = tuple[tuple[int, ...], ...]
 
 PROFILER_OVERHEAD = "(the profiler's own work)"
+CAPTURE_VARIABLE = "GPUMOND_CAPTURE"  # how `gpumond run --capture` tells its command
+DEFAULT_STEPS, MOST_STEPS = 3, 50
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,16 @@ class SlowWork:
 
 
 @dataclass(frozen=True)
+class LineMemory:
+    """The GPU memory in use that a line of the user's code allocated during a capture."""
+
+    gpu: int
+    location: Location | None  # None for older memory, and for what autograd allocated
+    mib: float  # as backward began or, where that was not seen, between steps
+    grown_mib_per_step: float
+
+
+@dataclass(frozen=True)
 class Capture:
     trace: str  # the file
     rank: int | None
@@ -120,6 +134,10 @@ class Capture:
     lines: tuple[Line, ...]
     gaps: tuple[Gap, ...]
     slow_work: tuple[SlowWork, ...]
+    # These are known only of a job's capture.
+    first_step: int | None = None
+    pause_ms: float | None = None
+    memory: tuple[LineMemory, ...] = ()
 
     def per_step(self, ms: float) -> float:
         """A trace in which no steps were found counts as one."""
@@ -146,6 +164,46 @@ class Capture:
         return _made(cls, fields)  # type: ignore[no-any-return]
 
 
+@dataclass(frozen=True)
+class CaptureRequest:
+    steps: int = DEFAULT_STEPS
+    name: str | None = None  # which its answer repeats
+    first_step: int | None = None  # None for as soon as can be
+    turn_steps: int = 1  # a rank that is too late for that step takes one a multiple of this later
+
+    def __post_init__(self) -> None:
+        if type(self.steps) is not int or not 1 <= self.steps <= MOST_STEPS:
+            raise SettingError(
+                f"{self.steps!r} steps cannot be captured. Give a whole number from 1 to "
+                f"{MOST_STEPS}; {DEFAULT_STEPS} are mostly enough."
+            )
+
+
+@dataclass(frozen=True)
+class CaptureNote:
+    """What a rank logs of a capture: once when its trace is stored, and once when analysed."""
+
+    request: str | None = None
+    problem: str | None = None  # why there is no trace, or no summary
+    trace: str | None = None  # the name of a file beside the log
+    first_step: int | None = None
+    steps: int = 0
+    pause_ms: float | None = None
+    memory: tuple[LineMemory, ...] = ()
+    summary: Capture | None = None
+
+    @property
+    def which_steps(self) -> str:
+        first = self.first_step or 0
+        if self.steps == 1:
+            return f"step {first:,}"
+        return f"steps {first:,} to {first + self.steps - 1:,}"
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "CaptureNote":
+        return _made(cls, fields)  # type: ignore[no-any-return]
+
+
 def capture_of(captures: Sequence[Capture], rank: int | None) -> Capture:
     """The latest of that rank or, if it has none, of any."""
     return next((each for each in reversed(captures) if each.rank == rank), captures[-1])
@@ -160,6 +218,8 @@ _PARTS: dict[str, type] = {
     "lines": Line,
     "gaps": Gap,
     "slow_work": SlowWork,
+    "memory": LineMemory,
+    "summary": Capture,
 }
 
 

@@ -109,6 +109,7 @@ class Point:
     shared_mib: float | None = None  # the part of that RSS that is mapped files or shared memory
     source: StepSource | None = None  # None where the program placed the regions
     probed: Probed | None = None
+    captured_s: float | None = None  # set if a capture slowed its steps, which then have no times
 
 
 @dataclass(frozen=True)

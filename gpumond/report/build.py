@@ -16,6 +16,7 @@ from gpumond.report.analyse.job_figures import job_figures
 from gpumond.report.analyse.joining import read_job, read_usage
 from gpumond.report.analyse.usage import By
 from gpumond.report.findings.capture.kernels import (
+    captures_not_made,
     idle_gpu,
     kernel_hints,
     not_in_captures,
@@ -66,7 +67,11 @@ def build_report(
         usage=usage_figures(_usage_account(account, reader, jobs, request.period)),
         gpus=[gpu_figures(gpu) for gpu in account.gpus],
         other_jobs=[JobListing(other.name, *other.period, len(other.ranks)) for other in others],
-        not_measured=[*not_measured(account, reader.dropped), *not_in_captures(account.captures)],
+        not_measured=[
+            *not_measured(account, reader.dropped),
+            *not_in_captures(account.captures),
+            *captures_not_made(account),
+        ],
         skipped=reader.skip_notes(),
         captures=account.captures,
         hints=kernel_hints(account),

@@ -18,7 +18,7 @@ import torch
 from models import FAULTS, MODELS
 from torch.nn import functional
 
-from gpumond.client.probes.lines import LineMarks
+from gpumond.client.probes.capture.line_marks import LineMarks
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 GRAPHED = ["gpt", "vit", "mlp", "resnet", "segmenter", "resnext50"]

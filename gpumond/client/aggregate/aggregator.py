@@ -6,6 +6,7 @@ from collections import deque
 from gpumond.client.aggregate.finished import FinishedRegion, Finisher
 from gpumond.client.aggregate.points import PointMaker
 from gpumond.client.record.marks import (
+    Capturing,
     Counts,
     Mark,
     MemoryLevels,
@@ -53,7 +54,8 @@ class Aggregator:
                         points.window.add_counts(node.site.phase or "", 0.0, region.counts)
                     continue
                 points.window.regions.append(region)
-                if start.weight and outcome != "abandoned":
+                is_captured = points.is_capturing and node.site.in_training_step
+                if start.weight and outcome != "abandoned" and not is_captured:
                     remember(region)
                 if node.is_step:
                     phase = node.site.phase
@@ -97,7 +99,12 @@ class Aggregator:
                     self.history.clear()
             case NewSource(source):
                 self.points.change_source(source)
+            case Capturing(is_on):
+                self.points.write()
+                self.points.is_capturing = is_on
             case threading.Event():
                 message.set()
+            case Sample(may_be_in_step=True) if self.points.is_capturing:
+                pass
             case Sample() | SourceFile() | Setup() | Compile() | Resources():
                 self.points.probes.add(message)

@@ -34,6 +34,7 @@ class PointMaker:
         self.probes = ProbeSums()
         self.levels: MemoryLevels | None = None  # the latest that were read between steps
         self.count = 0  # of points in this log directory
+        self.is_capturing = False  # the window's training steps are then only counted
         self._system = system
         self._streams = streams
         self._warnings = warnings
@@ -48,10 +49,10 @@ class PointMaker:
         self._window_origin: int | None = None  # the step after the last point's last
 
     def totals(self) -> Totals:
-        return merged(self._earlier, self.window.totals())
+        return merged(self._earlier, self._totals_of(self.window))
 
     def metrics(self) -> dict[str, float]:
-        preview = self._scalars.preview(self.window.totals(), self._streams.first_device)
+        preview = self._scalars.preview(self._drawn_of(self.window), self._streams.first_device)
         return self._newest | flattened(preview)
 
     def steps_begin(self, step: int) -> None:
@@ -93,9 +94,9 @@ class PointMaker:
         window, self.window, self._held_since = self.window, Window(), None
         if window.is_empty and not (final and self.count):
             return
-        totals = window.totals()
+        totals = self._totals_of(window)
         self._earlier.merge(totals)
-        self._scalars.totals.merge(totals)
+        self._scalars.totals.merge(self._drawn_of(window))
         step = self.count if self._step is None else self._step
         if window.first_step is not None:
             self._window_origin = step + 1
@@ -104,18 +105,22 @@ class PointMaker:
         wait_for_phases = self._step is not None and not final
         first_device = self._streams.first_device
         scalars = self._scalars.draw(step, first_device, wait_for_phases=wait_for_phases)
-        points = {} if window.is_empty else self._points(window, final)
+        points = {} if window.is_empty else self._points(window, totals, final)
         for device, point in points.items():
             scalars[device].update(level_scalars(point.allocator, point.rss_mib, point.pauses))
         is_empty = not points
-        if probed := self.probes.take(is_last=final, has_steps=self._step is not None):
+        probed = None
+        if final or not self.is_capturing:
+            probed = self.probes.take(is_last=final, has_steps=self._step is not None)
+        if probed:
             now = self._system.unix_time()
             point = points.get(first_device) or Point(now, now, {}, source=self._source)
             points[first_device] = replace(point, probed=probed)
         self.count += 1
         if self.count >= self._system.full_detail_points:
             self._spacing_s = LATE_SPACING_S
-        if window.first_step is not None or (self._step is None and not is_empty):
+        has_timed_steps = window.first_step is not None and not self.is_capturing
+        if has_timed_steps or (self._step is None and not is_empty):
             self._newest = {}
         self._newest |= flattened(scalars)
         if self.writer is not None:
@@ -137,6 +142,15 @@ class PointMaker:
         if not keep_totals:
             self._earlier = Totals()
 
+    def _totals_of(self, window: Window) -> Totals:
+        if not self.is_capturing:
+            return window.totals()
+        usual_s = self._earlier.training_s / max(self._earlier.training_steps, 1)
+        return window.totals().with_steps_only_counted(usual_s)
+
+    def _drawn_of(self, window: Window) -> Totals:
+        return window.totals().outside_steps() if self.is_capturing else window.totals()
+
     def _next_directory(self, ending: Ending) -> None:
         self._scalars.forget_drawn()
         if self.writer is not None:
@@ -152,10 +166,10 @@ class PointMaker:
             return now if between is None else _with_later_counters(between, now)
         return between or MemoryLevels({})
 
-    def _points(self, window: Window, final: bool) -> dict[Device | None, Point]:
+    def _points(self, window: Window, totals: Totals, final: bool) -> dict[Device | None, Point]:
         now, first_device = self._system.clock(), self._streams.first_device
         to_unix_time = self._system.unix_time() - now
-        totals, levels = window.totals(), self._levels(window, final)
+        levels = self._levels(window, final)
         by_run = regrouped(totals.all_regions(), lambda d, site: (d or first_device, site))
         regions: dict[Device | None, dict[Site, RegionStats]] = {first_device: {}}
         for (device, site), stats in by_run.items():
@@ -170,6 +184,7 @@ class PointMaker:
                 at_step_end=levels.after_step is not None,
                 read_after_step=levels.after_step,
                 source=self._source,
+                captured_s=window.totals().training_s if self.is_capturing else None,
             )
             for device in regions
         }

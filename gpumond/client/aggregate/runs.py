@@ -16,6 +16,7 @@ from gpumond.logs.descriptors import require_free_descriptor
 from gpumond.logs.entries import Entry, Header, Record, Run
 from gpumond.logs.sharing import is_shared
 from gpumond.model import client_tags
+from gpumond.model.captures import CaptureNote
 from gpumond.model.heartbeats import Failure, HangEnded, Heartbeat, Stacks
 from gpumond.model.points import Ending, Launch, OutOfMemory, Point
 from gpumond.model.region_stats import TIMES, Measure, RegionStats, Site
@@ -50,6 +51,8 @@ class _OpenRun:
 
     def thinned(self, point: Point) -> Point:
         """Histograms are most of a point's size, so a long run writes them less often."""
+        if point.captured_s is not None:  # a reader passes over its steps
+            return point
         self.points += 1
         if self.points <= self.full_detail_points or self.points % DETAIL_EVERY_POINTS == 0:
             return self.with_held_histograms(point)
@@ -81,6 +84,8 @@ class JobRuns:
         self.now = system.unix_time()  # when what is being written was handed over
         self.dropped = 0  # before the next entry
         self.is_private: bool | None = None  # known once something has been written
+        self.run_directory: Path | None = None  # likewise: the first of the newest part
+        self._placed_part = -1
         self._system = system
         self._process = system.read_facts()
         self._job_run = jobs.job_run
@@ -105,7 +110,7 @@ class JobRuns:
     ) -> None:
         run = self._run(device)
         run.step = step
-        if point and point.steps:
+        if point and point.steps and point.captured_s is None:
             self._latest_steps = point
         due = run.due_scalars(scalars, step)
         self._put(device, run, due, [run.thinned(point)] if point else [])
@@ -121,8 +126,11 @@ class JobRuns:
             else:
                 self._put(device, run, {}, [Point(self.now, self.now, {})])
 
-    def note(self, device: Device | None, failure: OutOfMemory) -> None:
-        self._put(device, self._run(device), {}, [failure])
+    def note(self, device: Device | None, value: OutOfMemory | CaptureNote) -> None:
+        run = self._run(device)
+        self._put(device, run, {}, [value])
+        if self._is_resting:
+            self._put_ending(device, run, Ending())
 
     def beat(
         self,
@@ -151,6 +159,8 @@ class JobRuns:
         placed = self._claims.place(run)
         if self.is_private is None:
             self.is_private = not is_shared(self._logdir)
+        if (part := getattr(run, "part", 0)) > self._placed_part:
+            self._placed_part, self.run_directory = part, self._logdir / placed.path
         return placed
 
     def _end(self, device: Device | None, ending: Ending) -> None:

@@ -92,6 +92,34 @@ class Totals:
         for phase, counted in later.throughput.items():
             self.throughput[phase].add(counted.seconds, counted.counts)
 
+    def outside_steps(self) -> "Totals":
+        """Without the training steps, and all that was in them."""
+        totals = Totals()
+        totals.regions |= {k: s for k, s in self.regions.items() if not k[1].in_training_step}
+        totals.in_open_step |= {
+            key: stats for key, stats in self.in_open_step.items() if not key[1].in_training_step
+        }
+        totals.throughput |= {phase: each for phase, each in self.throughput.items() if phase}
+        return totals
+
+    def with_steps_only_counted(self, step_s: float) -> "Totals":
+        """What they counted is taken to have needed `step_s` each, so that rates stay the same."""
+        totals = self.outside_steps()
+        for own, new in ((self.regions, totals.regions), (self.in_open_step, totals.in_open_step)):
+            new |= {key: RegionStats(stats.calls) for key, stats in own.items() if key not in new}
+        if "" in self.throughput:
+            totals.throughput[""].add(self.training_steps * step_s, self.throughput[""].counts)
+        return totals
+
+    @property
+    def training_steps(self) -> int:
+        regions = self.regions.items()
+        return sum(s.calls for (_, site), s in regions if site.kind == "step" and not site.phase)
+
+    @property
+    def training_s(self) -> float:
+        return self.throughput[""].seconds if "" in self.throughput else 0.0
+
     def all_regions(self) -> Iterator[tuple[Key, RegionStats]]:
         """Those in open steps too, so a key may come twice."""
         yield from self.regions.items()

@@ -11,6 +11,7 @@ from gpumond.client.cuda.streams import Device
 from gpumond.client.settings import Settings
 from gpumond.client.system import System
 from gpumond.client.warnings import say
+from gpumond.model.captures import CaptureNote
 from gpumond.model.faults import Faults
 from gpumond.model.heartbeats import Failure, HangEnded, Heartbeat, Stacks
 from gpumond.model.points import Ending, OutOfMemory, Point
@@ -45,14 +46,23 @@ class JobWriter:
     def spool(self) -> "Spool | None":
         return None if self._runs is None else self._runs.spool
 
+    @property
+    def run_directory(self) -> Path | None:
+        """Where this process's side files go. None until something has been written."""
+        return None if self._runs is None else self._runs.run_directory
+
+    @property
+    def is_shared(self) -> bool:
+        return self._runs is None or not self._runs.is_private
+
     def write(
         self, device: Device | None, step: int, scalars: Mapping[str, float], point: Point | None
     ) -> None:
         if point is not None or scalars:
             self._hand_over(lambda runs: runs.write(device, step, scalars, point))
 
-    def note(self, device: Device | None, failure: OutOfMemory) -> None:
-        self._hand_over(lambda runs: runs.note(device, failure))
+    def note(self, device: Device | None, value: OutOfMemory | CaptureNote) -> None:
+        self._hand_over(lambda runs: runs.note(device, value))
 
     def beat(
         self,

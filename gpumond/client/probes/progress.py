@@ -60,7 +60,7 @@ class Progress:
         began = [start.began for start in list(recorder.open)]
         marks = steps, self.skipped_steps(), recorder.regions_timed, began
         is_new, self._marks = marks != self._marks, marks
-        return self._has_counted_more() or is_new
+        return self._has_counted_more() or is_new or self._session.capturer.is_pausing
 
     def is_getting_on(self) -> bool:
         start = self._innermost()

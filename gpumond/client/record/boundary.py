@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from gpumond.client.record.marks import End
 from gpumond.client.warnings import Warnings
 
 Action = Callable[[int], None]
@@ -25,11 +26,22 @@ class StepBoundary:
         self.due_at = math.inf
         self._warnings = warnings
         self._scheduled: list[_Scheduled] = []
+        self._afterwards: dict[str, Callable[[End], None]] = {}
 
     def add(self, name: str, action: Action, interval_s: float = 0.0) -> None:
         """Act at the next boundary, and then at most so often. `name` completes "Cannot ..."."""
         self._scheduled.append(_Scheduled(name, action, interval_s))
         self.due_at = -math.inf
+
+    def after_next_step(self, name: str, action: Callable[[End], None]) -> None:
+        """Act once, when that step has ended, which so bears none of the cost. From any thread."""
+        self._afterwards[name] = action
+        self.due_at = -math.inf
+
+    def act_after(self, end: End) -> None:
+        for name in list(self._afterwards):
+            with self._warnings.isolating(name):
+                self._afterwards.pop(name)(end)
 
     def act(self, step: int, now: float) -> None:
         for each in self._scheduled:

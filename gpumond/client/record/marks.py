@@ -121,6 +121,13 @@ class NewSource:
 
 
 @dataclass(frozen=True)
+class Capturing:
+    """From here on, a capture slows the training steps, or no longer does."""
+
+    is_on: bool
+
+
+@dataclass(frozen=True)
 class Sample:
     """A look at a stack, which stands for `ms` of its thread's time."""
 
@@ -139,7 +146,7 @@ class SourceFile:
 
 
 Message = (
-    Counts | StepCounts | MemoryLevels | Pauses | StepsBegin | Restart | NewSource
+    Counts | StepCounts | MemoryLevels | Pauses | StepsBegin | Restart | NewSource | Capturing
     | Sample | SourceFile | Setup | Compile | Resources
 )  # fmt: skip
 Mark = End | Node | Message | threading.Event

@@ -65,6 +65,9 @@ class Stepper:
         now = recorder.clock()
         if now >= self._boundary.due_at and step.node.site.phase is None and step in recorder.open:
             self._boundary.act(step.step or 0, now)
+            end = recorder.leave(step, outcome)
+            self._boundary.act_after(end)
+            return end
         return recorder.leave(step, outcome)
 
     def end_stray_step(self) -> None:

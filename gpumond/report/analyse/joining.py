@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from gpumond.model.captures import Capture
 from gpumond.model.points import Ending
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.hardware import HELD_FROM_MIB, Hardware
@@ -31,6 +32,7 @@ def read_job(account: Account, reader: LogReader, job: Job, asked: Period) -> No
     reader.expect(file for process in job.processes for file in process.files)
     ranks = [Rank(reader, job.ranks[n], asked, account.for_charts) for n in sorted(job.ranks)]
     account.job, account.ranks = job, ranks
+    account.captures = _captures(ranks)
     for worker in job.workers:
         for site, stats in Rank(reader, worker, asked, for_charts=False).steps.outside.items():
             merge_into(account.worker_regions, site, stats)
@@ -40,6 +42,15 @@ def read_job(account: Account, reader: LogReader, job: Job, asked: Period) -> No
         period = _with_silence(reader, silent, period, asked.until)
     ended_well = not account.command_error and all(rank.ending == Ending() for rank in ranks)
     _add_hardware(account, reader, period, 0.0 if ended_well or is_cut else _LOGGED_WITHIN_S)
+
+
+def _captures(ranks: Iterable[Rank]) -> list[Capture]:
+    """The oldest first."""
+    timed: list[tuple[float, Capture]] = []
+    for rank in ranks:
+        runs = list(dict.fromkeys(file.path.parent for file in rank.process.files))
+        timed += rank.capture_log.captures(rank.number, runs)
+    return [capture for _, capture in sorted(timed, key=lambda each: each[0])]
 
 
 def _add_hardware(account: Account, reader: LogReader, period: Period, late_s: float) -> None:

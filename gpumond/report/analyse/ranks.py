@@ -1,9 +1,10 @@
 """One process of a job, with the sums of all that it has logged."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpumond.logs.entries import Header
+from gpumond.model.captures import CaptureNote
 from gpumond.model.points import (
     Allocator,
     Ending,
@@ -13,6 +14,7 @@ from gpumond.model.points import (
     Throughput,
     standing_of,
 )
+from gpumond.report.analyse.capture.logged import CaptureLog
 from gpumond.report.analyse.clock import WallClock
 from gpumond.report.analyse.downsample import Curve
 from gpumond.report.analyse.lines.idle import LineAccount
@@ -28,6 +30,7 @@ from gpumond.report.read.jobs import JobProcess
 from gpumond.report.read.records import LogReader
 
 REGIONS_CHARTED = 8
+_SAME_TIME_S = 0.001
 
 
 def gpu_name(header: Header) -> str:
@@ -95,6 +98,10 @@ class Rank:
         self.steps = StepLog(series, from_the_start=self.from_the_start)
         self.throughput: dict[str, Throughput] = defaultdict(Throughput)
         self.probes = ProbeLog()
+        self.capture_log = CaptureLog()
+        self.captured_steps = 0  # that a capture slowed, and that `steps` leaves out
+        self.captured_s = 0.0
+        self._captured_until = 0.0
         self.first_region_began: float | None = None
         self.call_curves: dict[str, Curve] = {}  # of the outermost regions, until there are steps
 
@@ -110,6 +117,8 @@ class Rank:
                     self._add(value, file)
                 elif isinstance(value, OutOfMemory):
                     self.oom, self.oom_count = value, self.oom_count + 1
+                elif isinstance(value, CaptureNote):
+                    self.capture_log.add(entry.wall_time, value)
                 elif isinstance(value, Ending):
                     self.ending = value
         self.ending = self.ending if self.vitals.state.has_ended else None
@@ -143,9 +152,24 @@ class Rank:
                 earlier = 0 if self.from_the_start else allocator.retries or 0
                 self.cuda[gpu] = CudaMemory(file.header, total_mib, retries_before=earlier)
             self.cuda[gpu].add(allocator, is_first_step=bool(point.steps and not self.steps.began))
+        if point.captured_s is not None:
+            point = self._without_captured_steps(point)
         self.steps.add(point, gpu)
         if self._for_charts:
             self._extend_curves(point)
+
+    def _without_captured_steps(self, point: Point) -> Point:
+        """Each GPU of the process has a point of the same steps."""
+        if (steps := point.steps) and steps.ended > self._captured_until:
+            self._captured_until, self.steps.last_step = steps.ended + _SAME_TIME_S, steps.last
+            self.captured_steps += steps.count
+            self.captured_s += point.captured_s or 0.0
+        outside = {
+            site: stats for site, stats in point.regions.items() if not site.in_training_step
+        }
+        return replace(
+            point, regions=outside, steps=None, throughput={}, pauses=None, at_step_end=False
+        )
 
     def _extend_curves(self, point: Point) -> None:
         """These are not in the series of steps, since they go on where there are no steps."""

@@ -3,9 +3,11 @@
 import itertools
 import statistics
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from gpumond.model import units
+from gpumond.model.captures import LineMemory
 from gpumond.model.points import Ending
 from gpumond.model.text import counted
 from gpumond.report.analyse.account import Account
@@ -20,6 +22,8 @@ LEAK_FROM_CUDA_MIB = 8.0
 LEAK_FROM_RSS_MIB = 50.0  # the C allocator and Python's caches grow by less, by themselves
 LEAK_FILLS_WITHIN_S = 30 * 86_400.0
 
+_LINES_NAMED = 3
+_NOTABLE_SHARE = 0.1  # of the growth, for a line to be named
 _URGENT_WITHIN_RUNS = 100  # times as many steps as were seen
 _STRETCHES = (8, 4)
 _FINEST_STRETCHES = 32
@@ -39,6 +43,7 @@ _HOST_LEAKS = {
         "read: hold a large index in an array, not in a list or a dict.",
     ),
 }
+_CAPTURE_ADVICE = " `gpumond run --capture` names the lines that allocate it."
 _PRESSURE_ADVICE = (
     "Use a smaller batch with gradient accumulation, activation checkpointing or bf16. If much "
     "more is reserved than allocated, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
@@ -123,19 +128,58 @@ def _leak(account: Account, rank: Rank, name: str, growth: Growth) -> Finding | 
     if growing:
         part, kept_mib = growing
         evidence.append(f"It grows by {units.memory(kept_mib)} a step in {own_code_of(part)}.")
+    lines = [] if on_host else _growing_lines(account, rank, name, rate)
+    if lines:
+        parts = [f"{units.memory(line.grown_mib_per_step)} at {line.location}" for line in lines]
+        evidence.append(f"Of what a step allocates, this is still held: {units.listed(parts)}.")
     return Finding(
         "memory_leak",
         f"{whose} memory grows by {units.memory(rate)} a step",
         evidence,
         Cost(cost),
-        advice,
+        advice if on_host else _with_capture_advice(advice, account),
         region=growing[0].path if growing else None,
         rank=rank.number,
         gpu=label,
+        location=lines[0].location if lines else None,
         cause="worker_memory" if name == CHILDREN else None,
         figures={"mib_per_step": rate, "steps_until_full": steps_left},
         weight=1.0 if (steps_left or 0.0) < _URGENT_WITHIN_RUNS * growth.steps else 0.05,
     )
+
+
+def _lines_of(account: Account, rank: Rank, name: str | None) -> list[LineMemory]:
+    """From the rank's latest capture that has any: those of one of its GPUs, or of all."""
+    captures = (c for c in reversed(account.captures) if c.rank == rank.number and c.memory)
+    lines = next((capture.memory for capture in captures), ())
+    if name is not None and len(rank.gpus) > 1:  # with one, the daemon may number it otherwise
+        return [line for line in lines if line.gpu == rank.gpus[name].gpu_index]
+    return list(lines)
+
+
+def _growing_lines(account: Account, rank: Rank, name: str, rate: float) -> list[LineMemory]:
+    lines = [line for line in _lines_of(account, rank, name) if line.location]
+    lines.sort(key=lambda line: line.grown_mib_per_step, reverse=True)
+    return [
+        line for line in lines[:_LINES_NAMED] if line.grown_mib_per_step > _NOTABLE_SHARE * rate
+    ]
+
+
+def _with_largest_lines(finding: Finding, account: Account, lines: Sequence[LineMemory]) -> Finding:
+    largest = sorted((each for each in lines if each.location and each.mib), key=lambda e: -e.mib)
+    if not largest:
+        return replace(finding, advice=_with_capture_advice(finding.advice, account))
+    parts = [f"{units.memory(line.mib)} at {line.location}" for line in largest[:_LINES_NAMED]]
+    evidence = f"Of what a step allocates, the most is held from: {units.listed(parts)}."
+    if older_mib := sum(line.mib for line in lines if line.location is None):
+        evidence += (
+            f" Weights, optimizer state and all that is older take {units.memory(older_mib)}."
+        )
+    return replace(finding, evidence=[*finding.evidence, evidence], location=largest[0].location)
+
+
+def _with_capture_advice(advice: str, account: Account) -> str:
+    return advice if account.captures else advice + _CAPTURE_ADVICE
 
 
 def _growing_region(profile: StepProfile, figure: str, rate: float) -> tuple[Part, float] | None:
@@ -191,7 +235,7 @@ def out_of_memory(account: Account) -> Iterator[Finding]:
                 f"torch had {units.memory(oom.allocator.allocated_mib)} in tensors, and had "
                 f"reserved {units.memory(oom.allocator.reserved_mib)}."
             )
-        yield Finding(
+        finding = Finding(
             "memory_pressure",
             f"The GPU ran out of memory{f' in {quoted(region)}' if region else ''}",
             evidence,
@@ -202,12 +246,16 @@ def out_of_memory(account: Account) -> Iterator[Finding]:
             figures={"out_of_memory_errors": rank.oom_count},
             weight=0.3 if survived else 2.0,
         )
+        if lines := _lines_of(account, rank, None):
+            finding = _with_largest_lines(finding, account, lines)
+        yield finding
 
 
 def short_of_memory(account: Account) -> Iterator[Finding]:
     for rank in account.ranks:
         for name, memory in rank.cuda.items():
-            yield from _shortage(account, rank, account.label_of(rank, name), memory)
+            for finding in _shortage(account, rank, account.label_of(rank, name), memory):
+                yield _with_largest_lines(finding, account, _lines_of(account, rank, name))
 
 
 def _shortage(account: Account, rank: Rank, name: str, memory: CudaMemory) -> Iterator[Finding]:

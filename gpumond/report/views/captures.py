@@ -40,6 +40,7 @@ def capture_sections(report: Report) -> dict[str, list[Block]]:
         "Operators, by self time": _unless_empty(_operators(capture)),
         "Lines, with their backward": _unless_empty(_lines(capture)),
         "The largest products": _unless_empty(_products(capture)),
+        "GPU memory, by the line that allocated it": _unless_empty(_memory(capture)),
         "Idle gaps, by what the host was doing": _unless_empty(_gaps(capture)),
     }
 
@@ -54,7 +55,7 @@ def _hint(hint: Finding) -> str:
 
 def _overview(captures: Sequence[Capture]) -> Table:
     rows = []
-    for capture in captures:
+    for capture in captures[-_OPERATORS_SHOWN:]:
         totals = capture.duration_ms, capture.idle_ms, capture.exposed_communication_ms
         times = [MISSING if ms is None else number(capture.per_step(ms)) for ms in totals]
         rank = MISSING if capture.rank is None else str(capture.rank)
@@ -67,6 +68,8 @@ def _about(capture: Capture, step_ms: float | None) -> Iterator[str]:
     length = millis(capture.duration_ms)
     if capture.steps:
         length = f"{counted(capture.steps, 'step')} of {millis(capture.step_ms)}"
+    if capture.first_step is not None:
+        length = f"From step {capture.first_step:,}, {length}"
     card = f", on {capture.card}" if capture.card else ""
     yield f"{length} under the profiler{card}. Perfetto opens the whole trace: {capture.trace}"
     if capture.span_ms is not None:
@@ -144,6 +147,20 @@ def _products(capture: Capture) -> Table:
         rows.append([*_names(product), number(capture.per_step(product.self_ms)), *rates])
     heading = ["", "line", "module", "inputs", _time_heading(capture), "rate", "of its peak"]
     return Table(heading, rows, text_columns=4)
+
+
+def _memory(capture: Capture) -> Table:
+    lines = sorted(capture.memory, key=lambda e: (e.grown_mib_per_step, e.mib), reverse=True)
+    rows = [
+        [
+            str(line.location or "(older, or autograd's)"),
+            f"GPU {line.gpu}",
+            number(line.mib),
+            number(line.grown_mib_per_step),
+        ]
+        for line in lines[:_OPERATORS_SHOWN]
+    ]
+    return Table(["", "on", "held, MiB", "growth, MiB a step"], rows, text_columns=2)
 
 
 def _gaps(capture: Capture) -> Table:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from gpumond.client.probes.lines import LineMarks
+from gpumond.client.probes.capture.line_marks import LineMarks
 from gpumond.report.analyse.capture.summary import summarize_trace
 
 

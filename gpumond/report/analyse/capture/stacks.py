@@ -130,7 +130,8 @@ class _Thread:
         """The call that a reader of the program would know it by."""
         if self.calls and self.calls[-1].event.start >= self.frame.entered:
             return self.calls[-1].called_as.removeprefix(_BACKWARD_PREFIX)
-        if self.annotation and self.annotation.start >= self.frame.entered:
+        line_began = max(self.frame.entered, self.mark.start if self.mark else _NEVER)
+        if self.annotation and self.annotation.start >= line_began:
             return self.annotation.name
         if self.frame.called:
             return self.frame.called

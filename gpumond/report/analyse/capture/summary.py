@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from gpumond.model.captures import Capture, ClassTime, Line, Operator, SlowWork
+from gpumond.model.errors import GpumondError
 from gpumond.model.trace_marks import STEP_PREFIX
 from gpumond.report.analyse.capture import gaps
 from gpumond.report.analyse.capture.causes import slow_work
@@ -33,16 +34,22 @@ _COUNTED_SHARE = 0.9
 _SHORTEST_MS = 1e-6
 
 
-def summarize_trace(path: Path, progress: Progress | None = None) -> Capture:
-    """Raises GpumondError for a file that is no whole trace, or too large."""
+def summarize_trace(
+    path: Path, progress: Progress | None = None, *, steps: int | None = None
+) -> Capture:
+    """Of its first `steps`, or all. Raises GpumondError if it is no whole trace, or too large."""
     trace = read_trace(path, progress)
-    steps, timeline = _marked_steps(trace), trace.gpu or gaps.operators_of(trace)
-    pauses = gaps.find_pauses(trace, steps)
+    if steps is not None:
+        _cut_after(trace, steps)
+    marked, timeline = _marked_steps(trace), trace.gpu or gaps.operators_of(trace)
+    if not timeline:
+        raise GpumondError(f"{path} holds no operators or kernels within its steps.")
+    pauses = gaps.find_pauses(trace, marked)
     stacks = Stacks(trace.host, (probe for pause in pauses for probe in pause.probes()))
     on_gpu, card = bool(trace.gpu), trace.card.name
     works = gpu_work(trace.gpu, stacks) if on_gpu else cpu_work(stacks)
     span_ms, busy_ms = _extent_ms(timeline), gaps.covered_ms(timeline)
-    duration_ms = max(_extent_ms([*timeline, *steps]), _SHORTEST_MS)
+    duration_ms = max(_extent_ms([*timeline, *marked]), _SHORTEST_MS)
     communication_ms, exposed_ms = _communication_ms(trace)
     slow = [*slow_work(works, trace.card), *_exposed_communication(works, exposed_ms)]
     operators = dearest_groups(works, operator_key)[:_MOST_OPERATORS]
@@ -52,7 +59,7 @@ def summarize_trace(path: Path, progress: Progress | None = None) -> Capture:
         rank=trace.rank,
         device="gpu" if on_gpu else "cpu",
         card=card,
-        steps=len(steps) or _optimizer_steps(trace),
+        steps=len(marked) or _optimizer_steps(trace),
         duration_ms=duration_ms,
         busy_ms=busy_ms,
         span_ms=span_ms if on_gpu else None,
@@ -72,6 +79,16 @@ def summarize_trace(path: Path, progress: Progress | None = None) -> Capture:
         gaps=tuple(gaps.explained(pauses, stacks)[:_MOST_OF_OTHERS]),
         slow_work=tuple(sorted(slow, key=lambda each: each.saving_ms, reverse=True)),
     )
+
+
+def _cut_after(trace: Trace, steps: int) -> None:
+    """A capture that is cut short ends with a part of a step. The GPU's work goes by its launch."""
+    starts = sorted(event.start for event in trace.host if event.name.startswith(STEP_PREFIX))
+    if len(starts) > steps:
+        end = starts[steps]
+        late = {e.link for e in trace.host if e.kind is Kind.RUNTIME and e.start >= end}
+        trace.host = [event for event in trace.host if event.start < end]
+        trace.gpu = [event for event in trace.gpu if event.correlation not in late]
 
 
 def _extent_ms(spans: Sequence[gaps.Span]) -> float:

@@ -231,6 +231,17 @@ def verdict_without_findings(captures: Sequence[Capture]) -> str:
     return f"No slow kernels were found, but under the profiler {idle}. {dearest}"
 
 
+def captures_not_made(account: Account) -> Iterator[str]:
+    """Lines for the report's list of what was not measured."""
+    ranks = defaultdict(list)
+    for rank in account.ranks:
+        for problem in rank.capture_log.problems:
+            ranks[problem].append(rank.number)
+    for problem, numbers in ranks.items():
+        whose = f" of rank {units.listed(numbers)}" if account.ranks[1:] else ""
+        yield f"A capture{whose}: {problem}."
+
+
 def not_in_captures(captures: Sequence[Capture]) -> list[str]:
     """Lines for the report's list of what was not measured."""
     notes = []
