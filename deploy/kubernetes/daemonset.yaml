@@ -15,10 +15,24 @@ spec:
       labels:
         app.kubernetes.io/name: gpumond
     spec:
-      # The label and the runtime class are those of NVIDIA's GPU Operator.
+      # The labels and the runtime class are those of NVIDIA's GPU Operator.
       nodeSelector:
         nvidia.com/gpu.present: "true"
-      runtimeClassName: nvidia
+      # An open NVML session blocks a driver upgrade and a MIG change. For those, the Operator
+      # changes these labels, which takes the pod off the node until it changes them back.
+      # A node without them matches.
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - key: nvidia.com/gpu.deploy.client # from 26.7 on
+                    operator: NotIn
+                    values: [paused-for-driver-upgrade, paused-for-mig-change, "false"]
+                  - key: nvidia.com/gpu.deploy.device-plugin # before that, we go when it goes
+                    operator: NotIn
+                    values: [paused-for-driver-upgrade, paused-for-mig-change]
+      runtimeClassName: nvidia # leave it out in the Operator's NRI mode, which has none
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       hostPID: true # to see which pod a process belongs to

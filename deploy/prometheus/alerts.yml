@@ -3,7 +3,7 @@ groups:
   - name: gpumond
     rules:
       - alert: GpuLost
-        expr: gpumond_gpu_up == 0
+        expr: gpumond_gpu_up{mig_instance=""} == 0
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -18,7 +18,7 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has only {{ $value }} GPUs. Check its driver."
 
-      # {code!~"13|31|43|45"} leaves out those that mostly come from a user's program.
+      # {code!~"13|31|43|45|68|109"} leaves out the errors of users' programs.
       - alert: GpuXid
         expr: time() - gpumond_gpu_last_xid_timestamp_seconds < 600
         labels: {severity: warning}
@@ -54,7 +54,8 @@ groups:
         labels: {severity: info}
         annotations:
           summary: >-
-            GPU {{ $labels.gpu }} of {{ $labels.instance }} has
+            GPU {{ $labels.gpu }}{{ with $labels.mig_instance }} MIG {{ . }}{{ end }}
+            of {{ $labels.instance }} has
             {{ $value | humanizePercentage }} of its memory in use.
 
       - alert: GpuMemoryHeldIdle
@@ -63,7 +64,8 @@ groups:
         annotations:
           summary: >-
             {{ $labels.user }} holds {{ $value | humanize1024 }}B idle
-            on GPU {{ $labels.gpu }} of {{ $labels.instance }}.
+            on GPU {{ $labels.gpu }}{{ with $labels.mig_instance }} MIG {{ . }}{{ end }}
+            of {{ $labels.instance }}.
 
       - alert: GpumondDown
         expr: up{job="gpumond"} == 0

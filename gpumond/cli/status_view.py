@@ -9,7 +9,7 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from gpumond.model.samples import SOURCE_TITLES, Incident, Process
+from gpumond.model.samples import SOURCE_TITLES, Gpu, Incident, Process
 from gpumond.model.status import GpuStatus, Status
 from gpumond.model.tables import Cell, table_lines
 from gpumond.model.text import printable
@@ -55,12 +55,13 @@ def watch(read: Callable[[], Status], as_json: bool) -> None:
 def render(status: Status, bars: str | None = None, width: int | None = None) -> Group:
     """With `bars`, the characters of a sparkline from low to high, it shows histories too."""
     parts: list[RenderableType] = [_plain(_heading(status), "bold")]
+    labels = [0] if any(gpu.gpu.instance for gpu in status.gpus) else []  # words, not numbers
     if status.gpus:
-        parts.append(_table(_gpu_rows(status.gpus), left=(1, 7), width=width))
+        parts.append(_table(_gpu_rows(status.gpus), left=(*labels, 1, 7), width=width))
     if bars and status.gpus:
-        parts.append(_table(_history_rows(status.gpus, bars), left=(1, 2), width=width))
+        parts.append(_table(_history_rows(status.gpus, bars), left=(*labels, 1, 2), width=width))
     if any(gpu.processes for gpu in status.gpus):
-        parts.append(_table(_process_rows(status.gpus), left=(2, 3, 7), width=width))
+        parts.append(_table(_process_rows(status.gpus), left=(*labels, 2, 3, 7), width=width))
     if status.faults:
         parts += ["", Text("Now", "bold"), *(_plain(fault, "red") for fault in status.faults)]
     if status.alerts:
@@ -97,8 +98,8 @@ def _gpu_rows(gpus: Sequence[GpuStatus]) -> Iterator[_StatusRow]:
     for gpu in gpus:
         values = gpu.values
         yield (
-            str(gpu.gpu.index),
-            (gpu.gpu.name or MISSING).removeprefix("NVIDIA "),
+            gpu.gpu.label,
+            _name(gpu.gpu),
             whole(values.get("utilization"), "%"),
             whole(values.get("utilization/sm"), "%"),
             _out_of(values.get("memory_used"), values.get("memory/total_mib")),
@@ -108,13 +109,19 @@ def _gpu_rows(gpus: Sequence[GpuStatus]) -> Iterator[_StatusRow]:
         )
 
 
+def _name(gpu: Gpu) -> str:
+    if gpu.instance:
+        return gpu.instance.profile
+    return (gpu.name or MISSING).removeprefix("NVIDIA ")
+
+
 def _state(gpu: GpuStatus) -> Cell:
     if not gpu.up:
         return Cell("down", "bold red")
     for cause, word in (("thermal", "too hot"), ("hardware", "braked")):
         if gpu.values.get(f"throttled/{cause}_percent"):
             return Cell(word, "yellow")
-    if gpu.gpu.mig:
+    if gpu.gpu.mig and not gpu.gpu.instance:
         return Cell("MIG")
     return Cell("free", "green") if gpu.free else Cell("in use")
 
@@ -123,7 +130,7 @@ def _history_rows(gpus: Sequence[GpuStatus], bars: str) -> Iterator[_StatusRow]:
     yield "GPU", "Utilization".ljust(30), "Memory"
     for gpu in gpus:
         memory = _sparkline(gpu.history["memory_used"], gpu.values.get("memory/total_mib"), bars)
-        yield str(gpu.gpu.index), _sparkline(gpu.history["utilization"], 100, bars), memory
+        yield gpu.gpu.label, _sparkline(gpu.history["utilization"], 100, bars), memory
 
 
 def _sparkline(history: Sequence[float | None], full: float | None, bars: str) -> Cell:
@@ -134,10 +141,18 @@ def _sparkline(history: Sequence[float | None], full: float | None, bars: str) -
 
 def _process_rows(gpus: Sequence[GpuStatus]) -> Iterator[_StatusRow]:
     yield "GPU", "PID", "User", "Program", "Memory MiB", "Util", "Idle for", "In"
+    on_instances = {
+        (gpu.gpu.index, process.pid)
+        for gpu in gpus
+        if gpu.gpu.instance
+        for process in gpu.processes or ()
+    }
     for gpu in gpus:
         for process in gpu.processes or ():
+            if not gpu.gpu.instance and (gpu.gpu.index, process.pid) in on_instances:
+                continue
             yield (
-                str(gpu.gpu.index),
+                gpu.gpu.label,
                 str(process.pid),
                 process.owner.user or "unknown",
                 process.owner.program or "unknown",

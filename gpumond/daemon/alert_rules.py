@@ -21,7 +21,8 @@ class AlertRule:
 
 
 def _gpu_lost(sample: Sample, settings: DaemonSettings) -> Problems:
-    if "health/up" not in sample.values:
+    is_instance = sample.gpu and sample.gpu.instance  # lost with its card, whose alert is enough
+    if is_instance or "health/up" not in sample.values:
         return None
     if sample.up:
         return {}

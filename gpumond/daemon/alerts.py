@@ -9,7 +9,7 @@ from gpumond.daemon.alert_rules import RULES
 from gpumond.daemon.settings import DaemonSettings
 from gpumond.model.alerts import FIRING, RESOLVED
 from gpumond.model.faults import Say
-from gpumond.model.samples import Incident, Sample
+from gpumond.model.samples import Gpu, GpuKey, Incident, Sample
 
 
 @dataclasses.dataclass
@@ -31,6 +31,9 @@ class _Debouncer:
         return True
 
 
+_Debouncers = dict[int | None, _Debouncer]  # by Xid code
+
+
 class Alerts:
     """The state of every alert. Time is counted in steps, so that clock jumps do not matter."""
 
@@ -38,22 +41,27 @@ class Alerts:
         self._settings = settings
         self._say = say
         self._hold_steps = math.ceil(round(settings.alert_hold_s / settings.interval_s, 6))
-        self._debouncers: dict[tuple[int, str], dict[int | None, _Debouncer]] = defaultdict(dict)
+        self._debouncers: dict[tuple[GpuKey, str], _Debouncers] = defaultdict(dict)
 
     def review(self, sample: Sample) -> Sample:
         """The sample, with an incident added for each alert that it fires or resolves."""
         if sample.gpu is None:
             return sample
-        index, names = sample.gpu.index, self._settings.alerts
-        changes = [change for name in names for change in self._changes(name, index, sample)]
+        gpu, find = sample.gpu, self._ended if sample.removed else self._changes
+        changes = [change for name in self._settings.alerts for change in find(name, gpu, sample)]
         if not changes:
             return sample
         for change in changes:
             self._say(change.message)
         return dataclasses.replace(sample, incidents=(*sample.incidents, *changes))
 
-    def _changes(self, name: str, index: int, sample: Sample) -> Iterator[Incident]:
-        rule, debouncers = RULES[name], self._debouncers[index, name]
+    def _ended(self, name: str, gpu: Gpu, sample: Sample) -> Iterator[Incident]:
+        for code, debouncer in self._debouncers.pop((gpu.key, name), {}).items():
+            if debouncer.firing:
+                yield _incident(RESOLVED, f"Resolved: GPU {gpu.label} is gone.", name, code, sample)
+
+    def _changes(self, name: str, gpu: Gpu, sample: Sample) -> Iterator[Incident]:
+        rule, debouncers = RULES[name], self._debouncers[gpu.key, name]
         problems = rule.find(sample, self._settings)
         if problems is None:
             if not sample.up:  # time spent down counts toward neither firing nor resolving
@@ -67,7 +75,15 @@ class Alerts:
             hold_steps = 0 if has_problem and rule.fires_at_once else self._hold_steps
             if (has_problem or sample.up) and debouncer.flips(has_problem, sample.step, hold_steps):
                 if has_problem:
-                    kind, message = FIRING, f"Alert: GPU {index} {problems[code]}"
+                    kind, message = FIRING, f"Alert: GPU {gpu.label} {problems[code]}"
                 else:
-                    kind, message = RESOLVED, f"Resolved: GPU {index} {rule.resolved.format(code)}"
-                yield Incident(kind, index, sample.wall_time, message, code, alert=name)
+                    detail = rule.resolved.format(code)
+                    kind, message = RESOLVED, f"Resolved: GPU {gpu.label} {detail}"
+                yield _incident(kind, message, name, code, sample)
+
+
+def _incident(kind: str, message: str, alert: str, code: int | None, sample: Sample) -> Incident:
+    assert sample.gpu
+    index, gpu_instance, _ = sample.gpu.place
+    wall_time = sample.wall_time
+    return Incident(kind, index, wall_time, message, code, alert=alert, gpu_instance=gpu_instance)

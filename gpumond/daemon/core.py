@@ -32,7 +32,7 @@ from gpumond.sinks.tensorboard import TensorBoardSink
 from gpumond.sources.children import Children
 from gpumond.sources.host import HostReader
 from gpumond.sources.schedule import now
-from gpumond.sources.source import GpuReading, ProcessListing, SourceData, Xid
+from gpumond.sources.source import GpuReading, LayoutChanged, ProcessListing, SourceData, Xid
 
 _INBOX_SIZE = 512
 _LONGEST_WAIT_S = 6.0
@@ -180,7 +180,7 @@ class Daemon:
 
     def _handle(self, message: Message | None) -> None:
         match message:
-            case GpuReading() | ProcessListing() | Xid() if self._assembler:
+            case GpuReading() | ProcessListing() | Xid() | LayoutChanged() if self._assembler:
                 self._assembler.add(message)
             case Connected() if self._assembler:
                 self._assembler.reconnect(message)
@@ -240,8 +240,8 @@ class Daemon:
         self._sinks.append(TensorBoardSink(self.spool, settings.interval_s))
 
     def _emit(self, sample: Sample) -> None:
-        if sample.gpu:
-            self._supervisor.note_health(sample.gpu.index, sample.up)
+        if sample.gpu and not sample.removed:
+            self._supervisor.note_health(sample.gpu, sample.up)
         sample = self._alerts.review(sample)
         for sink in self._sinks:
             try:

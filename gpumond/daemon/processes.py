@@ -41,6 +41,10 @@ class ProcessTracker:
         self._exited: list[Process] = []
         self._activity = _Activity()
 
+    @property
+    def computing(self) -> list[Process]:
+        return [process for process in self._known.values() if process.compute]
+
     def note(self, listing: ProcessListing, wall_time: float) -> None:
         activity = self._activity
         activity.listed_at_s, activity.listed_s = now(), activity.listed_s + listing.span_s

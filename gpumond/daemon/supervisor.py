@@ -1,20 +1,29 @@
 """Keeps the best source that works running, on a thread of its own."""
 
 import dataclasses
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from gpumond.daemon.selection import select
+from gpumond.daemon.selection import select, select_instances
 from gpumond.daemon.settings import DaemonSettings
 from gpumond.model.errors import DriverError, NoDriverError
 from gpumond.model.faults import Faults
-from gpumond.model.samples import SOURCE_TITLES, Gpu
+from gpumond.model.samples import SOURCE_TITLES, Gpu, GpuKey
 from gpumond.sources.children import MAX_CHILDREN, Children
 from gpumond.sources.nvml.source import NvmlSource
 from gpumond.sources.schedule import Backoff, Schedule, now
 from gpumond.sources.smi.source import SmiSource
-from gpumond.sources.source import Ended, GpuReading, Inventory, Source, SourceData, SourceOptions
+from gpumond.sources.source import (
+    Ended,
+    GpuReading,
+    Inventory,
+    LayoutChanged,
+    Source,
+    SourceData,
+    SourceOptions,
+)
 
 OPENERS: dict[str, Callable[[Children, SourceOptions], Source]] = {
     "nvml": NvmlSource,
@@ -24,7 +33,7 @@ OPENERS: dict[str, Callable[[Children, SourceOptions], Source]] = {
 
 @dataclass(frozen=True)
 class Connected:
-    """Readings now come from `source`. The GPUs keep the indices that they had at first."""
+    """Readings now come from `source`. The cards keep their indices; MIG instances come and go."""
 
     source: str
     gpus: tuple[Gpu, ...]
@@ -52,13 +61,14 @@ class Supervisor:
         self._connection: Connected | None = None
         self._connected_s = now()
         self._ended = False
+        self._layout_changed = False
         # Once a source has worked for this long, its earlier failures no longer count.
         self._stable_s = max(20.0, 2.5 * settings.interval_s)
         self._early_failures = 0
-        self._delivered: dict[int, int] = {}
+        self._delivered: dict[GpuKey, int] = {}
         self._switching = False
         self._causes: dict[str, str] = {}
-        self._down: set[int] = set()
+        self._down: set[GpuKey] = set()
         self._closing = False
         self._changed = threading.Condition()
         threading.Thread(target=self._run, name="gpumond-supervisor", daemon=True).start()
@@ -67,10 +77,13 @@ class Supervisor:
     def slowness_s(self) -> float:
         return self._source.slowness_s if self._source else 0.0
 
-    def note_health(self, index: int, up: bool) -> None:
-        if up == (index in self._down):
+    def note_health(self, gpu: Gpu, up: bool) -> None:
+        if up == (gpu.key in self._down):
             with self._changed:
-                self._down ^= {index}
+                if up:
+                    self._down.discard(gpu.key)
+                elif self._connection and any(gpu.key == g.key for g in self._connection.gpus):
+                    self._down.add(gpu.key)
                 self._changed.notify()
 
     def close(self, timeout_s: float) -> None:
@@ -84,7 +97,7 @@ class Supervisor:
             self._changed.notify()
 
     def _is_degraded(self) -> bool:
-        return self._source is None or self._ended or bool(self._down)
+        return self._source is None or self._ended or self._layout_changed or bool(self._down)
 
     def _run(self) -> None:
         try:
@@ -140,11 +153,32 @@ class Supervisor:
     def _is_better(self, candidate: Source) -> bool:
         if self._closing or self._connection is None or self._source is None:
             return not self._closing
-        gpus = _match_by_uuid(self._connection.gpus, candidate.inventory)
-        offered = sum(gpu.uuid in candidate.inventory.answering for gpu in gpus)
-        working = 0 if self._ended else len(gpus) - len(self._down)
+        inventory, watched = candidate.inventory, self._connection.gpus
+        offered = [gpu for gpu in self._to_watch(inventory) if gpu.uuid in inventory.answering]
+        working = [gpu for gpu in watched if not self._ended and gpu.key not in self._down]
+        if self._layout_changed:  # the new one may have fewer instances
+            return _count_cards(offered) >= max(_count_cards(working), 1)
         preferred = self._kinds.index(candidate.name) < self._kinds.index(self._source.name)
-        return offered > working or (offered == working > 0 and preferred)
+        # Cards count before instances, which may have changed while no source was open.
+        gain = _count_cards(offered) - _count_cards(working) or len(offered) - len(working)
+        return gain > 0 or (gain == 0 and bool(working) and preferred)
+
+    def _to_watch(self, inventory: Inventory) -> tuple[Gpu, ...]:
+        """The selected cards, each followed by its selected instances."""
+        selection, watched = self._settings.gpus, self._connection.gpus if self._connection else ()
+        if self._connection:
+            cards = _match_by_uuid([gpu for gpu in watched if not gpu.instance], inventory)
+        else:
+            found = [*inventory.gpus, *itertools.chain(*inventory.instances.values())]
+            cards = select(selection, found, wait=self._settings.wait)
+        gpus = []
+        for card in cards:
+            if card.uuid and card.uuid in inventory.instances:
+                instances = select_instances(selection, card, inventory.instances[card.uuid])
+            else:  # it does not answer, and may have them still
+                instances = [gpu for gpu in watched if gpu.instance and gpu.index == card.index]
+            gpus += [card, *(dataclasses.replace(gpu, index=card.index) for gpu in instances)]
+        return tuple(gpus)
 
     def _await_interval_end(self) -> None:
         """Wait for the current source to finish its interval, which a switch would lose."""
@@ -154,26 +188,26 @@ class Supervisor:
         tick = schedule.last_tick(now()) + 1
 
         def is_over() -> bool:
-            working = (gpu.index for gpu in gpus if gpu.index not in self._down)
-            return self._ended or all(self._delivered.get(i, -1) >= tick for i in working)
+            working = (gpu.key for gpu in gpus if gpu.key not in self._down)
+            return self._ended or all(self._delivered.get(key, -1) >= tick for key in working)
 
         self._switching = True
         self._wait(schedule.due(tick) + schedule.grace_s - now(), is_over)
         self._switching = False
 
     def _switch_to(self, source: Source) -> None:
+        gpus = self._to_watch(source.inventory)
         if self._connection is None:
-            gpus = select(self._settings.gpus, source.inventory.gpus, wait=self._settings.wait)
             schedule = Schedule.starting_now(self._settings.interval_s)
         else:
-            gpus = _match_by_uuid(self._connection.gpus, source.inventory)
             schedule = self._connection.schedule
         if self._source:
             self._source.close()
         with self._changed:
             self._source, self._ended, self._connected_s = source, False, now()
-            self._down = {gpu.index for gpu in gpus if gpu.uuid not in source.inventory.answering}
-        self._connection = Connected(source.name, gpus, schedule)
+            self._down = {gpu.key for gpu in gpus if gpu.uuid not in source.inventory.answering}
+            self._connection = Connected(source.name, gpus, schedule)
+            self._layout_changed = False
         self._say_fallback(source.name)
         self._post(self._connection)
         source.watch(gpus, schedule, self._deliver)
@@ -191,13 +225,18 @@ class Supervisor:
             self._note_failure(kind, message.cause)
             return
         self._post(message)
-        if isinstance(message, GpuReading):
+        if isinstance(message, LayoutChanged):
+            with self._changed:
+                self._layout_changed = True
+                self._down.update(message.removed)  # so that a switch does not wait for them
+                self._changed.notify()
+        elif isinstance(message, GpuReading):
             if message.first and message.values:
                 title = SOURCE_TITLES[kind]
                 self._faults.clear("ended", f"Sampling again, through {title}.")
                 if kind == self._kinds[0]:
                     self._faults.clear("fallback", f"{title} works again, and is back in use.")
-            self._delivered[message.index] = message.tick
+            self._delivered[message.key] = message.tick
             if self._switching:
                 with self._changed:
                     self._changed.notify()
@@ -211,8 +250,12 @@ class Supervisor:
             self._changed.notify()
 
 
+def _count_cards(gpus: Sequence[Gpu]) -> int:
+    return sum(gpu.instance is None for gpu in gpus)
+
+
 def _match_by_uuid(watched: Sequence[Gpu], inventory: Inventory) -> tuple[Gpu, ...]:
-    """The watched GPUs as a new source knows them, under their old indices."""
+    """The watched cards as a new source knows them, under their old indices."""
     by_uuid = {gpu.uuid: gpu for gpu in inventory.gpus if gpu.uuid}
     known = {gpu.uuid for gpu in watched}
     newcomers = {gpu.index: gpu for uuid, gpu in by_uuid.items() if uuid not in known}

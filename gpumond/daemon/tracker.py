@@ -2,13 +2,17 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from gpumond.daemon.processes import ProcessTracker, process_values
 from gpumond.model.faults import Faults
-from gpumond.model.samples import Gpu, Incident, Owner, Sample
-from gpumond.model.xid import explain_xid
+from gpumond.model.samples import Gpu, Incident, Owner, Process, Sample, gpu_label
+from gpumond.model.xid import APPLICATION_ERRORS, explain_xid
 from gpumond.sources.source import GpuReading
+
+_PROCESSES_NAMED = 3
+
+_XidKey = tuple[int, int | None]  # the code, and the GPU instance that had it
 
 # Tags whose rise is an incident, with the incident's kind and message.
 _ERROR_COUNTS = {
@@ -32,21 +36,33 @@ class GpuTracker:
         self._up = True
         self._failing: Mapping[str, str] = {}
         self._levels = dict.fromkeys(_ERROR_COUNTS, 0.0)
-        self._xids: dict[int, Incident] = {}
-        self._recent_xids: set[int] = set()  # already announced in the last interval
+        self._xids: dict[_XidKey, Incident] = {}
+        self._recent_xids: set[_XidKey] = set()  # already announced in the last interval
 
     @property
     def holds_xids(self) -> bool:
         return bool(self._xids)
 
-    def note_xid(self, code: int, wall_time: float) -> None:
+    def note_xid(
+        self,
+        code: int,
+        wall_time: float,
+        gpu_instance: int | None = None,
+        processes: Sequence[Process] = (),
+    ) -> None:
         """Repeats within an interval, of which there may be thousands, are one incident."""
-        if first := self._xids.pop(code, None):  # so that the latest comes last
-            self._xids[code] = dataclasses.replace(first, count=first.count + 1)
-        else:
-            note = self._incident if code in self._recent_xids else self._announce
-            incident = note("xid", wall_time, f"reports {explain_xid(code)}")
-            self._xids[code] = dataclasses.replace(incident, code=code)
+        index, key = self.gpu.index, (code, gpu_instance)
+        if first := self._xids.pop(key, None):  # so that the latest comes last
+            self._xids[key] = dataclasses.replace(first, count=first.count + 1)
+            return
+        message = f"GPU {gpu_label(index, gpu_instance)} reports {explain_xid(code)}"
+        if code in APPLICATION_ERRORS and processes:
+            message += f" Last listed on it: {_named(processes)}."
+        if key not in self._recent_xids:
+            self._faults.say(message)
+        self._xids[key] = Incident(
+            "xid", index, wall_time, message, code, gpu_instance=gpu_instance
+        )
 
     def sample(self, reading: GpuReading, step: int, wall_time: float, source: str) -> Sample:
         up = bool(reading.values)
@@ -82,6 +98,19 @@ class GpuTracker:
         incidents = tuple(self._take_xids(values))
         return Sample(self.gpu, step, wall_time, 0.0, source, values, incidents=incidents)
 
+    def removal_sample(self, step: int, wall_time: float, source: str) -> Sample:
+        """The last of a MIG instance that has been destroyed."""
+        self._say_failures({})
+        detail = "is gone: the card's MIG layout has changed."
+        incident = self._incident("mig_removed", wall_time, detail)
+        if self._up:
+            self._faults.say(incident.message)
+        else:
+            self._faults.clear((self.gpu.key, "down"), incident.message)
+        return Sample(
+            self.gpu, step, wall_time, 0.0, source, {}, incidents=(incident,), removed=True
+        )
+
     def _take_xids(self, values: dict[str, float]) -> list[Incident]:
         self._recent_xids = set(self._xids)
         xids, self._xids = list(self._xids.values()), {}
@@ -101,7 +130,7 @@ class GpuTracker:
         was_up, self._up = self._up, bool(reading.values)
         if self._up == was_up:
             return []
-        key = (self.gpu.index, "down")
+        key = (self.gpu.key, "down")
         if self._up:
             incident = self._incident("gpu_up", wall_time, "answers again.")
             self._faults.clear(key, incident.message)
@@ -112,11 +141,11 @@ class GpuTracker:
         return [incident]
 
     def _say_failures(self, failing: Mapping[str, str]) -> None:
-        index = self.gpu.index
+        key, label = self.gpu.key, self.gpu.label
         for name in self._failing.keys() - failing.keys():
-            self._faults.clear((index, name), f"GPU {index}: {name} can be read again.")
+            self._faults.clear((key, name), f"GPU {label}: {name} can be read again.")
         for name, cause in failing.items():
-            self._faults.begin((index, name), f"GPU {index}: cannot read {name}: {cause}.")
+            self._faults.begin((key, name), f"GPU {label}: cannot read {name}: {cause}.")
         self._failing = failing
 
     def _new_errors(self, values: Mapping[str, float], wall_time: float) -> list[Incident]:
@@ -128,9 +157,18 @@ class GpuTracker:
         return incidents
 
     def _incident(self, kind: str, wall_time: float, detail: str) -> Incident:
-        return Incident(kind, self.gpu.index, wall_time, f"GPU {self.gpu.index} {detail}")
+        index, gpu_instance, _ = self.gpu.place
+        message = f"GPU {self.gpu.label} {detail}"
+        return Incident(kind, index, wall_time, message, gpu_instance=gpu_instance)
 
     def _announce(self, kind: str, wall_time: float, detail: str) -> Incident:
         incident = self._incident(kind, wall_time, detail)
         self._faults.say(incident.message)
         return incident
+
+
+def _named(processes: Sequence[Process]) -> str:
+    names = [f"{process.owner}, PID {process.pid}" for process in processes[:_PROCESSES_NAMED]]
+    if more := len(processes) - len(names):
+        names.append(f"and {more} more")
+    return "; ".join(names)

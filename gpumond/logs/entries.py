@@ -17,7 +17,7 @@ class Header:
     role: Literal["gpu", "host", "job", "command"]
     host: str
     gpu_index: int | None = None
-    gpu_uuid: str | None = None  # as NVML spells it: "GPU-", then lower case
+    gpu_uuid: str | None = None  # as NVML spells it: "GPU-" or "MIG-", then lower case
     gpu_name: str | None = None
     source: str | None = None
     interval_s: float | None = None
@@ -25,6 +25,9 @@ class Header:
     rank: int | None = None
     world_size: int | None = None
     pid: int | None = None
+    card_uuid: str | None = None  # these three are of a MIG instance, whose index is its card's
+    gpu_instance: int | None = None
+    compute_instance: int | None = None
     format: int = FORMAT_VERSION
     writer: str = f"gpumond {__version__}"
 

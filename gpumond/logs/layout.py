@@ -4,6 +4,7 @@ import glob
 import os
 import re
 import socket
+import zlib
 from pathlib import Path, PurePath
 
 from gpumond.model.errors import SettingError
@@ -14,7 +15,7 @@ COMMAND_RUN = PurePath("command")
 JOBS = PurePath("jobs")
 STATE = PurePath(".gpumond")
 
-_GPU_RUN = re.compile(r"gpu_([0-9]+)")
+_GPU_RUN = re.compile(r"gpu_([0-9]+)(_mig_.+_[0-9a-f]{8})?")
 _EVENT_FILE = re.compile(r"events\.out\.tfevents\.([0-9]{10})\.(.*)\.gpumond")
 _MAX_NAME_BYTES = 120
 
@@ -54,10 +55,20 @@ def gpu_run(index: int) -> PurePath:
     return PurePath(f"gpu_{index}")
 
 
-def gpu_runs(logdir: Path) -> dict[int, Path]:
-    """The daemon's GPU directories that exist, by number."""
-    matches = filter(None, map(_GPU_RUN.fullmatch, _names_in(logdir)))
-    return {int(match[1]): logdir / match[0] for match in matches}
+def instance_run(index: int, profile: str, uuid: str) -> PurePath:
+    """With a part of the UUID, so that a later instance in its place has a run of its own."""
+    tag = uuid.removeprefix("MIG-")[:8]
+    if "/" in uuid:  # before driver 470 it is the card's UUID, and then the instance's IDs
+        tag = f"{zlib.crc32(uuid.encode()):08x}"
+    return PurePath(safe_name(f"gpu_{index}_mig_{profile}_{tag}"))
+
+
+def gpu_runs(logdir: Path) -> dict[int | str, Path]:
+    """The daemon's GPU directories that exist: a card's by number, a MIG instance's by name."""
+    runs: dict[int | str, Path] = {}
+    for match in filter(None, map(_GPU_RUN.fullmatch, _names_in(logdir))):
+        runs[match[0] if match[2] else int(match[1])] = logdir / match[0]
+    return runs
 
 
 def is_daemon_run(directory: PurePath) -> bool:

@@ -141,6 +141,8 @@ def last_gpu_uuids(logdir: Path) -> dict[int, str]:
     """The card that each of the daemon's GPU directories last held, the most recent last."""
     found = []
     for index, directory in layout.gpu_runs(logdir).items():
+        if not isinstance(index, int):  # a MIG instance's run never holds another
+            continue
         for path in reversed(layout.event_files(directory)):
             with contextlib.suppress(OSError, NewerFormatError):
                 if (header := read_header(path)) and header.gpu_uuid:

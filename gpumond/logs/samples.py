@@ -17,7 +17,16 @@ def run_of(sample: Sample, interval_s: float) -> Run:
     if gpu is None:
         return Run(layout.HOST_RUN, Header("host", host, interval_s=interval_s))
     header = Header("gpu", host, gpu.index, gpu.uuid, gpu.name, sample.source, interval_s)
-    return Run(layout.gpu_run(gpu.index), header)
+    if (instance := gpu.instance) is None:
+        return Run(layout.gpu_run(gpu.index), header)
+    assert gpu.uuid
+    header = dataclasses.replace(
+        header,
+        card_uuid=instance.card_uuid,
+        gpu_instance=instance.gpu_instance,
+        compute_instance=instance.compute_instance,
+    )
+    return Run(layout.instance_run(gpu.index, instance.profile, gpu.uuid), header)
 
 
 def records_of(sample: Sample) -> list[Record]:

@@ -90,6 +90,8 @@ GPU_SERIES = (
     _latest("nvlink_transmit_bytes_per_second", "nvlink/tx_mib_per_s"),
     _latest("nvlink_receive_bytes_per_second", "nvlink/rx_mib_per_s"),
     _latest("remapped_rows", "ecc/remapped_rows"),
+    _latest("remapped_corrected_rows", "ecc/remapped_corrected"),
+    _latest("remapped_uncorrected_rows", "ecc/remapped_uncorrected"),
     _latest("remap_pending", "ecc/remap_pending"),
     _latest("remap_failed", "ecc/remap_failed"),
     _latest("processes", "processes/count"),
@@ -100,7 +102,7 @@ GPU_SERIES = (
 GPU_INFO = PromMetric("gpumond_gpu_info", "1, with the labels name, pci_bus_id, driver and mig")
 XID_TIME = _gpu("last_xid_timestamp_seconds", "When each Xid last came, with the label code", "")
 DAEMON_INFO = PromMetric("gpumond_info", "1, with the labels version, host and source")
-GPUS = PromMetric("gpumond_gpus", "GPUs being watched, lost ones too; 0 while there is no driver")
+GPUS = PromMetric("gpumond_gpus", "Cards being watched, lost ones too; 0 while there is no driver")
 LOGGING = PromMetric("gpumond_logging", "1, or 0 while the disk takes no samples")
 FAULTS = PromMetric("gpumond_faults", "Faults that stand at present; gpumond status lists them")
 OTHER_SERIES = (GPU_INFO, XID_TIME, DAEMON_INFO, GPUS, LOGGING, FAULTS)
@@ -114,7 +116,7 @@ OWNER_SERIES = (
     PromMetric("gpumond_owner_idle_seconds", "For how long all of them have been idle", "idle_s"),
 )
 
-# Two are counters. They go untyped, because prometheus-client would add _total to their names.
+# Four are counters. They go untyped, because prometheus-client would add _total to their names.
 DCGM_SERIES = (
     _dcgm("DEV_GPU_UTIL", "utilization", "Time in which a kernel ran, in %"),
     _dcgm("DEV_MEM_COPY_UTIL", "utilization/memory", "Time spent on memory access, in %"),
@@ -137,6 +139,19 @@ DCGM_SERIES = (
     _dcgm("DEV_MEM_CLOCK", "clocks/memory_mhz", "Memory clock, in MHz"),
     _dcgm("DEV_XID_ERRORS", LAST_XID, "The latest Xid error's code, or 0 for none"),
     _dcgm("DEV_PCIE_REPLAY_COUNTER", "pcie/replays", "PCIe packets sent again", kind="untyped"),
+    _dcgm(
+        "DEV_CORRECTABLE_REMAPPED_ROWS",
+        "ecc/remapped_corrected",
+        "Rows replaced for errors that were mended",
+        kind="untyped",
+    ),
+    _dcgm(
+        "DEV_UNCORRECTABLE_REMAPPED_ROWS",
+        "ecc/remapped_uncorrected",
+        "Rows replaced for errors not mended",
+        kind="untyped",
+    ),
+    _dcgm("DEV_ROW_REMAP_FAILURE", "ecc/remap_failed", "1 if a bad row could not be replaced"),
     _dcgm("PROF_GR_ENGINE_ACTIVE", "utilization", "Time in which a kernel ran, 0 to 1", 0.01),
     _dcgm("PROF_SM_ACTIVE", "utilization/sm", "SMs with work to do, 0 to 1", 0.01),
     _dcgm("PROF_PIPE_TENSOR_ACTIVE", "utilization/tensor", "Tensor cores in use, 0 to 1", 0.01),

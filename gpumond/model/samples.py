@@ -1,7 +1,7 @@
 """What the daemon knows about a GPU, and what it hands to its outputs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 SOURCE_TITLES = {
     "nvml": "NVML",
@@ -10,9 +10,32 @@ SOURCE_TITLES = {
 }
 
 
+GpuKey = int | str
+"""What tells a daemon's devices apart: a card's index, or a MIG instance's UUID and profile."""
+
+
+@dataclass(frozen=True)
+class MigInstance:
+    """A part of a card. Compute instances of one GPU instance share its memory and activity."""
+
+    card_uuid: str
+    gpu_instance: int
+    compute_instance: int
+    profile: str  # such as 3g.40gb
+
+
+def gpu_label(index: int | None, gpu_instance: int | None, compute_instance: int | None = 0) -> str:
+    """What follows the word GPU: "0" for a card, and "0 MIG 2" or "0 MIG 2.1" for an instance."""
+    if gpu_instance is None:
+        return str(index)
+    if compute_instance:
+        return f"{index} MIG {gpu_instance}.{compute_instance}"
+    return f"{index} MIG {gpu_instance}"
+
+
 @dataclass(frozen=True)
 class Gpu:
-    """A GPU's identity. One that does not answer may be known only by its index."""
+    """A card, or a MIG instance of the card `index`. A silent card may have only its index."""
 
     index: int
     uuid: str | None = None
@@ -20,6 +43,27 @@ class Gpu:
     pci_bus_id: str | None = None
     driver: str | None = None
     mig: bool = False
+    instance: MigInstance | None = None
+
+    @property
+    def key(self) -> GpuKey:
+        return f"{self.uuid} {self.instance.profile}" if self.instance else self.index
+
+    @property
+    def place(self) -> tuple[int, int | None, int | None]:
+        """The card's index, and the IDs of the GPU instance and the compute instance."""
+        if self.instance is None:
+            return self.index, None, None
+        return self.index, self.instance.gpu_instance, self.instance.compute_instance
+
+    @property
+    def label(self) -> str:
+        return gpu_label(*self.place)
+
+    def with_instance(self, uuid: str, instance: MigInstance) -> "Gpu":
+        """An instance of this card, named as the driver names it."""
+        name = f"{self.name or 'GPU'} MIG {instance.profile}"
+        return replace(self, uuid=uuid, name=name, instance=instance)
 
 
 @dataclass(frozen=True)
@@ -36,6 +80,11 @@ class Owner:
     def places(self) -> list[str]:
         names = {"Slurm job": self.slurm_job, "pod": self.pod, "container": self.container}
         return [f"{kind} {name}" for kind, name in names.items() if name]
+
+    @property
+    def is_mps_server(self) -> bool:
+        """It runs its clients' kernels, and the driver credits it with their work."""
+        return (self.program or "").startswith("nvidia-cuda-mps")
 
     def __str__(self) -> str:
         known = ", ".join(filter(None, [self.user, *self.places]))
@@ -68,6 +117,7 @@ class Incident:
     code: int | None = None
     count: int = 1
     alert: str | None = None  # the name of the one that fires or is resolved
+    gpu_instance: int | None = None  # set if it concerns that MIG instance alone
 
 
 @dataclass(frozen=True)
@@ -89,6 +139,8 @@ class Sample:
     started: tuple[Process, ...] = ()
     exited: tuple[Process, ...] = ()
     incidents: tuple[Incident, ...] = ()
+    removed: bool = False
+    """It has no figures, and is the last of a MIG instance that no longer exists."""
 
     @property
     def up(self) -> bool:

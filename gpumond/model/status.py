@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpumond.model.parsing import from_fields
-from gpumond.model.samples import Gpu, Incident, Owner, Process
+from gpumond.model.samples import Gpu, Incident, MigInstance, Owner, Process
 
 STATUS_VERSION = 1
 
@@ -51,15 +51,16 @@ class GpuStatus:
 
     @property
     def free(self) -> bool:
-        """Whether it answers, can be used whole, and is seen to have no computation."""
+        """Whether it answers, is not divided into instances, and is seen to have no computation."""
+        unmeasured = 0.0 if self.gpu.instance else math.inf  # without GPM, an instance has none
         processes = self.processes or ()
         drawing_mib = sum(process.memory_mib or 0 for process in processes)
         return (
             self.up
-            and not self.gpu.mig
+            and (self.gpu.instance is not None or not self.gpu.mig)
             and not any(process.compute for process in processes)
             and (self.processes is not None or "memory_used" in self.values)
-            and self.values.get("utilization", math.inf) < _FREE_BELOW_UTILIZATION
+            and self.values.get("utilization", unmeasured) < _FREE_BELOW_UTILIZATION
             and self.values.get("memory_used", 0) - drawing_mib < _FREE_BELOW_MIB
         )
 
@@ -112,4 +113,6 @@ def _gpu_status(data: dict[str, Any]) -> GpuStatus:
         from_fields(Process, process, owner=from_fields(Owner, process["owner"]))
         for process in data["processes"]
     ]
-    return from_fields(GpuStatus, data, gpu=from_fields(Gpu, data["gpu"]), processes=processes)
+    instance = data["gpu"].get("instance")
+    gpu = from_fields(Gpu, data["gpu"], instance=instance and from_fields(MigInstance, instance))
+    return from_fields(GpuStatus, data, gpu=gpu, processes=processes)

@@ -22,7 +22,7 @@ class ConsoleSink:
         if sample.gpu and "health/up" in sample.values:
             when = clock(sample.wall_time, date=False)
             label = " (replay)" if sample.source == "replay" else ""
-            self._printer(f"{when}  GPU {sample.gpu.index}{label}  {_figures(sample)}")
+            self._printer(f"{when}  GPU {sample.gpu.label}{label}  {_figures(sample)}")
 
     def close(self, timeout_s: float) -> None:
         self._printer.flush(timeout_s)

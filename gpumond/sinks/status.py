@@ -4,7 +4,7 @@ import threading
 from collections import deque
 
 from gpumond.model.alerts import FIRING, RESOLVED
-from gpumond.model.samples import Incident, Process, Sample
+from gpumond.model.samples import GpuKey, Incident, Process, Sample
 from gpumond.model.status import GpuStatus
 
 _HISTORY_TAGS = ("utilization", "memory_used")
@@ -47,19 +47,22 @@ class _GpuState:
 class StatusSink:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._gpus: dict[int, _GpuState] = {}
+        self._gpus: dict[GpuKey, _GpuState] = {}
         self._incidents: deque[Incident] = deque(maxlen=_INCIDENTS_KEPT)
         self._alerts: dict[object, Incident] = {}
 
     def write(self, sample: Sample) -> None:
         if sample.gpu is None:
             return
+        key = sample.gpu.key
         with self._lock:
-            if sample.gpu.index not in self._gpus:
-                self._gpus[sample.gpu.index] = _GpuState(sample)
-            self._gpus[sample.gpu.index].update(sample)
+            if key not in self._gpus:
+                self._gpus[key] = _GpuState(sample)
+            self._gpus[key].update(sample)
             for incident in sample.incidents:
-                self._note(incident)
+                self._note(key, incident)
+            if sample.removed:
+                del self._gpus[key]
 
     def close(self, timeout_s: float) -> None:
         """There is nothing to flush."""
@@ -67,13 +70,18 @@ class StatusSink:
     def read(self) -> tuple[list[GpuStatus], list[Incident], list[Incident]]:
         """The GPUs, the latest incidents, and the alerts that are firing."""
         with self._lock:
-            gpus = [state.status() for _, state in sorted(self._gpus.items())]
+            gpus = sorted((state.status() for state in self._gpus.values()), key=_order)
             return gpus, list(self._incidents), list(self._alerts.values())
 
-    def _note(self, incident: Incident) -> None:
+    def _note(self, gpu: GpuKey, incident: Incident) -> None:
         self._incidents.append(incident)
-        key = (incident.gpu_index, incident.alert, incident.code)
+        key = (gpu, incident.alert, incident.code)
         if incident.kind == FIRING:
             self._alerts[key] = incident
         elif incident.kind == RESOLVED:
             del self._alerts[key]
+
+
+def _order(status: GpuStatus) -> list[int]:
+    """Each card, and then its instances."""
+    return [number for number in status.gpu.place if number is not None]

@@ -68,6 +68,8 @@ class TensorBoardSink:
         notes: list[Note] = [*samples.records_of(sample), *event_texts(sample)]
         entry = Entry(sample.step, sample.wall_time, sample.values, notes, state.standing)
         self._spool.put(state.run, entry)
+        if sample.removed:
+            del self._states[key]
 
     def close(self, timeout_s: float) -> None:
         self._spool.close(timeout_s)

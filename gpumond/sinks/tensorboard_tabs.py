@@ -2,7 +2,7 @@
 
 from gpumond.logs.entries import Layout, Text
 from gpumond.logs.layout import host_name
-from gpumond.model.samples import SOURCE_TITLES, Process, Sample, tags_by_method
+from gpumond.model.samples import SOURCE_TITLES, Gpu, Process, Sample, tags_by_method
 from gpumond.model.text import markdown_literal
 
 OVERVIEW = Layout(
@@ -40,14 +40,21 @@ def gpu_text(sample: Sample) -> Text:
         "UUID": gpu.uuid,
         "PCI bus": gpu.pci_bus_id,
         "Driver": gpu.driver,
-        "MIG": "on: the figures are for the whole card" if gpu.mig else None,
+        "MIG": _mig(gpu),
         "Source": SOURCE_TITLES[sample.source],
         **{f"By {method}": tags for method, tags in tags_by_method(sample.methods).items()},
         "Not available": ", ".join(sample.unavailable),
     }
-    lines = [f"| GPU {gpu.index} | {markdown_literal(gpu.name or 'unknown')} |", "| --- | --- |"]
+    lines = [f"| GPU {gpu.label} | {markdown_literal(gpu.name or 'unknown')} |", "| --- | --- |"]
     lines += [f"| {name} | {markdown_literal(text)} |" for name, text in rows.items() if text]
     return Text("gpu", "\n".join(lines))
+
+
+def _mig(gpu: Gpu) -> str | None:
+    if instance := gpu.instance:
+        ids = f"GPU instance {instance.gpu_instance}, compute instance {instance.compute_instance}"
+        return f"{ids} of {instance.card_uuid}"
+    return "on: the figures are for the whole card" if gpu.mig else None
 
 
 def event_texts(sample: Sample) -> list[Text]:

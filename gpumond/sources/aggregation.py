@@ -6,8 +6,11 @@ from gpumond.model.catalogue import MEAN, METRICS, PEAK
 
 Values = Iterable[tuple[str, float]]
 
-_POWER_CAP, _HARDWARE_SLOWDOWN, _SOFTWARE_THERMAL = 0x04, 0x08, 0x20
+_IDLE, _POWER_CAP, _HARDWARE_SLOWDOWN, _SOFTWARE_THERMAL = 0x01, 0x04, 0x08, 0x20
 _HARDWARE_THERMAL, _POWER_BRAKE = 0x40, 0x80
+_NO_WORK_BELOW_PERCENT = 0.5
+
+POWER_CAPPED = "throttled/power_percent"
 
 # A tag, the tags that it bounds, and by what factor. GPUs do overshoot their power limit
 # (229 W under 210 W is real), but laptops' 590 W under 115 W is not.
@@ -72,6 +75,8 @@ def add_derived(
     values: dict[str, float], methods: dict[str, str], span_s: float, range_check: RangeCheck
 ) -> None:
     """Add the figures that follow from an interval's others."""
+    if POWER_CAPPED in values and values.get("utilization", 100) < _NO_WORK_BELOW_PERCENT:
+        values[POWER_CAPPED] = 0.0  # some cards name the power cap for their idle clocks
     if "power/watts" in values:
         values["energy/joules"] = values["power/watts"] * span_s
         methods["energy/joules"] = methods["power/watts"]
@@ -87,6 +92,6 @@ def memory_in_use(used_mib: float) -> Iterator[tuple[str, float]]:
 def throttling(reasons: int) -> Iterator[tuple[str, float]]:
     """100 or 0 for each cause in the driver's bit mask, so that the mean is a share of time."""
     thermal = reasons & (_SOFTWARE_THERMAL | _HARDWARE_THERMAL)
-    yield "throttled/power_percent", 100.0 * bool(reasons & _POWER_CAP)
+    yield POWER_CAPPED, 100.0 * (reasons & (_POWER_CAP | _IDLE) == _POWER_CAP)
     yield "throttled/thermal_percent", 100.0 * bool(thermal)
     yield "throttled/hardware_percent", 100.0 * bool(reasons & (_HARDWARE_SLOWDOWN | _POWER_BRAKE))

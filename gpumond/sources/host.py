@@ -1,4 +1,4 @@
-"""The machine's CPU, RAM, disks and network, and the daemon's own cost."""
+"""The machine's CPU, RAM, disks, network and RDMA, and the daemon's own cost."""
 
 import contextlib
 import os
@@ -16,6 +16,7 @@ from gpumond.sources.aggregation import Values
 from gpumond.sources.schedule import RateLimiter, now
 
 _RESCAN_S = 60.0
+_RDMA_WORD_BYTES = 4
 
 
 class HostReader:
@@ -30,6 +31,7 @@ class HostReader:
         self._rescan = RateLimiter(_RESCAN_S)
         self._disks: set[str] = set()
         self._interfaces: set[str] = set()
+        self._rdma_counters: list[Path] = []
         self._before: dict[str, Any] = {}
         self._read_s = now()
         self.read()
@@ -42,7 +44,8 @@ class HostReader:
         if self._rescan.is_due():
             self._disks = _physical_devices(self._sys / "block")
             self._interfaces = _physical_devices(self._sys / "class/net")
-        for part in (self._cpu, self._ram, self._disk, self._network, self._daemon):
+            self._rdma_counters = list(self._sys.glob("class/infiniband/*/ports/*/counters"))
+        for part in (self._cpu, self._ram, self._disk, self._network, self._rdma, self._daemon):
             name = part.__name__.lstrip("_")
             try:
                 values.update(part(span_s))
@@ -84,6 +87,17 @@ class HostReader:
         counts = {k: (v.bytes_recv, v.bytes_sent) for k, v in links.items() if k in names}
         tags = ("network/rx_mib_per_s", "network/tx_mib_per_s")
         return _rates(tags, self._swap("network", counts), counts, span_s)
+
+    def _rdma(self, span_s: float) -> Values:
+        """It passes the kernel's network stack by, so the interfaces' counters miss it."""
+        counts = {}
+        for port in self._rdma_counters:
+            with contextlib.suppress(OSError, ValueError):  # a virtual function may have none
+                received = int((port / "port_rcv_data").read_bytes())
+                sent = int((port / "port_xmit_data").read_bytes())
+                counts[str(port)] = (received * _RDMA_WORD_BYTES, sent * _RDMA_WORD_BYTES)
+        tags = ("rdma/rx_mib_per_s", "rdma/tx_mib_per_s")
+        return _rates(tags, self._swap("rdma", counts), counts, span_s)
 
     def _daemon(self, span_s: float) -> Values:
         if self._child_pids is None:

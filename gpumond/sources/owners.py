@@ -14,6 +14,8 @@ _LOOKUP_TIMEOUT_S = 0.2
 
 _UID = re.compile(r"^Uid:\s+([0-9]+)", re.MULTILINE)
 _SLURM_JOB = re.compile(r"slurm.*?/job_([0-9]+)(?:/|$)", re.MULTILINE)
+# From Slurm 26.05 a job's cgroup goes by its SLUID, unless CgroupJobIdPaths is set.
+_SLUID = re.compile(r"slurmstepd[^/\n]*\.scope/(s[0-9A-Z]{13})(?:/|$)", re.MULTILINE)
 _CONTAINER = re.compile(r"[/:-]([0-9a-f]{64})(?:\.scope)?(?:/|$)", re.MULTILINE)
 _POD = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}|[0-9a-f]{32})\b")
 
@@ -36,7 +38,7 @@ class OwnerLookup:
         return Owner(
             user=None if uid is None else self._user_name(int(uid)),
             program=printable(self._read(pid, "comm").removesuffix("\n")) or None,
-            slurm_job=_first(_SLURM_JOB, cgroups),
+            slurm_job=_first(_SLURM_JOB, cgroups) or _first(_SLUID, cgroups),
             container=container and container[:12],
             pod=pod and pod.replace("_", "-"),
         )

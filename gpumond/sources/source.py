@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from gpumond.model.samples import Gpu, Process
+from gpumond.model.samples import Gpu, GpuKey, Process
 from gpumond.sources.schedule import Schedule
 
 
@@ -20,7 +20,7 @@ class SourceOptions:
 class GpuReading:
     """One interval of one GPU. With no values the GPU is down, and `failing` says why."""
 
-    index: int
+    key: GpuKey
     tick: int
     span_s: float
     values: Mapping[str, float] = field(default_factory=dict)
@@ -36,15 +36,25 @@ class GpuReading:
 class ProcessListing:
     """The processes on a GPU now, with their utilization over the last `span_s`."""
 
-    index: int
+    key: GpuKey
     span_s: float
     processes: tuple[Process, ...]
 
 
 @dataclass(frozen=True)
 class Xid:
-    index: int
+    """An error on a card. The driver may say which of its MIG instances had it."""
+
+    key: GpuKey
     code: int
+    gpu_instance: int | None = None
+
+
+@dataclass(frozen=True)
+class LayoutChanged:
+    """A card's MIG mode or instances differ from the inventory, so a new source is needed."""
+
+    removed: tuple[GpuKey, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -54,16 +64,18 @@ class Ended:
     cause: str
 
 
-SourceData = GpuReading | ProcessListing | Xid
+SourceData = GpuReading | ProcessListing | Xid | LayoutChanged
 Deliver = Callable[[SourceData | Ended], None]
 
 
 @dataclass(frozen=True)
 class Inventory:
-    """The GPUs that a source found, and the UUIDs of those that it could read."""
+    """The cards that a source found, and the UUIDs of the devices that it could read."""
 
     gpus: tuple[Gpu, ...]
     answering: frozenset[str]
+    instances: Mapping[str, tuple[Gpu, ...]] = field(default_factory=dict)
+    """By their card's UUID. A card whose layout could not be read is left out."""
 
 
 class Source(Protocol):

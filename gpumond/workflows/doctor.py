@@ -19,6 +19,7 @@ from gpumond.model.errors import GpumondError, NoDriverError
 from gpumond.model.samples import SOURCE_TITLES, tags_by_method
 from gpumond.model.status import GpuStatus, Status
 from gpumond.model.units import disk_space, exact_seconds
+from gpumond.model.xid import APPLICATION_ERRORS
 from gpumond.sinks.prometheus.listener import listen, metrics_url
 from gpumond.sources.owners import OwnerLookup
 
@@ -35,6 +36,11 @@ _FIXES = {
     "path": "Put nvidia-smi, which comes with the driver, on PATH.",
 }
 _SEE_KERNEL_LOG = "Look for NVRM lines in the kernel log (sudo dmesg)."
+_MIG_PRIVILEGE = (
+    "needs the capability mig/monitor: read access to its device in /dev/nvidia-caps (see "
+    "/proc/driver/nvidia/capabilities/mig/monitor) or, in a container, "
+    "NVIDIA_MIG_MONITOR_DEVICES=all and CAP_SYS_ADMIN"
+)
 _VIEWER_PROBE = "import tensorboard.default, tensorboard; print(tensorboard.__version__)"
 _TORCH_PROBE = "import torch; print(torch.__version__, torch.cuda.device_count())"
 
@@ -103,7 +109,7 @@ def _check_sources(trials: dict[str, Status | str]) -> Iterator[Check]:
 
 
 def _check_gpu(gpu: GpuStatus, status: Status) -> Check:
-    subject = f"GPU {gpu.gpu.index}"
+    subject = f"GPU {gpu.gpu.label}"
     if not gpu.up:
         cause = next(iter(gpu.unavailable.values()), "it gives no figures")
         return Check(Outcome.BROKEN, subject, f"is down: {cause}", _SEE_KERNEL_LOG)
@@ -111,15 +117,34 @@ def _check_gpu(gpu: GpuStatus, status: Status) -> Check:
     details += [f"Missing ({why}): {what}" for why, what in tags_by_method(gpu.unavailable).items()]
     title = f"{gpu.gpu.name or 'unnamed'}, driver {gpu.gpu.driver or 'unknown'}"
     check = Check(Outcome.WORKS, subject, title, details=details)
-    if incidents := [i.message for i in status.incidents if i.gpu_index == gpu.gpu.index]:
-        return dataclasses.replace(check, outcome=Outcome.BROKEN, fix=" ".join(incidents))
-    if gpu.gpu.mig and "utilization" not in gpu.values:
-        fix = "None: in MIG mode the driver has no utilization for the whole card."
-    elif "utilization/sm" not in gpu.values:
-        fix = "SM and tensor activity need GPM: Hopper or later, NVML, and no --no-gpm."
-    else:
-        return check
-    return dataclasses.replace(check, outcome=Outcome.LIMITED, fix=fix)
+    faults = [
+        incident.message
+        for incident in status.incidents
+        if (incident.gpu_index, incident.gpu_instance) == gpu.gpu.place[:2]
+        and incident.code not in APPLICATION_ERRORS
+    ]
+    if faults:
+        return dataclasses.replace(check, outcome=Outcome.BROKEN, fix=" ".join(faults))
+    if fix := _fix_for_missing_figures(gpu, status):
+        return dataclasses.replace(check, outcome=Outcome.LIMITED, fix=fix)
+    return check
+
+
+def _fix_for_missing_figures(gpu: GpuStatus, status: Status) -> str | None:
+    card = gpu.gpu
+    if card.mig and not card.instance:  # activity is measured on its instances
+        if not any(each.gpu.instance and each.gpu.index == card.index for each in status.gpus):
+            return (
+                "It is in MIG mode, and no instance can be seen. Create some (nvidia-smi mig). "
+                f"Seeing those of others {_MIG_PRIVILEGE}."
+            )
+        if "memory_used" not in gpu.values:
+            return f"Reading the whole card's memory, processes and Xids {_MIG_PRIVILEGE}."
+        return None
+    if "utilization/sm" in gpu.values:
+        return None
+    missing = "Utilization and activity" if card.instance else "SM and tensor activity"
+    return f"{missing} need GPM: Hopper or later, NVML, and no --no-gpm."
 
 
 def _check_binding() -> Iterator[Check]:

@@ -35,15 +35,17 @@ class StatusReader:
         """UUIDs, since CUDA and nvidia-smi may number the GPUs differently.
 
         A daemon may watch only some GPUs, and its figures may be an hour old, so it is asked
-        only about another host.
+        only about another host. MIG instances come only if no whole card is free, since CUDA
+        hides every card from a process that can see an instance.
         """
         status = read_live_status(self._logdirs[0])
         if status is None or status.host == host_name():
             status = self._read_directly()
-        free = [gpu.gpu.uuid for gpu in status.gpus if gpu.free and gpu.gpu.uuid]
+        free = [gpu.gpu for gpu in status.gpus if gpu.free]
         if not free:
             raise GpumondError("No GPU is free.")
-        return free
+        cards = [gpu for gpu in free if not gpu.instance]
+        return [gpu.uuid for gpu in cards or free if gpu.uuid]
 
     def _read_directly(self) -> Status:
         if self._direct is None:

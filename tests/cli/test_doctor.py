@@ -34,6 +34,23 @@ def test_it_says_which_method_gives_what_and_why_the_rest_is_missing(driver, doc
     assert "runs" not in os.listdir()
 
 
+def test_it_names_the_privilege_that_a_mig_card_lacks(driver, doctor):
+    driver.set_gpu_count(3)
+    driver.set_instances(0, {2: "3g.40gb"})
+    driver.set_instances(1, {2: "3g.40gb"})
+    driver.set(1, has_gpm=0)
+    driver.set_instances(2, {})
+    driver.state.unprivileged = 1
+    code, said = doctor()
+    assert code == 0
+    assert "Fix: None" not in said
+    assert "Fix: Reading the whole card's memory, processes and Xids needs the capability" in said
+    assert "NVIDIA_MIG_MONITOR_DEVICES=all and CAP_SYS_ADMIN" in said
+    assert "ok GPU 0 MIG 2: NVIDIA Stand-in MIG 3g.40gb" in said
+    assert "limited GPU 1 MIG 2" in said
+    assert "Fix: It is in MIG mode, and no instance can be seen." in said
+
+
 def test_it_says_when_the_metrics_port_is_taken(driver, doctor, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as other:
         monkeypatch.setenv("GPUMOND_PROMETHEUS", str(other.getsockname()[1]))

@@ -45,6 +45,20 @@ def test_one_gpu_is_set_aside_and_resumes_while_the_others_go_on(driver, start, 
     assert [i["kind"] for i in daemon.records("incident", 1)] == ["gpu_down", "gpu_up"]
 
 
+def test_a_gpu_that_is_off_the_bus_at_a_start_or_restart_takes_no_other_down(driver, start):
+    driver.set_gpu_count(3)
+    driver.fail(GPU_IS_LOST, gpu=0)
+    daemon = start("--source=nvml")
+    for gpu in (1, 2):
+        daemon.next_entries(gpu=gpu, where=lambda entry: "health/xid" in entry.scalars)
+    assert set(daemon.values("health/up", 0)) == {0}
+    assert set(daemon.values("health/up", 2)) == {1}
+    driver.fail(GPU_IS_LOST, gpu=1)
+    driver.reload()
+    driver.set(2, used_mib=7777)
+    daemon.next_entries(3, gpu=2, where=lambda entry: entry.scalars.get("memory_used") == 7777)
+
+
 def test_a_hang_of_the_whole_driver_marks_every_gpu_down_and_stopping_works(driver, start):
     daemon = start()
     daemon.next_up()

@@ -1,5 +1,6 @@
 """What the daemon logs for cards of each kind, and by which method."""
 
+import json
 import os
 import subprocess
 import sys
@@ -10,6 +11,8 @@ import pytest
 from gpumond.model.catalogue import GPU_METRICS, HOST_METRICS, METRICS
 from gpumond.sources.owners import OwnerLookup
 from tests.standins.driver import NOT_SUPPORTED, UNKNOWN, build_library
+from tests.standins.driver_state import MPS_CLIENT
+from tests.support.daemons import run
 from tests.support.logs import texts
 
 EVERYTHING = {
@@ -45,6 +48,8 @@ EVERYTHING = {
     "ecc/corrected_errors": 3,
     "ecc/uncorrected_errors": 0,
     "ecc/remapped_rows": 0,
+    "ecc/remapped_corrected": 0,
+    "ecc/remapped_uncorrected": 0,
     "ecc/remap_pending": 0,
     "ecc/remap_failed": 0,
     "processes/count": 0,
@@ -198,6 +203,21 @@ def test_throttling_is_told_by_cause(driver, start, source):
 
 
 @pytest.mark.parametrize("source", ["nvml", "smi"])
+def test_a_card_with_no_work_is_not_throttled(driver, start, source):
+    driver.set_gpu_count(4)
+    driver.set(0, utilization=0, reasons=0x1)  # as the RTX 2080 Super was captured
+    driver.set(1, utilization=0, reasons=0x4)
+    driver.set(2, utilization=2, reasons=0x5)  # it draws a desktop
+    driver.set(3, utilization=100, duty=0.3, period_s=0.37)
+    for gpu in range(4):
+        driver.set(gpu, has_gpm=0, counts_idle_as_capped=1)
+    daemon = start("--source", source, interval=1)
+    for gpu in range(4):
+        capped = daemon.wait(lambda gpu=gpu: daemon.values("throttled/power_percent", gpu)[1:])
+        assert set(capped) == {0}
+
+
+@pytest.mark.parametrize("source", ["nvml", "smi"])
 def test_impossible_readings_are_dropped_and_counted(driver, start, source):
     driver.set(0, limit_watts=115, busy_watts=590, utilization=255)
     driver.set(1, limit_watts=210, busy_watts=229)
@@ -250,6 +270,39 @@ def test_each_xid_is_counted_once_and_explained(driver, start):
     assert sum(incident["count"] for incident in incidents if incident["code"] == 31) == 50
     assert "GPU 1 reports Xid 79: the GPU has fallen off the bus." in daemon.output
     assert "fallen off the bus" in "".join(texts(daemon.logdir / "gpu_1", "incidents"))
+
+
+def test_an_applications_error_is_told_as_that_with_who_was_on_the_card(driver, start):
+    driver.set_processes(0, (4_000_001, 500, 50))
+    daemon = start()
+    daemon.next_entries(where=lambda entry: "health/xid" in entry.scalars)
+    driver.raise_xid(0, 31)
+    driver.raise_xid(0, 48)
+    daemon.wait_for_text("Xid 48")
+    ours, of_the_card = (
+        line
+        for line in daemon.output.splitlines()
+        if ": GPU 0 reports" in line and "Alert" not in line
+    )
+    assert "Xid 31, an application's error:" in ours
+    assert ours.endswith("PID 4000001.")
+    assert "application" not in of_the_card
+    assert "PID" not in of_the_card
+
+
+def test_mps_clients_are_listed_and_not_called_idle(driver):
+    server, client, other = 4_000_001, 4_000_002, 4_000_003
+    driver.set_processes(0, (server, 30, 50), (client, 9000, 0, MPS_CLIENT), (other, 700, 0))
+    driver.set(1, utilization=0)
+    driver.set_processes(1, (server, 30, 0), (client, 9000, 0, MPS_CLIENT))
+    busy, idle = (
+        {process["pid"]: process for process in gpu["processes"]}
+        for gpu in json.loads(run("status", "--json").stdout)["gpus"]
+    )
+    assert (busy[client]["memory_mib"], busy[client]["compute"]) == (9000, True)
+    assert busy[client]["utilization"] is busy[client]["idle_s"] is None
+    assert busy[other]["idle_s"] > 0
+    assert idle[client]["idle_s"] > 0
 
 
 def test_memory_faults_are_incidents_once(driver, start):

@@ -32,6 +32,29 @@ def test_the_daemon_set_fits_the_kubernetes_schema(daemon_set, version):
         kubernetes_validate.validate(daemon_set, version, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("labels", "runs"),
+    [
+        ({}, True),
+        ({"client": "true", "device-plugin": "true"}, True),
+        ({"client": "true", "device-plugin": "false"}, True),
+        ({"client": "false"}, False),
+        *[
+            ({label: f"paused-for-{what}"}, False)
+            for label in ("client", "device-plugin")
+            for what in ("driver-upgrade", "mig-change")
+        ],
+    ],
+)
+def test_the_daemon_set_steps_aside_for_the_gpu_operator(daemon_set, labels, runs):
+    affinity = daemon_set["spec"]["template"]["spec"]["affinity"]["nodeAffinity"]
+    (term,) = affinity["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
+    node = {f"nvidia.com/gpu.deploy.{name}": value for name, value in labels.items()}
+    rules = term["matchExpressions"]
+    assert {rule["operator"] for rule in rules} == {"NotIn"}
+    assert all(node.get(rule["key"]) not in rule["values"] for rule in rules) == runs
+
+
 def test_its_arguments_start_a_daemon_that_passes_its_probes(daemon_set, driver, start):
     (container,) = daemon_set["spec"]["template"]["spec"]["containers"]
     (port,) = container["ports"]

@@ -176,6 +176,7 @@ def test_the_page_is_compressed_for_those_who_ask(exporter):
 
 
 def test_a_daemon_serves_the_cards_figures_under_both_names(driver, start):
+    driver.set(1, remapped_corrected=4, remapped_rows=5)
     daemon = start("--prometheus", ANY_PORT, "--dcgm-names")
     names = {series.name for series in (*GPU_SERIES, *DCGM_SERIES)}
     page = scrape(daemon, lambda page: page.values(gpu="1").keys() >= names)
@@ -206,6 +207,9 @@ def test_a_daemon_serves_the_cards_figures_under_both_names(driver, start):
         "MEM_CLOCK": 2619,
         "XID_ERRORS": 0,
         "PCIE_REPLAY_COUNTER": 2,
+        "CORRECTABLE_REMAPPED_ROWS": 4,
+        "UNCORRECTABLE_REMAPPED_ROWS": 5,
+        "ROW_REMAP_FAILURE": 0,
     }
     profile = {
         "GR_ENGINE_ACTIVE": 0.51,
@@ -231,6 +235,7 @@ def test_a_daemon_serves_the_cards_figures_under_both_names(driver, start):
         "modelName": "NVIDIA Stand-in",
         "Hostname": socket.gethostname(),
         "hostname": socket.gethostname(),
+        "DCGM_FI_DRIVER_VERSION": "580.178.04",
     }
     url = metrics_url(daemon)
     assert json.loads(run("status", "--json").stdout)["daemon"]["metrics_url"] == url

@@ -1,6 +1,8 @@
 import pytest
 
 from gpumond.model.samples import Incident, Owner, Process
+from gpumond.report.analyse.hardware import SampleSums
+from gpumond.report.build import Request, build_report
 from tests.report.simulation import EPOCH, log_gpu, own_process, running, watch
 
 BOB = Owner("bob", "python", slurm_job="41")
@@ -75,6 +77,43 @@ def test_a_fault_comes_first_and_is_counted(logdir, rank, report):
     fault, _ = report().findings
     assert (fault.kind, fault.title) == ("gpu_fault", "GPU 0 had a fault: Xid 48")
     assert [(each.code, each.count) for each in report().gpus[0].incidents] == [(48, 4)]
+
+
+@pytest.mark.parametrize("code", [13, 31, 43, 45, 68, 109])
+def test_an_applications_error_is_listed_and_is_no_fault_of_the_gpu(logdir, report, code):
+    log_gpu(logdir, 9, lambda n: {"utilization": 99} | (xid(n, code) if n == 5 else {}))
+    assert report().findings == []
+    assert [incident.code for incident in report().gpus[0].incidents] == [code]
+
+
+def test_each_xid_keeps_its_time_and_kind_and_only_a_fault_is_named(logdir, rank):
+    codes = {3: 31, 5: 48, 9: 31}
+    watch(logdir, rank, lambda second: xid(second, codes[second]) if second in codes else {})
+    found, account = build_report(Request([logdir]))
+    assert [finding.title for finding in found.findings] == ["GPU 0 had a fault: Xid 48"]
+    xids = [(x.code, x.wall_time - EPOCH, x.is_application_error) for x in account.gpus[0].xids]
+    assert xids == [(31, 3, True), (48, 5, False), (31, 9, True)]
+
+
+def test_an_xid_that_programs_outlive_casts_no_doubt_on_results(logdir, report):
+    log_gpu(logdir, 9, lambda n: {"utilization": 99} | (xid(n, 63) if n == 5 else {}))
+    assert report().findings[0].cost.text.startswith("none so far")
+
+
+def test_the_mps_servers_work_is_its_clients(logdir, report):
+    server = Process(5, 30, 90, owner=Owner("root", "nvidia-cuda-mps"))
+    processes = [server, Process(7, 9000, None, owner=BOB)]
+    log_gpu(logdir, 36, lambda _: {"utilization": 90, "processes": processes})
+    (row,) = report(by="user").usage.accounts
+    assert (row.name, row.busy_gpu_hours) == ("bob", pytest.approx(0.009))
+
+
+def test_many_processes_are_all_followed_and_those_that_left_are_bounded():
+    sums, lasting = SampleSums(), [Process(pid) for pid in range(500)]
+    for number in range(100):
+        sums.add_listing([*lasting, *(Process(1000 + 50 * number + n) for n in range(50))], 1.0)
+    assert {sums.processes[process.pid].present_s for process in lasting} == {100}
+    assert len(sums.processes) < 2000
 
 
 def test_a_fault_of_another_gpu_or_of_another_time_is_not_the_jobs(logdir, rank, report):

@@ -50,6 +50,25 @@ def test_rates_count_each_byte_and_each_moment_once(machine):
     }
 
 
+def test_rdma_traffic_is_summed_over_the_ports_that_count_it(machine, tmp_path):
+    def count(port, received, sent):
+        counters = tmp_path / "class/infiniband" / port / "counters"
+        counters.mkdir(parents=True, exist_ok=True)
+        (counters / "port_rcv_data").write_text(f"{received}\n")
+        (counters / "port_xmit_data").write_text(f"{sent}\n")
+
+    for machine.t in (0, 5):
+        words = machine.t * MIB // 4
+        count("mlx5_0/ports/1", 100 * words, 10 * words)
+        count("mlx5_1/ports/2", 200 * words, 20 * words)
+        count("mlx5_2/ports/1", "N/A (no PMA)", "N/A (no PMA)")
+        if not machine.t:
+            reader = host.HostReader(Faults(machine.said.append), None, tmp_path)
+    values = reader.read()[1]
+    assert (values["rdma/rx_mib_per_s"], values["rdma/tx_mib_per_s"]) == (300, 30)
+    assert (values["network/rx_mib_per_s"], machine.said) == (3, [])
+
+
 def test_one_part_fails_alone_and_is_said_once(machine, monkeypatch):
     monkeypatch.setattr(psutil, "disk_io_counters", lambda **_: 1 / 0)
     for machine.t in (5, 10):

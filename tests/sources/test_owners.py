@@ -24,6 +24,15 @@ def proc(root, cgroup="0::/user.slice", namespace=4026531836, uid=0, comm=b"pyth
         ("0::/user.slice/job_12/x", {}),
         ("4:memory:/slurm/uid_1000/job_77/step_0/task_0\n1:cpu:/", {"slurm_job": "77"}),
         ("0::/system.slice/slurmstepd.scope/job_78/step_batch/user/task_0", {"slurm_job": "78"}),
+        *[
+            (
+                f"0::/system.slice/{scope}/s5K1KKYAYG5D00/step_0/user",
+                {"slurm_job": "s5K1KKYAYG5D00"},
+            )
+            for scope in ("slurmstepd.scope", "node1_slurmstepd.scope")
+        ],
+        ("0::/system.slice/slurmstepd.scope/system", {}),
+        ("0::/user.slice/s5K1KKYAYG5D00/step_0", {}),
         (f"3:cpu:/docker/{ID}", {"container": ID[:12]}),
         (f"0::/system.slice/docker-{ID}.scope", {"container": ID[:12]}),
         (f"0::/machine.slice/libpod-{ID}.scope/container", {"container": ID[:12]}),

@@ -7,9 +7,18 @@ import shlex
 import subprocess
 import sys
 import time
+import uuid
 from pathlib import Path
 
-from tests.standins.driver_state import Card, Process, Rule, State, c_declarations, map_state
+from tests.standins.driver_state import (
+    WHOLE_CARD,
+    Card,
+    Process,
+    Rule,
+    State,
+    c_declarations,
+    map_state,
+)
 
 HERE = Path(__file__).parent
 NOT_SUPPORTED, NOT_FOUND, NOT_LOADED, GPU_IS_LOST, VERSION_MISMATCH, UNKNOWN = 3, 6, 9, 15, 18, 999
@@ -44,6 +53,11 @@ _TYPICAL_CARD = {
 
 def uuid_of(index):
     return f"GPU-{index:02x}abcdef-1111-2222-3333-444444444444"
+
+
+def mig_uuid_of(gpu, gpu_instance, profile, compute_instance=0):
+    place = f"{uuid_of(gpu)}/{gpu_instance}/{compute_instance}/{profile}"
+    return f"MIG-{uuid.uuid5(uuid.NAMESPACE_OID, place)}"
 
 
 def build_library(directory, *, old=False):
@@ -87,18 +101,66 @@ class Driver:
 
     def set(self, gpu, **values):
         for name, value in values.items():
-            getattr(self.cards[gpu], name)  # a misspelt name must fail
-            setattr(self.cards[gpu], name, value)
+            getattr(self._device(gpu), name)  # a misspelt name must fail
+            setattr(self._device(gpu), name, value)
+
+    def set_instances(self, gpu, profiles):
+        """Puts the card in MIG mode with these instances alone, and gives their UUIDs.
+
+        `profiles` is by GPU instance ID, or by that and the compute instance ID. An instance starts
+        at 10 + ID % utilization with 100 + ID MiB in use, and may take an old one's handle.
+        """
+        card, wanted = self.cards[gpu], {}
+        for ids, profile in profiles.items():
+            first, second = ids if isinstance(ids, tuple) else (ids, 0)
+            wanted[mig_uuid_of(int(card.uuid[4:6], 16), first, profile, second)] = (
+                first,
+                second,
+                profile,
+            )
+        present = set()
+        for instance in self.state.instances:
+            if instance.card_uuid == card.uuid and instance.uuid.decode() not in wanted:
+                instance.card_uuid = b""
+            elif instance.card_uuid:
+                present.add(instance.uuid.decode())
+        card.mig = 1
+        for name in (name for name in wanted if name not in present):
+            self._add_instance(card, name, *wanted[name])
+        return list(wanted)
+
+    def _add_instance(self, card, name, gpu_instance, compute_instance, profile):
+        slot = next(i for i, old in enumerate(self.state.instances) if not old.card_uuid)
+        self.state.instances[slot] = Card(
+            uuid=name.encode(),
+            name=card.name + f" MIG {profile}".encode(),
+            gpu_instance=gpu_instance,
+            compute_instance=compute_instance,
+            duty=1,
+            period_s=1,
+            utilization=10 + gpu_instance,
+            sm=8,
+            used_mib=100 + gpu_instance,
+            total_mib=1000 * int(profile.rpartition(".")[2].partition("gb")[0]),
+        )
+        self.state.instances[slot].card_uuid = card.uuid  # last, so that nobody sees half of it
+
+    def _device(self, gpu):
+        """A card by its index, or an instance by its UUID."""
+        if isinstance(gpu, int):
+            return self.cards[gpu]
+        return next(i for i in self.state.instances if i.card_uuid and i.uuid.decode() == gpu)
 
     def set_processes(self, gpu, *processes):
-        """Each is (pid, memory_mib, utilization), with 1 added for one that only draws."""
+        """Each is (pid, memory_mib, utilization), perhaps with DRAWS or MPS_CLIENT added."""
         for slot, process in enumerate(processes):
-            self.cards[gpu].processes[slot] = Process(*process)
-        self.cards[gpu].process_count = len(processes)
+            self._device(gpu).processes[slot] = Process(*process)
+        self._device(gpu).process_count = len(processes)
 
-    def raise_xid(self, gpu, code):
+    def raise_xid(self, gpu, code, gpu_instance=WHOLE_CARD):
         card = self.cards[gpu]
         card.xids[int(card.xid_count) % len(card.xids)] = code
+        card.xid_instances[int(card.xid_count) % len(card.xids)] = gpu_instance
         card.xid_count += 1
 
     def fail(self, fault, call="*", gpu=-1):

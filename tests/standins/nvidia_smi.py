@@ -20,7 +20,7 @@ import sys
 import time
 from pathlib import Path
 
-from driver_state import map_state
+from driver_state import DRAWS, map_state
 
 STATE_PATH = Path(os.environ["STANDIN_DRIVER"])
 STATE = map_state(STATE_PATH)
@@ -72,10 +72,15 @@ def cells(index):
         "pcie.link.width.current": card.pcie_lanes,
         "ecc.errors.corrected.volatile.total": card.ecc_corrected,
         "ecc.errors.uncorrected.volatile.total": card.ecc_uncorrected,
-        "remapped_rows.correctable": 0,
+        "remapped_rows.correctable": card.remapped_corrected,
         "remapped_rows.uncorrectable": card.remapped_rows,
     }
-    return {name: "[N/A]" if value is None else f"{value:g}" for name, value in numbers.items()} | {
+    texts = {name: "[N/A]" if value is None else f"{value:g}" for name, value in numbers.items()}
+    if card.mig and STATE.unprivileged:
+        texts |= {
+            name: "[Insufficient Permissions]" for name in texts if name.startswith("memory.")
+        }
+    return texts | {
         "uuid": card.uuid.decode(),
         "name": card.name.decode(errors="surrogateescape"),
         "pci.bus_id": f"00000000:{index + 1:02X}:00.0",
@@ -85,6 +90,59 @@ def cells(index):
         "remapped_rows.failure": "Yes" if card.remap_failed else "No",
         "clocks_throttle_reasons.active": f"0x{int(card.reasons):016X}",
     }
+
+
+def instances(card):
+    return [each for each in STATE.instances if card.mig and each.card_uuid == card.uuid]
+
+
+def computing(device):
+    return [p for p in device.processes[: int(device.process_count)] if p.kind != DRAWS]
+
+
+def listing(index):
+    """The card's lines of `-L`."""
+    card = STATE.cards[index]
+    yield f"GPU {index}: {card.name.decode()} (UUID: {card.uuid.decode()})"
+    for number, instance in enumerate(instances(card)):
+        profile = instance.name.decode().partition(" MIG ")[2]
+        yield f"  MIG {profile:<11} Device {number:2}: (UUID: {instance.uuid.decode()})"
+
+
+def details(index):
+    """The card's lines of `-q`, as far as they bear on MIG."""
+    card = STATE.cards[index]
+    yield f"GPU 00000000:{index + 1:02X}:00.0"
+    for number, instance in enumerate(instances(card)):
+        yield "    MIG Device"
+        yield f"        Index                : {number}"
+        yield f"        GPU Instance ID      : {instance.gpu_instance:g}"
+        yield f"        Compute Instance ID  : {instance.compute_instance:g}"
+        yield "        Shared FB Memory Usage"
+        yield f"            Total            : {instance.total_mib:g} MiB"
+        yield f"            Reserved         : {instance.reserved_mib:g} MiB"
+        yield f"            Used             : {instance.used_mib:g} MiB"
+        yield "        Shared BAR1 Memory"
+        yield "            Total            : 6184 MiB"
+        yield "            Used             : 0 MiB"
+    yield f"    GPU UUID                 : {card.uuid.decode()}"
+    processes = [(each, process) for each in instances(card) for process in computing(each)]
+    yield "    Processes" if processes else "    Processes                : None"
+    for instance, process in processes:
+        yield f"        GPU instance ID      : {instance.gpu_instance:g}"
+        yield f"        Compute instance ID  : {instance.compute_instance:g}"
+        yield f"        Process ID           : {process.pid:.0f}"
+        yield "            Type             : C"
+        yield f"            Used GPU Memory  : {process.memory_mib:g} MiB"
+
+
+def lines_of(index, query, fields, rules):
+    if query in REPORTS:
+        return REPORTS[query](index)
+    return [", ".join(row[field] for field in fields) for row in rows(index, query, rules)]
+
+
+REPORTS = {"-L": listing, "-q": details}
 
 
 def rows(index, query, rules):
@@ -97,8 +155,8 @@ def rows(index, query, rules):
             "pid": f"{process.pid:.0f}",
             "used_gpu_memory": f"{process.memory_mib:g}" if process.memory_mib >= 0 else "[N/A]",
         }
-        for process in card.processes[: int(card.process_count)]
-        if not process.graphics
+        for device in (card, *instances(card))
+        for process in computing(device)
     ]
 
 
@@ -129,7 +187,7 @@ def answer(query, fields, wanted):
     lines = list(rules.get("noise", ()))
     for index in chosen:
         if index not in rules.get("lost", ()):
-            lines += [", ".join(row[f] for f in fields) for row in rows(index, query, rules)]
+            lines += lines_of(index, query, fields, rules)
             continue
         lines.append(f"Unable to determine the device handle for GPU{index}: Unknown Error")
         if rules.get("lost_fails_all"):
@@ -144,10 +202,11 @@ def main(arguments):
     with STATE_PATH.with_name("smi.calls").open("a") as calls:
         calls.write(json.dumps(arguments) + "\n")
     options = dict(itertools.pairwise(arguments))
-    query, fields = arguments[0].split("=")
-    assert arguments[-1] == "--format=csv,noheader,nounits"
+    query, _, names = arguments[0].partition("=")
+    fields = names.split(",") if names else []
+    assert (arguments[-1] == "--format=csv,noheader,nounits") == (query not in REPORTS)
     while True:
-        answer(query, fields.split(","), options["-i"].split(",") if "-i" in options else [])
+        answer(query, fields, options["-i"].split(",") if "-i" in options else [])
         if "-lms" not in options:
             sys.exit(script().get("code", 0))
         time.sleep(int(options["-lms"]) / 1000)

@@ -15,7 +15,8 @@
 
 typedef unsigned u32;
 typedef unsigned long long u64;
-enum { OK, UNINITIALIZED, BAD_ARGUMENT, UNSUPPORTED, NOT_FOUND = 6, TOO_SMALL, NOT_LOADED = 9, TIMEOUT };
+enum { OK, UNINITIALIZED, BAD_ARGUMENT, UNSUPPORTED, NO_PERMISSION, NOT_FOUND = 6, TOO_SMALL, NOT_LOADED = 9, TIMEOUT, LOST = 15 };
+enum { COMPUTES, DRAWS, MPS_CLIENT };
 enum { STALL = -1, HANG = -2, CRASH = -3, MIB = 1 << 20, U32 = 1, U64 = 3 };
 
 static volatile State *state;
@@ -42,7 +43,26 @@ static double watts(Card *c, double from, double to) {
     return c->idle_watts + (c->busy_watts - c->idle_watts) * share(c, from, to);
 }
 
+#define EACH_INSTANCE(i, card) \
+    for (Card *i = (Card *)state->instances; i < (Card *)(&state->instances + 1); i++) \
+        if ((card)->mig && !strcmp(i->card_uuid, (card)->uuid))
+static int is_instance(Card *c) { return c >= state->instances; }
+static Card *card_of(Card *instance) {
+    for (Card *c = (Card *)state->cards; c < state->cards + (int)state->gpu_count; c++)
+        if (c->mig && !strcmp(instance->card_uuid, c->uuid)) return c;
+    return 0;
+}
+/* The whole of a MIG card takes privileges. Its instances take none. */
+static int is_forbidden(Card *c) { return c->mig && state->unprivileged; }
+static int takes_instances(const char *call) {
+    const char *calls[] = {"UUID", "GetName", "InstanceId", "MemoryInfo", "RunningProcesses", "ProcessUtilization", "GpmMetrics"};
+    for (u32 i = 0; i < sizeof calls / sizeof *calls; i++)
+        if (strstr(call, calls[i])) return 1;
+    return 0;
+}
+
 static int fault(Card *card, const char *call) {
+    if (card && is_instance(card) && !(takes_instances(call) && (card = card_of(card)))) return BAD_ARGUMENT;
     int gpu = card ? card - state->cards : -1;
     for (u32 i = 0; i < sizeof state->rules / sizeof(Rule); i++) {
         volatile Rule *r = &state->rules[i];
@@ -81,6 +101,8 @@ int nvmlDeviceGetHandleByIndex_v2(u32 index, Card **out) {
     return OK;
 }
 int nvmlDeviceGetHandleByUUID(const char *uuid, Card **out) {
+    for (int i = 0; i < state->gpu_count; i++) /* nvml.h: "if any GPU has fallen off the bus" */
+        if (fault((Card *)&state->cards[i], __func__) == LOST) return LOST;
     for (int i = 0; i < state->gpu_count; i++) {
         *out = (Card *)&state->cards[i];
         if (!strcmp((*out)->uuid, uuid)) { ENTER(*out); return OK; }
@@ -95,6 +117,14 @@ int nvmlDeviceGetPciInfo_v3(Card *c, char *out) {
     return OK;
 }
 int nvmlDeviceGetMigMode(Card *c, u32 *current, u32 *pending) { ENTER(c); *current = *pending = c->mig; return OK; }
+int nvmlDeviceGetMigDeviceHandleByIndex(Card *c, u32 index, Card **out) {
+    ENTER(c);
+    EACH_INSTANCE(instance, c) if (!index--) { *out = instance; return OK; }
+    return NOT_FOUND;
+}
+GETTER(nvmlDeviceGetMaxMigDeviceCount, u32, c->mig ? 7 : 0)
+GETTER(nvmlDeviceGetGpuInstanceId, u32, c->gpu_instance)
+GETTER(nvmlDeviceGetComputeInstanceId, u32, c->compute_instance)
 
 GETTER(nvmlDeviceGetEnforcedPowerLimit, u32, c->limit_watts * 1000)
 GETTER(nvmlDeviceGetPowerUsage, u32, lround(watts(c, now() - 0.02, now()) * 1000))
@@ -116,7 +146,7 @@ int nvmlDeviceGetTotalEccErrors(Card *c, u32 uncorrected, u32 lifetime, u64 *out
 }
 int nvmlDeviceGetRemappedRows(Card *c, u32 *corrected, u32 *uncorrected, u32 *pending, u32 *failed) {
     ENTER(c);
-    *corrected = 0, *uncorrected = c->remapped_rows, *pending = c->remap_pending, *failed = c->remap_failed;
+    *corrected = c->remapped_corrected, *uncorrected = c->remapped_rows, *pending = c->remap_pending, *failed = c->remap_failed;
     return OK;
 }
 int nvmlDeviceGetUtilizationRates(Card *c, u32 *out) {
@@ -128,7 +158,7 @@ int nvmlDeviceGetUtilizationRates(Card *c, u32 *out) {
 int nvmlDeviceGetMemoryInfo(Card *c, u64 *out) {
     ENTER(c);
     out[0] = c->total_mib * MIB, out[2] = (c->used_mib + c->reserved_mib) * MIB, out[1] = out[0] - out[2];
-    return OK;
+    return is_forbidden(c) ? NO_PERMISSION : OK;
 }
 
 typedef struct { u64 stamp, value; } Sample;
@@ -150,12 +180,17 @@ int nvmlDeviceGetSamples(Card *c, u32 is_utilization, u64 since, u32 *type, u32 
     return found ? OK : NOT_FOUND;
 }
 
+/* The counter of a GeForce also runs while it idles, though its reasons name no power cap. */
+static double capped_s(Card *c) {
+    double worked_s = c->utilization ? working_s(c, now()) : 0;
+    return ((u64)c->reasons & 4 ? worked_s : 0) + (c->counts_idle_as_capped ? now() - worked_s : 0);
+}
 typedef struct { u32 id, scope; int64_t stamp, latency; u32 type, status; u64 value; } Field;
 int nvmlDeviceGetFieldValues(Card *c, int count, Field *f) {
     ENTER(c);
     for (; count--; f++) {
         f->type = U64, f->status = OK;
-        if (f->id == 74) f->value = (u64)c->reasons & 4 ? working_s(c, now()) * 1e9 : 0;
+        if (f->id == 74) f->value = capped_s(c) * 1e9;
         else if (f->id == 82) f->type = U32, f->value = c->memory_celsius;
         else if ((f->id == 138 || f->id == 139) && f->scope == ~0u && c->nvlink_mib_per_s)
             f->value = c->nvlink_mib_per_s * 1024 * now() * (f->id - 137);
@@ -165,23 +200,29 @@ int nvmlDeviceGetFieldValues(Card *c, int count, Field *f) {
 }
 
 typedef struct { u32 pid; u64 memory; u32 instances[2]; } ProcessInfo;
-static int list_processes(Card *c, int graphics, u32 *count, ProcessInfo *out) {
+static void add_processes(Card *c, int kind, u32 room, u32 *count, ProcessInfo *out) {
+    for (Process *p = c->processes; p < c->processes + (int)c->process_count; p++)
+        if (p->kind == kind && ++*count <= room)
+            out[*count - 1] = (ProcessInfo){p->pid, p->memory_mib < 0 ? ~0ull : (u64)(p->memory_mib * MIB)};
+}
+static int list_processes(Card *c, int kind, u32 *count, ProcessInfo *out) {
+    if (is_forbidden(c)) return NO_PERMISSION;
     u32 room = *count;
     *count = 0;
-    for (Process *p = c->processes; p < c->processes + (int)c->process_count; p++)
-        if (p->graphics == graphics && ++*count <= room)
-            *out++ = (ProcessInfo){p->pid, p->memory_mib < 0 ? ~0ull : (u64)(p->memory_mib * MIB)};
+    add_processes(c, kind, room, count, out);
+    EACH_INSTANCE(instance, c) add_processes(instance, kind, room, count, out);
     return *count > room ? TOO_SMALL : OK;
 }
-#define LISTER(name, graphics) \
-    int name(Card *c, u32 *count, ProcessInfo *out) { ENTER(c); return list_processes(c, graphics, count, out); }
-LISTER(nvmlDeviceGetComputeRunningProcesses_v2, 0)
-LISTER(nvmlDeviceGetGraphicsRunningProcesses_v2, 1)
+#define LISTER(name, kind) \
+    int name(Card *c, u32 *count, ProcessInfo *out) { ENTER(c); return list_processes(c, kind, count, out); }
+LISTER(nvmlDeviceGetComputeRunningProcesses_v2, COMPUTES)
+LISTER(nvmlDeviceGetGraphicsRunningProcesses_v2, DRAWS)
+LISTER(nvmlDeviceGetMPSComputeRunningProcesses_v2, MPS_CLIENT)
 
 typedef struct { u32 pid; u64 stamp; u32 sm, memory, encoder, decoder; } ProcessSample;
 int nvmlDeviceGetProcessUtilization(Card *c, ProcessSample *out, u32 *count, u64 since) {
     ENTER(c);
-    if (c->mig) return UNSUPPORTED;
+    if (c->mig || is_instance(c)) return UNSUPPORTED;
     if (!out) { *count = 32; return TOO_SMALL; }
     double to = now(), from = fmax(since / 1e6 - stamp_origin(), to - 14);
     *count = 0;
@@ -192,7 +233,7 @@ int nvmlDeviceGetProcessUtilization(Card *c, ProcessSample *out, u32 *count, u64
 }
 
 typedef struct { Card *card; u32 seen; } EventSet;
-typedef struct { Card *card; u64 type, data; } Event;
+typedef struct { Card *card; u64 type, data; u32 gpu_instance, compute_instance; } Event;
 int nvmlEventSetCreate(EventSet **out) { ENTER(0); *out = calloc(1, sizeof(EventSet)); return OK; }
 int nvmlEventSetFree(EventSet *set) { free(set); return OK; }
 int nvmlDeviceRegisterEvents(Card *c, u64 types, EventSet *set) {
@@ -201,23 +242,27 @@ int nvmlDeviceRegisterEvents(Card *c, u64 types, EventSet *set) {
     return types == 8 ? OK : UNSUPPORTED;
 }
 int nvmlEventSetWait_v2(EventSet *set, Event *out, u32 timeout_ms) {
-    for (volatile Card *c = set->card; set->seen == c->xid_count; timeout_ms -= 200) {
-        if (timeout_ms < 200) return TIMEOUT;
-        usleep(200000);
-    }
-    *out = (Event){set->card, 8, set->card->xids[set->seen++ % 256]};
+    do {
+        for (volatile Card *c = set->card; set->seen == c->xid_count; timeout_ms -= 200) {
+            if (timeout_ms < 200) return TIMEOUT;
+            usleep(200000);
+        }
+        u32 next = set->seen++ % 256;
+        *out = (Event){set->card, 8, set->card->xids[next], set->card->xid_instances[next], ~0u};
+    } while (out->gpu_instance != ~0u && is_forbidden(set->card));
     return OK;
 }
 
 #ifndef OLD_DRIVER
 GETTER(nvmlDeviceGetCurrentClocksEventReasons, u64, c->reasons)
-LISTER(nvmlDeviceGetComputeRunningProcesses_v3, 0)
-LISTER(nvmlDeviceGetGraphicsRunningProcesses_v3, 1)
+LISTER(nvmlDeviceGetComputeRunningProcesses_v3, COMPUTES)
+LISTER(nvmlDeviceGetGraphicsRunningProcesses_v3, DRAWS)
+LISTER(nvmlDeviceGetMPSComputeRunningProcesses_v3, MPS_CLIENT)
 int nvmlDeviceGetMemoryInfo_v2(Card *c, u64 *out) {
     ENTER(c);
     out[1] = c->total_mib * MIB, out[2] = c->reserved_mib * MIB, out[4] = c->used_mib * MIB;
     out[3] = out[1] - out[2] - out[4];
-    return OK;
+    return is_forbidden(c) ? NO_PERMISSION : OK;
 }
 
 typedef struct { Card *card; double t; } Snapshot;
@@ -227,6 +272,11 @@ int nvmlGpmQueryDeviceSupport(Card *c, u32 *out) { ENTER(c); out[1] = c->has_gpm
 int nvmlGpmSampleAlloc(Snapshot **out) { *out = calloc(1, sizeof(Snapshot)); return OK; }
 int nvmlGpmSampleFree(Snapshot *snapshot) { free(snapshot); return OK; }
 int nvmlGpmSampleGet(Card *c, Snapshot *out) { ENTER(c); *out = (Snapshot){c, now()}; return OK; }
+int nvmlGpmMigSampleGet(Card *c, u32 gpu_instance, Snapshot *out) {
+    ENTER(c);
+    EACH_INSTANCE(i, c) if (i->gpu_instance == gpu_instance) { *out = (Snapshot){i, now()}; return OK; }
+    return BAD_ARGUMENT;
+}
 int nvmlGpmMetricsGet(GpmRequest *request) {
     Card *c = request->second->card;
     ENTER(c);

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from typing import Any, NamedTuple
 
 from gpumond.client.cuda.api import CudaApi
@@ -11,6 +12,8 @@ from gpumond.model.points import Allocator
 MIB = 2**20
 HOST = -1
 """In place of a device's index: time the host only."""
+
+_MIG_UUID = re.compile(r"MIG-[0-9a-f-]{36}")
 
 
 class Place(NamedTuple):
@@ -54,11 +57,10 @@ class Device:
 
     def __init__(self, api: CudaApi, index: int) -> None:
         properties = api.torch_cuda.get_device_properties(index)
-        uuid = getattr(properties, "uuid", None)
         self.api = api
         self.index = index
         self.name: str = properties.name
-        self.uuid = None if uuid is None else "GPU-" + str(uuid).lower().removeprefix("gpu-")
+        self.uuid = _uuid(index, properties)
         self.memory_mib: float = properties.total_memory / MIB
         self.number = _physical_number(index)
         # cudaMallocAsync gives levels and peaks, and leaves all its counters at 0.
@@ -77,11 +79,26 @@ class Device:
         )
 
 
+def _uuid(index: int, properties: Any) -> str | None:
+    """As NVML spells it. CUDA gives no prefix, and for a MIG instance may give the card's."""
+    entry = _visible_entry(index)
+    if _MIG_UUID.fullmatch(entry):
+        return entry
+    if (uuid := getattr(properties, "uuid", None)) is None:
+        return None
+    prefix = "MIG-" if " MIG " in properties.name else "GPU-"
+    return prefix + str(uuid).lower().removeprefix("gpu-").removeprefix("mig-")
+
+
 def _physical_number(index: int) -> int:
     """nvidia-smi's number for a device, as far as CUDA_VISIBLE_DEVICES tells."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    entry = visible[index].strip() if index < len(visible) else ""
+    entry = _visible_entry(index)
     return int(entry) if entry.isdecimal() else index
+
+
+def _visible_entry(index: int) -> str:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    return visible[index].strip() if index < len(visible) else ""
 
 
 class Stream:

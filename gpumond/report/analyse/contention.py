@@ -8,7 +8,6 @@ NEIGHBOUR_SHARE = 0.05
 NEIGHBOUR_MEMORY_SHARE = 0.10
 
 _PRESENT_SHARE = 0.10
-_MPS_SERVER = "nvidia-cuda-mps"
 
 
 def is_contended(account: Account, gpu: Hardware) -> bool:
@@ -48,7 +47,7 @@ def _own_pids(account: Account, gpu: Hardware) -> set[int]:
 
 def _matters(process: ProcessSums, gpu: Hardware) -> bool:
     listed_s = gpu.in_scope.listed_s
-    if (process.owner.program or "").startswith(_MPS_SERVER):  # it works for the job
+    if process.owner.is_mps_server:  # it works for the job
         return False
     if process.busy_s >= NEIGHBOUR_SHARE * listed_s:
         return True

@@ -95,6 +95,8 @@ def usage_figures(account: Account) -> Usage | None:
     total, rows = GpuTime(), list(account.usage.items())
     for _, use in rows:
         total.add(use)
+        if use.joules is not None and not use.span_s:  # a card whose MIG instances have the time
+            total.joules = (total.joules or 0.0) + use.joules
     if account.by != "gpu":
         rows.sort(key=lambda row: -row[1].span_s)
     return Usage(

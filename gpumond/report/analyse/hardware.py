@@ -2,14 +2,16 @@
 
 import bisect
 import dataclasses
+import heapq
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpumond.logs.entries import Header
 from gpumond.model.alerts import FIRING, RESOLVED
-from gpumond.model.samples import Incident, Owner, Process, Sample
+from gpumond.model.samples import Incident, Owner, Process, Sample, gpu_label
+from gpumond.model.xid import APPLICATION_ERRORS
 from gpumond.report.analyse.downsample import Curve
 from gpumond.report.analyse.steps import StepLog
 from gpumond.report.period import Period
@@ -29,12 +31,28 @@ CHARTED = (
     "cpu/percent",
 )  # fmt: skip
 
+_SHARED_WITH_INSTANCES = ("temperature/celsius", "clocks/sm_mhz", *THROTTLED.values())
+
 IDLE_BELOW_PERCENT = 1.0
 HELD_FROM_MIB = 1024.0
 BUSY_FROM_PERCENT = 70.0
 NARROW_BELOW_SHARE = 0.3
 
 _PROCESSES_KEPT = 256
+_XIDS_KEPT = 64
+
+
+@dataclass(frozen=True)
+class XidEvent:
+    """An Xid error, with its repeats within one sample."""
+
+    code: int
+    wall_time: float
+    message: str
+
+    @property
+    def is_application_error(self) -> bool:
+        return self.code in APPLICATION_ERRORS
 
 
 @dataclass
@@ -65,28 +83,38 @@ class SampleSums:
     def add(self, sample: Sample, span_s: float) -> None:
         self.span_s += span_s
         values = sample.values
-        for tag, sums in self._sums.items():
-            if tag in values:
-                sums[0] += values[tag] * span_s
-                sums[1] += span_s
+        self.add_to_means(values, span_s)
         busy, sm = values.get("utilization", 0.0), values.get("utilization/sm", math.inf)
         if busy >= BUSY_FROM_PERCENT and sm < NARROW_BELOW_SHARE * busy:
             self.narrow_s += span_s
             self.narrow_lost_s += (busy - sm) / 100 * span_s
+
+    def add_to_means(self, values: Mapping[str, float], span_s: float) -> None:
+        for tag, sums in self._sums.items():
+            if tag in values:
+                sums[0] += values[tag] * span_s
+                sums[1] += span_s
 
     def add_listing(self, processes: Sequence[Process], span_s: float) -> None:
         self.listed_s += span_s
         self.seconds_by_count[len(processes)] += span_s
         for process in processes:
             if (sums := self.processes.get(process.pid)) is None:
-                if len(self.processes) >= _PROCESSES_KEPT:
-                    del self.processes[min(self.processes.values(), key=lambda p: p.present_s).pid]
                 sums = self.processes[process.pid] = ProcessSums(process.pid, process.owner)
             sums.present_s += span_s
             sums.memory_mib = max(sums.memory_mib, process.memory_mib or 0.0)
             if process.utilization is not None:
                 sums.measured_s += span_s
                 sums.busy_s += process.utilization / 100 * span_s
+        if len(self.processes) > 2 * (len(processes) + _PROCESSES_KEPT):
+            self._forget_brief_processes(processes)
+
+    def _forget_brief_processes(self, present: Sequence[Process]) -> None:
+        """Keeps those present, and of the others those that stayed longest."""
+        kept = {process.pid: self.processes[process.pid] for process in present}
+        gone = (sums for pid, sums in self.processes.items() if pid not in kept)
+        longest = heapq.nlargest(_PROCESSES_KEPT, gone, key=lambda sums: sums.present_s)
+        self.processes = kept | {sums.pid: sums for sums in longest}
 
     def mean(self, tag: str) -> float | None:
         total, span_s = self._sums[tag]
@@ -110,17 +138,19 @@ class IdlePeriod:
 
 
 class Hardware:
-    """One GPU or host, as the daemon saw it. `steps` tells when a job trained on it."""
+    """A card, MIG instance or host, as the daemon saw it. `steps` tells when a job trained."""
 
     def __init__(self, header: Header, steps: StepLog | None = None, for_charts: bool = False):
         self.header = header
-        self.name = f"GPU {header.gpu_index}"
+        label = gpu_label(header.gpu_index, header.gpu_instance, header.compute_instance)
+        self.name = f"GPU {label}"
         self.ranks: list[int] = []
         self.period = Period(math.inf, -math.inf)
         self.whole, self.training = SampleSums(), SampleSums()
         self.peaks: dict[str, float] = {}
         self.down_s = 0.0
         self.incidents: dict[object, Incident] = {}  # the first of each sort, with the count of all
+        self.xids: deque[XidEvent] = deque(maxlen=_XIDS_KEPT)  # the latest, oldest first
         self.longest_idling = IdlePeriod()
         self.curves: dict[str, Curve] = defaultdict(Curve)
         self._for_charts = for_charts
@@ -156,9 +186,7 @@ class Hardware:
             for sums in all_sums:
                 sums.add_listing(self._listed, self._unlisted_s)
             self._unlisted_s = 0.0
-        for tag in PEAKS:
-            if values.get(tag, -1) > self.peaks.get(tag, -1):
-                self.peaks[tag] = values[tag]
+        self._add_peaks(values)
         if values.get("health/up") == 0:
             self.down_s += span_s
         self._follow_idling(sample, span_s)
@@ -166,11 +194,31 @@ class Hardware:
             for tag in values.keys() & CHARTED:  # some are read only every 5 s
                 self.curves[tag].add(sample.wall_time, values[tag], max(sample.span_s, 5.0))
 
+    def add_of_card(self, counted: CountedSample) -> None:
+        """A MIG instance shares its card's clock, heat and faults, but no neighbour's Xids."""
+        sample, span_s, incidents = counted
+        for incident in incidents:
+            is_its_own = incident.gpu_instance in (None, self.header.gpu_instance)
+            if is_its_own and incident.kind not in ("gpu_down", "gpu_up"):  # it logs those itself
+                self._note(incident)
+        values = {tag: sample.values[tag] for tag in _SHARED_WITH_INSTANCES if tag in sample.values}
+        self.whole.add_to_means(values, span_s)
+        if self._is_training(sample.wall_time - sample.span_s, sample):
+            self.training.add_to_means(values, span_s)
+        self._add_peaks(values)
+
+    def _add_peaks(self, values: Mapping[str, float]) -> None:
+        for tag in PEAKS:
+            if values.get(tag, -1) > self.peaks.get(tag, -1):
+                self.peaks[tag] = values[tag]
+
     def _is_training(self, began: float, sample: Sample) -> bool:
         index = bisect.bisect(self._training, began, key=lambda span: span.since)
         return index > 0 and sample.wall_time <= self._training[index - 1].until
 
     def _note(self, incident: Incident) -> None:
+        if incident.kind == "xid" and incident.code is not None:
+            self.xids.append(XidEvent(incident.code, incident.wall_time, incident.message))
         if incident.kind not in (FIRING, RESOLVED):  # an alert repeats what the samples say
             first = self.incidents.get((incident.kind, incident.code))
             counted = first and dataclasses.replace(first, count=first.count + incident.count)

@@ -1,17 +1,19 @@
 """Filling an account: joining a job's ranks with the GPUs and hosts that they ran on."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from gpumond.logs.entries import Header
 from gpumond.model.points import Ending
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.hardware import HELD_FROM_MIB, Hardware
 from gpumond.report.analyse.ranks import Rank
 from gpumond.report.analyse.steps import merge_into
-from gpumond.report.analyse.usage import UsageSplitter, job_namer, user_of
+from gpumond.report.analyse.usage import GpuTime, UsageSplitter, job_namer, user_of
 from gpumond.report.period import Period
-from gpumond.report.read.devices import DeviceLog, devices_in, samples_of
+from gpumond.report.read.devices import CountedSample, DeviceLog, devices_in, samples_of
 from gpumond.report.read.jobs import Job
 from gpumond.report.read.records import LogReader
 
@@ -57,15 +59,36 @@ def _add_hardware(account: Account, reader: LogReader, period: Period, late_s: f
     names = {rank.process.host for rank in account.ranks} | {gpu.header.host for gpu in gpus}
     hosts = [each for each in devices if each.header.role == "host" and each.header.host in names]
     reader.expect(file for device in hosts + gpus for file in device.files)
+    used = []
     for device, timed_by, near in candidates:
         gpu = read(device, late_s)
         users = timed_by or [rank for rank in near if _uses(rank, gpu)]
         gpu.ranks = sorted(rank.number for rank in users)
         if gpu.ranks and (gpu.whole.span_s or gpu.incidents):
-            account.gpus.append(gpu)
+            used.append(gpu)
+    for card in devices:
+        if instances := [gpu for gpu in used if _is_part_of(gpu.header, card.header)]:
+            for sample in samples_of(reader, card, period, late_s=late_s):
+                for instance in instances:
+                    instance.add_of_card(sample)
+    account.gpus = _without_divided_cards(used)
     account.hosts = [read(host, 0.0) for host in hosts]
     account.has_other_gpus = sum(each.header.role == "gpu" for each in devices) > len(account.gpus)
     _make_names_unique(account)
+
+
+def _is_part_of(instance: Header, card: Header) -> bool:
+    if instance.card_uuid is None:
+        return False
+    return (instance.host, instance.card_uuid) == (card.host, card.gpu_uuid)
+
+
+def _without_divided_cards(gpus: Sequence[Hardware]) -> list[Hardware]:
+    """A card lists the processes of its MIG instances too. A rank's place is its instance."""
+    for card in gpus:
+        instances = [gpu for gpu in gpus if _is_part_of(gpu.header, card.header)]
+        card.ranks = [rank for rank in card.ranks if not any(rank in i.ranks for i in instances)]
+    return [gpu for gpu in gpus if gpu.ranks]
 
 
 def read_usage(account: Account, reader: LogReader, jobs: Sequence[Job], period: Period) -> None:
@@ -76,29 +99,63 @@ def read_usage(account: Account, reader: LogReader, jobs: Sequence[Job], period:
     account.gpus = [Hardware(each.header, None, account.for_charts) for each in devices]
     _make_names_unique(account)
     namers = {"job": job_namer(jobs), "user": user_of}
+    # While a card has MIG instances, they have the time and the card has only the energy.
+    of_divided: dict[str, GpuTime] = defaultdict(GpuTime)
     for device, gpu in zip(devices, account.gpus, strict=True):
-        splitter = UsageSplitter(account.usage, gpu.header.host, namers.get(by, gpu.name))
+        host, namer = gpu.header.host, namers.get(by, gpu.name)
+        whole, divided = (UsageSplitter(each, host, namer) for each in (account.usage, of_divided))
+        instances = [each for each in devices if _is_part_of(each.header, gpu.header)]
+        periods = [file.period for instance in instances for file in instance.files]
         for sample in samples_of(reader, device, period):
             gpu.add(sample)
-            splitter.add(sample)
-        splitter.close()
+            splitter = divided if _is_divided(sample, periods) else whole
+            splitter.add(_without_mps_server(sample))
+        whole.close()
+        divided.close()
+    for name, use in of_divided.items():
+        if use.joules is not None:
+            account.usage[name].joules = (account.usage[name].joules or 0.0) + use.joules
     account.gpus = [gpu for gpu in account.gpus if gpu.whole.span_s or gpu.incidents]
+
+
+def _is_divided(counted: CountedSample, of_instances: Sequence[Period]) -> bool:
+    sample = counted.sample
+    if "utilization" in sample.values:
+        return False
+    moment = sample.wall_time
+    return any(p.since - sample.span_s < moment < p.until + sample.span_s for p in of_instances)
+
+
+def _without_mps_server(counted: CountedSample) -> CountedSample:
+    """Its work is its clients', so they share the time."""
+    processes = counted.sample.processes or ()
+    if len(processes) < 2 or not any(process.owner.is_mps_server for process in processes):
+        return counted
+    others = tuple(process for process in processes if not process.owner.is_mps_server)
+    if not any(process.compute and process.utilization is None for process in others):
+        return counted  # no client is listed
+    return counted._replace(sample=dataclasses.replace(counted.sample, processes=others))
 
 
 def _candidates(devices: Sequence[DeviceLog], ranks: Iterable[Rank]) -> list[CandidateGpu]:
     gpus = [CandidateGpu(device, [], []) for device in devices if device.header.role == "gpu"]
     by_uuid, by_host = defaultdict(list), defaultdict(list)
     for gpu in gpus:
-        by_uuid[gpu.device.header.gpu_uuid].append(gpu)
+        by_uuid[_bare(gpu.device.header.gpu_uuid)].append(gpu)
         by_host[gpu.device.header.host].append(gpu)
     for rank in ranks:
         for gpu in by_host[rank.process.host]:
             gpu.near.append(rank)
-        for uuid in {header.gpu_uuid for header in rank.gpus.values()} - {None}:
+        for uuid in {_bare(header.gpu_uuid) for header in rank.gpus.values()} - {None}:
             on_its_host = [g for g in by_uuid[uuid] if g.device.header.host == rank.process.host]
             for gpu in on_its_host or by_uuid[uuid][:1]:  # a container has a host name of its own
                 gpu.timed_by.append(rank)
     return [gpu for gpu in gpus if gpu.timed_by or gpu.near]
+
+
+def _bare(uuid: str | None) -> str | None:
+    """CUDA gives a UUID without its prefix, so a timer may have put the wrong one on it."""
+    return uuid and uuid.removeprefix("GPU-").removeprefix("MIG-")
 
 
 def _uses(rank: Rank, gpu: Hardware) -> bool:
@@ -106,6 +163,8 @@ def _uses(rank: Rank, gpu: Hardware) -> bool:
     process = gpu.whole.processes.get(rank.process.pid or -1)
     if process is None:
         return False
+    if gpu.header.card_uuid:  # CUDA shows a process only the MIG instances that it was given
+        return True
     return not rank.gpus or process.busy_s > 0 or process.memory_mib >= HELD_FROM_MIB
 
 

@@ -1,6 +1,8 @@
 """What the daemon saw of one GPU: narrow kernels, heat, neighbours, faults and idle memory."""
 
 from gpumond.model import units
+from gpumond.model.samples import Incident
+from gpumond.model.xid import APPLICATION_ERRORS, is_only_a_warning
 from gpumond.report.analyse import contention
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.hardware import Hardware, ProcessSums
@@ -10,7 +12,7 @@ NARROW_SHARE = 0.25
 IDLE_FROM_S = 300.0
 
 _MOSTLY_IDLE_FROM_S = 5.0
-_NO_FAULTS = ("gpu_up", "gpu_changed")
+_NO_FAULTS = ("gpu_up", "gpu_changed", "mig_removed")
 _INCIDENTS_SHOWN = 6
 _IN_PHASE_SHARE = 0.8
 _FAULT_NAMES = {
@@ -123,13 +125,25 @@ def _use_of(process: ProcessSums, listed_s: float) -> str:
     return f"{text}."
 
 
+def _is_fault(incident: Incident) -> bool:
+    """An application's error is not one. It belongs to the crash of the program that made it."""
+    return incident.kind not in _NO_FAULTS and incident.code not in APPLICATION_ERRORS
+
+
+def _is_down_with_its_card(account: Account, gpu: Hardware) -> bool:
+    lost = {card.header.gpu_uuid for card in account.gpus if card.down_s}
+    return gpu.header.card_uuid is not None and gpu.header.card_uuid in lost
+
+
 @per_gpu
 def gpu_fault(account: Account, gpu: Hardware) -> Finding | None:
-    faults = [incident for incident in gpu.incidents.values() if incident.kind not in _NO_FAULTS]
-    if not faults and not gpu.down_s:
+    faults = list(filter(_is_fault, gpu.incidents.values()))
+    if not (faults or gpu.down_s) or _is_down_with_its_card(account, gpu):
         return None
     evidence = [units.dated(f.wall_time, f.message, f.count) for f in faults[:_INCIDENTS_SHOWN]]
     cost = "results from then on may be wrong, or the run may have died of it"
+    if all(is_only_a_warning(fault.code) for fault in faults):
+        cost = "none so far, since programs carry on after it"
     if gpu.down_s:
         evidence.append(f"It did not answer for {units.duration(gpu.down_s)}.")
         cost = f"{units.duration(gpu.down_s)} without the GPU"

@@ -14,7 +14,7 @@ _SAME_INCIDENT_S = 30.0
 
 
 class DeviceLog(NamedTuple):
-    """The daemons' files of one GPU, or of one host."""
+    """The daemons' files of one card, one MIG instance or one host."""
 
     header: Header  # the latest that has a UUID, else the latest
     files: list[LogFile]
@@ -36,7 +36,8 @@ def devices_in(files: Iterable[LogFile]) -> list[DeviceLog]:
         header, directory = file.header, file.path.parent
         if header.gpu_uuid:
             last_uuid[directory] = header.gpu_uuid
-        grouped[header.host, last_uuid.get(directory, header.gpu_index)].append(file)
+        profile = header.card_uuid and header.gpu_name  # in case a MIG UUID is given out again
+        grouped[header.host, last_uuid.get(directory, header.gpu_index), profile].append(file)
     devices = []
     for group in grouped.values():
         header = next((f.header for f in reversed(group) if f.header.gpu_uuid), group[-1].header)
@@ -44,8 +45,11 @@ def devices_in(files: Iterable[LogFile]) -> list[DeviceLog]:
     return sorted(devices, key=_place)
 
 
-def _place(device: DeviceLog) -> tuple[str, int, str]:
-    return device.header.host, device.header.gpu_index or 0, device.header.gpu_uuid or ""
+def _place(device: DeviceLog) -> tuple[str, int, bool, int, str]:
+    """Each card, and then its MIG instances."""
+    header = device.header
+    instance = bool(header.card_uuid), header.gpu_instance or 0
+    return header.host, header.gpu_index or 0, *instance, header.gpu_uuid or ""
 
 
 def samples_of(
@@ -70,7 +74,7 @@ def samples_of(
             covered_until, covered_by = wall_time, file.run
         incidents = []
         for incident in sample.incidents:
-            key = incident.kind, incident.code
+            key = incident.kind, incident.code, incident.gpu_instance
             then, by = reported.get(key, (0.0, file.run))
             is_new = by == file.run or incident.wall_time - then > _SAME_INCIDENT_S
             if is_new and period.since <= incident.wall_time <= period.until + late_s:

@@ -1,5 +1,6 @@
 """The page that Prometheus scrapes."""
 
+import re
 from collections.abc import Iterable, Mapping
 
 from prometheus_client import Metric, generate_latest
@@ -7,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from gpumond.model import prometheus as names
 from gpumond.model.prometheus import PromMetric
-from gpumond.model.samples import Gpu
+from gpumond.model.samples import Gpu, GpuKey
 from gpumond.model.status import GpuStatus, Status
 from gpumond.model.text import printable
 from gpumond.model.version import __version__
@@ -17,6 +18,8 @@ from gpumond.sinks.prometheus.owners import usage_by_owner
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 Labels = dict[str, str]
+
+_COMPUTE_SLICES = re.compile(r"^[0-9]+c\.")  # of a profile such as 1c.3g.40gb
 
 
 class _PageCollector(Collector):
@@ -40,14 +43,17 @@ class _PageCollector(Collector):
         return self._families.values()
 
 
-def render(status: Status, totals: Mapping[int, GpuTotals], dcgm_names: bool) -> bytes:
+def render(status: Status, totals: Mapping[GpuKey, GpuTotals], dcgm_names: bool) -> bytes:
     page = _PageCollector()
     _add_daemon(page, status)
+    dcgm_places = set()  # DCGM has one series for all compute instances of a GPU instance
     for gpu in status.gpus:
-        own = totals.get(gpu.gpu.index, GpuTotals())
+        own = totals.get(gpu.gpu.key, GpuTotals())
         figures = gpu_figures(gpu, own.figures)
         _add_gpu(page, gpu, figures, own.xid_times)
-        if dcgm_names:
+        _add_owners(page, gpu, status)
+        if dcgm_names and gpu.gpu.place[:2] not in dcgm_places:
+            dcgm_places.add(gpu.gpu.place[:2])
             page.add_all(names.DCGM_SERIES, _dcgm_labels(gpu.gpu, status.host), figures)
     return generate_latest(page)
 
@@ -55,7 +61,7 @@ def render(status: Status, totals: Mapping[int, GpuTotals], dcgm_names: bool) ->
 def _add_daemon(page: _PageCollector, status: Status) -> None:
     about = _labels(version=__version__, host=status.host, source=status.source)
     page.add(names.DAEMON_INFO, about, 1)
-    page.add(names.GPUS, {}, len(status.gpus))
+    page.add(names.GPUS, {}, sum(each.gpu.instance is None for each in status.gpus))
     page.add(names.FAULTS, {}, len(status.faults))
     if status.daemon:
         page.add(names.LOGGING, {}, status.daemon.logging)
@@ -65,7 +71,7 @@ def _add_gpu(
     page: _PageCollector, status: GpuStatus, figures: Figures, xid_times: Mapping[int, float]
 ) -> None:
     gpu = status.gpu
-    labels = _labels(gpu=str(gpu.index), uuid=gpu.uuid)
+    labels = _gpu_labels(gpu)
     page.add_all(names.GPU_SERIES, labels, figures)
     for code, wall_time in xid_times.items():
         page.add(names.XID_TIME, labels | {"code": str(code)}, wall_time)
@@ -73,13 +79,29 @@ def _add_gpu(
         mig = str(gpu.mig).lower()
         info = _labels(name=gpu.name, pci_bus_id=gpu.pci_bus_id, driver=gpu.driver, mig=mig)
         page.add(names.GPU_INFO, labels | info, 1)
-        for owner, usage in usage_by_owner(status.processes or ()).items():
-            page.add_all(names.OWNER_SERIES, labels | _labels(**owner._asdict()), usage)
+
+
+def _add_owners(page: _PageCollector, device: GpuStatus, status: Status) -> None:
+    """A process counts on its MIG instance and not on the card too, so that sums stay right."""
+    gpu, processes = device.gpu, device.processes if device.up else None
+    if processes and gpu.mig and not gpu.instance:
+        parts = (each for each in status.gpus if each.gpu.instance and each.gpu.index == gpu.index)
+        counted = {process.pid for part in parts for process in part.processes or ()}
+        processes = [process for process in processes if process.pid not in counted]
+    for owner, usage in usage_by_owner(processes or ()).items():
+        page.add_all(names.OWNER_SERIES, _gpu_labels(gpu) | _labels(**owner._asdict()), usage)
+
+
+def _gpu_labels(gpu: Gpu) -> Labels:
+    labels = _labels(gpu=str(gpu.index), uuid=gpu.uuid)
+    if instance := gpu.instance:
+        labels |= _labels(mig_instance=gpu.label.rpartition(" ")[2], mig_profile=instance.profile)
+    return labels
 
 
 def _dcgm_labels(gpu: Gpu, host: str) -> Labels:
     """dcgm-exporter has spelt the host's label both ways, and dashboards follow either."""
-    return _labels(
+    labels = _labels(
         gpu=str(gpu.index),
         UUID=gpu.uuid,
         pci_bus_id=gpu.pci_bus_id,
@@ -87,7 +109,16 @@ def _dcgm_labels(gpu: Gpu, host: str) -> Labels:
         modelName=gpu.name,
         Hostname=host,
         hostname=host,
+        DCGM_FI_DRIVER_VERSION=gpu.driver,
     )
+    if instance := gpu.instance:  # it goes by its card's UUID and name
+        labels |= _labels(
+            UUID=instance.card_uuid,
+            modelName=(gpu.name or "").rpartition(" MIG ")[0],
+            GPU_I_PROFILE=_COMPUTE_SLICES.sub("", instance.profile),
+            GPU_I_ID=str(instance.gpu_instance),
+        )
+    return labels
 
 
 def _labels(**values: str | None) -> Labels:

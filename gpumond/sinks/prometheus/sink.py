@@ -8,7 +8,7 @@ from collections.abc import Callable
 from http import HTTPStatus
 
 from gpumond.model.faults import Faults
-from gpumond.model.samples import Sample
+from gpumond.model.samples import GpuKey, Sample
 from gpumond.model.status import Status
 from gpumond.sinks.prometheus.figures import GpuTotals, accumulated
 from gpumond.sinks.prometheus.page import CONTENT_TYPE, render
@@ -31,15 +31,18 @@ class PrometheusSink:
         self._is_stuck = is_stuck
         self._faults = faults
         self._dcgm_names = dcgm_names
-        self._totals: dict[int, GpuTotals] = {}
+        self._totals: dict[GpuKey, GpuTotals] = {}
         self._page = self._gzipped = b""
         self._expires_s = -math.inf
         self._server = Server(listener, self._respond)
 
     def write(self, sample: Sample) -> None:
-        if sample.gpu:
-            index = sample.gpu.index
-            self._totals[index] = accumulated(self._totals.get(index, GpuTotals()), sample)
+        if sample.gpu is None:
+            return
+        key = sample.gpu.key
+        self._totals[key] = accumulated(self._totals.get(key, GpuTotals()), sample)
+        if sample.removed:
+            del self._totals[key]
 
     def close(self, timeout_s: float) -> None:
         self._server.close(timeout_s)

@@ -1,6 +1,6 @@
 """The NVML binding's quirks, and its errors sorted into the three kinds that matter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import pynvml
@@ -11,7 +11,7 @@ from gpumond.sources.schedule import Backoff, now
 Handle = Any
 T = TypeVar("T")
 
-NOT_SUPPORTED, _NO_PERMISSION, NOT_FOUND, _FUNCTION_NOT_FOUND = 3, 4, 6, 13
+NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND, _FUNCTION_NOT_FOUND = 3, 4, 6, 13
 _UNINITIALIZED, _DRIVER_NOT_LOADED, _GPU_IS_LOST, _VERSION_MISMATCH = 1, 9, 15, 18
 _UNION_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 
@@ -73,7 +73,7 @@ class ReadGuard:
             code = code_of(error)
             if code in (_UNINITIALIZED, _DRIVER_NOT_LOADED, _GPU_IS_LOST, _VERSION_MISMATCH):
                 raise GpuLostError(explain(error)) from error
-            lacking = is_too_new(error) or code in (NOT_SUPPORTED, _NO_PERMISSION)
+            lacking = is_too_new(error) or code in (NOT_SUPPORTED, NO_PERMISSION)
             self.forget(name)
             (self.unsupported if lacking else self.failing)[name] = explain(error)
             backoff = backoff or Backoff(0.1, 60.0)
@@ -93,21 +93,28 @@ def identify(index: int, handle: Handle) -> Gpu:
     optional = ReadGuard().attempt
     return Gpu(
         index,
-        uuid=_text(pynvml.nvmlDeviceGetUUID(handle)),
-        name=optional("name", lambda: _text(pynvml.nvmlDeviceGetName(handle))),
-        pci_bus_id=optional("bus", lambda: _text(pynvml.nvmlDeviceGetPciInfo(handle).busId)),
-        driver=optional("driver", lambda: _text(pynvml.nvmlSystemGetDriverVersion())),
+        uuid=text(pynvml.nvmlDeviceGetUUID(handle)),
+        name=optional("name", lambda: text(pynvml.nvmlDeviceGetName(handle))),
+        pci_bus_id=optional("bus", lambda: text(pynvml.nvmlDeviceGetPciInfo(handle).busId)),
+        driver=optional("driver", lambda: text(pynvml.nvmlSystemGetDriverVersion())),
         mig=bool(optional("mig", lambda: pynvml.nvmlDeviceGetMigMode(handle)[0])),
     )
 
 
-def handle_of(gpu: Gpu) -> Handle:
-    if gpu.uuid is None:
+def handle_of(uuid: str | None, cards: Sequence[Gpu]) -> Handle:
+    """By its index among this session's `cards`: the look-up by UUID fails if any GPU is lost."""
+    if uuid is None:
         raise GpuLostError("it has not answered since the daemon started")
-    try:
-        return pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid.encode())
-    except pynvml.NVMLError as error:
-        raise GpuLostError(explain(error)) from error
+    indices = [card.index for card in cards if card.uuid == uuid]
+    cause = "the driver no longer lists it"
+    for index in indices or [card.index for card in cards if card.uuid is None]:
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            if text(pynvml.nvmlDeviceGetUUID(handle)) == uuid:
+                return handle
+        except pynvml.NVMLError as error:
+            cause = explain(error)
+    raise GpuLostError(cause)
 
 
 def field(handle: Handle, field_id: int, scope: int | None = None) -> float:
@@ -119,5 +126,5 @@ def field(handle: Handle, field_id: int, scope: int | None = None) -> float:
     return float(getattr(result.value, _UNION_MEMBERS[result.valueType]))
 
 
-def _text(value: str | bytes) -> str:
+def text(value: str | bytes) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else value

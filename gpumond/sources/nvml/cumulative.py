@@ -27,8 +27,11 @@ class OverrunError(Exception):
 class Gpm:
     """The performance counters of Hopper and later, as means between two snapshots."""
 
-    def __init__(self, handle: Handle, tags_by_metric_id: Mapping[int, str]) -> None:
-        self._handle = handle
+    def __init__(
+        self, handle: Handle, tags_by_metric_id: Mapping[int, str], gpu_instance: int | None = None
+    ) -> None:
+        self._handle = handle  # the card's, for an instance too
+        self._gpu_instance = gpu_instance
         self._tags = tags_by_metric_id
         self._request: Any = None
         self._snapshots: list[Any] = []
@@ -39,7 +42,10 @@ class Gpm:
             self._prepare()
         before_s, self._taken_s = self._taken_s, None
         self._snapshots.reverse()
-        pynvml.nvmlGpmSampleGet(self._handle, self._snapshots[1])
+        if self._gpu_instance is None:
+            pynvml.nvmlGpmSampleGet(self._handle, self._snapshots[1])
+        else:
+            pynvml.nvmlGpmMigSampleGet(self._handle, self._gpu_instance, self._snapshots[1])
         self._taken_s = now()
         if before_s is None or self._taken_s - before_s < SHORTEST_SPAN_S:
             return []

@@ -1,7 +1,7 @@
 """The helper process. It talks to NvmlSource in pickles, on its standard input and output.
 
 Given SourceOptions, it sends an Inventory or Ended. Given the GPUs and the schedule, it sends
-GpuReadings and Xids. It exits when told to finish, or at once when its input closes.
+SourceData. It exits when told to finish, or at once when its input closes.
 """
 
 import os
@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 
 from gpumond.model.errors import DriverError
-from gpumond.sources.source import Ended, SourceOptions
+from gpumond.sources.source import Ended, Inventory, SourceOptions
 
 
 class Helper:
@@ -20,18 +20,21 @@ class Helper:
         self._output = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)  # the library prints warnings
         self._sending = threading.Lock()
+        self._inventory = Inventory((), frozenset())
 
     def run(self) -> None:
         # This thread never calls the driver, so it always notices that the daemon has gone.
         options = pickle.load(sys.stdin.buffer)
         self._start(lambda: self._open(options))
         gpus, schedule = pickle.load(sys.stdin.buffer)
-        from gpumond.sources.nvml.sampler import GpuSampler
+        from gpumond.sources.nvml.sampler import CardSampler, InstanceSampler
 
         stop = threading.Event()
-        samplers = [GpuSampler(gpu, options, schedule, self._send, stop) for gpu in gpus]
-        threads = [self._start(sampler.run) for sampler in samplers]
-        for sampler in samplers:
+        shared = (self._inventory, options, schedule, self._send, stop)
+        cards = [CardSampler(gpu, *shared) for gpu in gpus if not gpu.instance]
+        instances = [InstanceSampler(gpu, *shared) for gpu in gpus if gpu.instance]
+        threads = [self._start(sampler.run) for sampler in (*cards, *instances)]
+        for sampler in cards:
             self._start(sampler.xids.run)
         timeout_s = pickle.load(sys.stdin.buffer)
         stop.set()
@@ -43,7 +46,8 @@ class Helper:
         # Imported here so that a missing or broken binding is reported like any other cause.
         from gpumond.sources.nvml.inventory import take_inventory
 
-        self._send(take_inventory(options))
+        self._inventory = take_inventory(options)
+        self._send(self._inventory)
 
     def _start(self, work: Callable[[], None]) -> threading.Thread:
         def work_or_exit() -> None:

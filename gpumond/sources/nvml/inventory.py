@@ -1,6 +1,7 @@
 """Opening NVML and finding out which GPUs answer, though some may hang."""
 
 import contextlib
+import itertools
 import queue
 import threading
 import time
@@ -9,7 +10,9 @@ import pynvml
 
 from gpumond.model.errors import DriverError
 from gpumond.model.samples import Gpu
-from gpumond.sources.nvml.calls import explain, identify
+from gpumond.sources.nvml.calls import ReadGuard, explain, identify
+from gpumond.sources.nvml.meters import meters
+from gpumond.sources.nvml.mig import instances_on
 from gpumond.sources.nvml.reader import GpuReader
 from gpumond.sources.schedule import SHORTEST_SPAN_S
 from gpumond.sources.source import Inventory, SourceOptions
@@ -25,15 +28,19 @@ def take_inventory(options: SourceOptions) -> Inventory:
     if not gpus:
         raise DriverError("the driver lists no GPU")
     outcomes: queue.SimpleQueue[tuple[int, str | None]] = queue.SimpleQueue()
+    layouts: dict[int, tuple[Gpu, ...] | None] = {}
 
     def probe(index: int) -> None:
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
             gpus[index] = identify(index, handle)
-            reader = GpuReader(index, handle, options)
+            reader = GpuReader(index, handle, meters(handle, options), options)
             time.sleep(SHORTEST_SPAN_S)
             reader.list_processes()
             reading = reader.finish(0)
+            layouts[index] = ReadGuard().attempt(
+                "MIG", lambda: tuple(instances_on(gpus[index], handle))
+            )
             problem = None if reading.values else next(iter(reading.failing.values()), "no data")
         except Exception as error:  # noqa: BLE001 - one GPU's failure must not hide the others
             problem = explain(error)
@@ -46,7 +53,13 @@ def take_inventory(options: SourceOptions) -> Inventory:
         while len(problems) < len(gpus):
             index, problem = outcomes.get(timeout=_NEXT_ANSWER_S if problems else _FIRST_ANSWER_S)
             problems[index] = problem
-    answering = [gpus[index].uuid for index, problem in problems.items() if problem is None]
+    answering = [gpus[index] for index, problem in problems.items() if problem is None]
     if not answering:
         raise DriverError(f"no GPU answers ({next(iter(problems.values()), 'the driver hangs')})")
-    return Inventory(tuple(gpus), frozenset(filter(None, answering)))
+    instances = {
+        card.uuid: layout
+        for card in answering
+        if card.uuid and (layout := layouts[card.index]) is not None
+    }
+    devices = itertools.chain(answering, *instances.values())
+    return Inventory(tuple(gpus), frozenset(gpu.uuid for gpu in devices if gpu.uuid), instances)

@@ -8,7 +8,7 @@ from functools import partial
 import pynvml as nvml
 
 from gpumond.model.units import MIB
-from gpumond.sources.aggregation import Values, memory_in_use, throttling
+from gpumond.sources.aggregation import POWER_CAPPED, Values, memory_in_use, throttling
 from gpumond.sources.nvml.calls import NOT_SUPPORTED, Handle, field, first_known
 from gpumond.sources.nvml.cumulative import Gpm, Rate, SampleBuffer
 from gpumond.sources.schedule import SLOW_S
@@ -26,6 +26,8 @@ _GPM_TAGS = {
     60: "nvlink/rx_mib_per_s",
     61: "nvlink/tx_mib_per_s",
 }
+_INSTANCE_GPM_TAGS = {n: tag for n, tag in _GPM_TAGS.items() if tag.startswith("utilization")}
+_GPM_SHORTEST_S = 0.2
 _POWER_SAMPLES, _UTILIZATION_SAMPLES = 0, 1
 _POWER_CAPPED_NS, _MEMORY_CELSIUS, _NVLINK_TX_KIB, _NVLINK_RX_KIB = 74, 82, 138, 139
 _ALL_LINKS = 0xFFFFFFFF
@@ -54,7 +56,7 @@ def meters(gpu: Handle, options: SourceOptions) -> list[Meter]:
     return [
         _slow("power/limit_watts", lambda: nvml.nvmlDeviceGetEnforcedPowerLimit(gpu) / 1000),
         *_whole_interval(gpu, options),
-        _polled("memory", lambda: _memory(gpu), method="reading every 0.5 s"),
+        _memory_meter(gpu),
         _polled("utilization", lambda: _utilization(gpu)),
         _polled("power", lambda: _power(gpu), fallback_for="power/watts"),
         _polled("throttling", lambda: throttling(_clock_event_reasons(gpu))),
@@ -79,6 +81,16 @@ def meters(gpu: Handle, options: SourceOptions) -> list[Meter]:
     ]
 
 
+def instance_meters(
+    card: Handle, own: Handle, gpu_instance: int, options: SourceOptions
+) -> list[Meter]:
+    """Power, clocks, heat and errors are the whole card's."""
+    if not options.gpm or options.interval_s < _GPM_SHORTEST_S:
+        return [_memory_meter(own)]
+    gpm = Gpm(card, _INSTANCE_GPM_TAGS, gpu_instance)
+    return [Meter("GPM", gpm, "GPM", cumulative=True), _memory_meter(own)]
+
+
 def _whole_interval(gpu: Handle, options: SourceOptions) -> list[Meter]:
     meter = partial(Meter, cumulative=True)
 
@@ -95,10 +107,10 @@ def _whole_interval(gpu: Handle, options: SourceOptions) -> list[Meter]:
 
     # The counter moves only ten times a second, and costs as much as six reads of the buffer.
     energy = Rate(millijoules, "power/watts", 1e-3, shortest_s=0.9 * SLOW_S)
-    capped = Rate(lambda: field(gpu, _POWER_CAPPED_NS), "throttled/power_percent", 1e-7)
+    capped = Rate(lambda: field(gpu, _POWER_CAPPED_NS), POWER_CAPPED, 1e-7)
     # Each with the shortest interval that it can resolve. The buffers are 14 s and 2.4 s deep.
     candidates = [
-        (0.2 if options.gpm else math.inf, meter("GPM", Gpm(gpu, _GPM_TAGS), "GPM")),
+        (_GPM_SHORTEST_S if options.gpm else math.inf, meter("GPM", Gpm(gpu, _GPM_TAGS), "GPM")),
         (0.4, buffer("utilization buffer", _UTILIZATION_SAMPLES, "utilization", 1.0, 10.0)),
         (0.1, buffer("power buffer", _POWER_SAMPLES, "power/watts", 1e-3, 2.0)),
         (SLOW_S, meter("energy counter", energy, "energy counter", fallback_for="power/watts")),
@@ -115,6 +127,10 @@ def _one(tag: str, read: Callable[[], float], *, slow: bool = False) -> Meter:
 
 _slow = partial(_one, slow=True)
 _polled = partial(Meter, method="sub-sampling", poll_s=0.0)
+
+
+def _memory_meter(gpu: Handle) -> Meter:
+    return _polled("memory", lambda: _memory(gpu), method="reading every 0.5 s")
 
 
 def _memory(gpu: Handle) -> Values:
@@ -177,6 +193,8 @@ def _ecc_errors(gpu: Handle) -> Values:
 def _remapped_rows(gpu: Handle) -> Values:
     corrected, uncorrected, pending, failed = nvml.nvmlDeviceGetRemappedRows(gpu)
     yield "ecc/remapped_rows", corrected + uncorrected
+    yield "ecc/remapped_corrected", corrected
+    yield "ecc/remapped_uncorrected", uncorrected
     yield "ecc/remap_pending", pending
     yield "ecc/remap_failed", failed
 

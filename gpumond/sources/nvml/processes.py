@@ -5,7 +5,7 @@ from typing import Any
 
 import pynvml
 
-from gpumond.model.samples import Process
+from gpumond.model.samples import GpuKey, Process
 from gpumond.model.units import MIB
 from gpumond.sources.nvml.calls import Handle, ReadGuard, first_known, or_empty
 from gpumond.sources.schedule import now
@@ -13,8 +13,8 @@ from gpumond.sources.source import ProcessListing, memory_by_pid
 
 
 class ProcessReader:
-    def __init__(self, index: int, handle: Handle, guard: ReadGuard) -> None:
-        self._index = index
+    def __init__(self, key: GpuKey, handle: Handle, guard: ReadGuard) -> None:
+        self._key = key
         self._handle = handle
         self._guard = guard
         self._cursor_us = 0
@@ -27,16 +27,22 @@ class ProcessReader:
         cursor_us, self._cursor_us = self._cursor_us, 0
         compute = attempt("processes", lambda: self._memory("Compute"))
         graphics = attempt("graphics processes", lambda: self._memory("Graphics"))
-        if compute is None or "graphics processes" in self._guard.failing:
+        clients = attempt("MPS clients", lambda: self._memory("MPSCompute")) or {}
+        if compute is None or self._guard.failing.keys() & {"graphics processes", "MPS clients"}:
             return None  # half a list would make the other half seem to exit
+        compute |= clients
         memory, shares = (graphics or {}) | compute, None
         if memory:
             shares = attempt("process utilization", lambda: self._utilization(cursor_us, span_s))
+        percents: dict[int, float] = {}
+        if shares is not None:
+            # An MPS client's work goes to the server's account, so no sample does not mean 0.
+            percents = dict.fromkeys(memory.keys() - clients.keys(), 0.0) | shares
         processes = tuple(
-            Process(pid, mib, None if shares is None else shares.get(pid, 0.0), pid in compute)
+            Process(pid, mib, percents.get(pid), pid in compute)
             for pid, mib in sorted(memory.items())
         )
-        return ProcessListing(self._index, span_s, processes)
+        return ProcessListing(self._key, span_s, processes)
 
     def _memory(self, kind: str) -> dict[int, float | None]:
         name = f"nvmlDeviceGet{kind}RunningProcesses"

@@ -1,12 +1,19 @@
 """Running one GPU's meters. Each tag comes from the best meter that works."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from gpumond.model.catalogue import END, PEAK, only
-from gpumond.sources.aggregation import BOUNDS, IntervalAggregator, RangeCheck, add_derived
+from gpumond.model.samples import GpuKey
+from gpumond.sources.aggregation import (
+    BOUNDS,
+    POWER_CAPPED,
+    IntervalAggregator,
+    RangeCheck,
+    add_derived,
+)
 from gpumond.sources.nvml.calls import Handle, ReadGuard
 from gpumond.sources.nvml.cumulative import OverrunError
-from gpumond.sources.nvml.meters import Meter, meters
+from gpumond.sources.nvml.meters import Meter
 from gpumond.sources.nvml.processes import ProcessReader
 from gpumond.sources.schedule import SLOW_S, RateLimiter, now
 from gpumond.sources.source import GpuReading, ProcessListing, SourceOptions
@@ -79,16 +86,18 @@ class _RunningMeter:
 class GpuReader:
     """One GPU's meters. Creating it begins an interval. Calls may hang or raise GpuLostError."""
 
-    def __init__(self, index: int, handle: Handle, options: SourceOptions) -> None:
-        self._index = index
+    def __init__(
+        self, key: GpuKey, handle: Handle, meters: Sequence[Meter], options: SourceOptions
+    ) -> None:
+        self._key = key
         self._guard = ReadGuard()
         self._range_check = RangeCheck()
         self._meters = [
             _RunningMeter(meter, options.interval_s, self._guard, self._range_check)
-            for meter in meters(handle, options)
+            for meter in meters
         ]
         self._polled = [m for m in self._meters if m.meter.poll_s < options.interval_s]
-        self._processes = ProcessReader(index, handle, self._guard)
+        self._processes = ProcessReader(key, handle, self._guard)
         self._listing_limiter = RateLimiter(SLOW_S)
         self._sampling_s = 0.0
         self._first = True
@@ -116,17 +125,32 @@ class GpuReader:
         span_s, self.began_s = moment_s - self.began_s, moment_s
         values: dict[str, float] = {}
         methods: dict[str, str] = {}
+        power_capped = []
         for running in self._meters:
             if running.meter.fallback_for in methods:
                 running.suspend()
                 continue
             for tag, value in running.finish().items():
                 values.setdefault(tag, value)
+                if tag == POWER_CAPPED:
+                    power_capped.append(value)
             methods = running.methods | methods
+        if len(power_capped) == 2:
+            counted, sampled = power_capped
+            values[POWER_CAPPED] = _capped_at_work(counted, sampled, values.get("utilization"))
         add_derived(values, methods, span_s, self._range_check)
         sampling_s, self._sampling_s = self._sampling_s + now() - moment_s, 0.0
         first, self._first = self._first, False
         unsupported, failing = dict(self._guard.unsupported), dict(self._guard.failing)
         return GpuReading(
-            self._index, tick, span_s, values, methods, unsupported, failing, first, sampling_s
+            self._key, tick, span_s, values, methods, unsupported, failing, first, sampling_s
         )
+
+
+def _capped_at_work(counted: float, sampled: float, utilization: float | None) -> float:
+    """On some cards the power cap's counter also runs while they idle. The reasons do not."""
+    if not sampled:
+        return 0.0
+    if utilization is None:
+        return counted
+    return min(counted, max(sampled, utilization))

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 
 import pynvml
 
@@ -13,15 +14,17 @@ from gpumond.sources.source import Deliver, Xid
 # Asking for any kind of event that the GPU lacks would fail the whole registration.
 _XID_EVENTS = 0x8
 _TIMEOUT = 10
+_WHOLE_CARD = 0xFFFFFFFF
 _WAIT_MS = 30_000
 _STABLE_S = 10.0
 
 
 class XidListener:
-    def __init__(self, gpu: Gpu, deliver: Deliver) -> None:
+    def __init__(self, gpu: Gpu, cards: Sequence[Gpu], deliver: Deliver) -> None:
         self.problem: str | None = "not listening yet"
         self.listening_since_s = math.inf
         self._gpu = gpu
+        self._cards = cards
         self._deliver = deliver
 
     def run(self) -> None:
@@ -39,7 +42,8 @@ class XidListener:
     def _listen(self) -> None:
         events = pynvml.nvmlEventSetCreate()
         try:
-            pynvml.nvmlDeviceRegisterEvents(handle_of(self._gpu), _XID_EVENTS, events)
+            handle = handle_of(self._gpu.uuid, self._cards)
+            pynvml.nvmlDeviceRegisterEvents(handle, _XID_EVENTS, events)
             self.problem, self.listening_since_s = None, now()
             while True:
                 try:
@@ -48,6 +52,9 @@ class XidListener:
                     if code_of(error) != _TIMEOUT:
                         raise
                 else:
-                    self._deliver(Xid(self._gpu.index, event.eventData))
+                    gpu_instance = None
+                    if self._gpu.mig and event.gpuInstanceId != _WHOLE_CARD:
+                        gpu_instance = event.gpuInstanceId
+                    self._deliver(Xid(self._gpu.key, event.eventData, gpu_instance))
         finally:
             pynvml.nvmlEventSetFree(events)

@@ -1,5 +1,7 @@
 """Finding and running nvidia-smi, and learning which fields it supports."""
 
+import contextlib
+import itertools
 import os
 import re
 import selectors
@@ -12,7 +14,7 @@ from gpumond.model.errors import DriverError
 from gpumond.model.samples import Gpu
 from gpumond.model.text import printable
 from gpumond.sources.children import Child, Children, describe_exit, kill
-from gpumond.sources.smi import rows
+from gpumond.sources.smi import mig, rows
 from gpumond.sources.source import Inventory
 
 CALL_TIMEOUT_S = 30.0  # a healthy call can take 15 s
@@ -55,8 +57,17 @@ class Smi:
         self._program = os.path.abspath(program)
         self._children = children
 
+    @property
+    def loop_fields(self) -> list[str]:
+        """The figures, and the MIG mode so that a change of it shows."""
+        if rows.MIG_MODE in self._identity_fields:
+            return [*self.fields, rows.MIG_MODE]
+        return self.fields
+
     def start(self, *arguments: str) -> Child:
-        return self._children.spawn([self._program, *arguments, "--format=csv,noheader,nounits"])
+        if arguments[0].startswith("--query"):
+            arguments += ("--format=csv,noheader,nounits",)
+        return self._children.spawn([self._program, *arguments])
 
     def call(self, *arguments: str) -> SmiOutput:
         child = self.start(*arguments)
@@ -81,7 +92,30 @@ class Smi:
         if not answering:
             raise DriverError(f"no GPU answers ({problem})")
         count = min(max(map(rows.gpu_count, found)), _MAX_GPUS)
-        return Inventory(tuple(gpus.get(index, Gpu(index)) for index in range(count)), answering)
+        cards = tuple(gpus.get(index, Gpu(index)) for index in range(count))
+        instances = self._find_instances([card for card in cards if card.uuid in answering])
+        answering |= {gpu.uuid for gpu in itertools.chain(*instances.values()) if gpu.uuid}
+        return Inventory(cards, answering, instances)
+
+    def read_instances(self, cards: Sequence[Gpu]) -> dict[str, list[mig.InstanceState]]:
+        """By the card's UUID. The names come last, so no instance gets its successor's figures."""
+        details = self.call("-q", "-i", ",".join(card.uuid for card in cards if card.uuid))
+        listing = self.call("-L")
+        for answer in (details, listing):
+            if answer.code is None or answer.code < 0:  # cut short, so some would seem to be gone
+                raise DriverError(f"nvidia-smi {answer.summary}")
+        found = mig.parse_details(details.lines, mig.parse_listing(listing.lines), cards)
+        if not found:
+            raise DriverError(f"nvidia-smi {details.summary}")
+        return found
+
+    def _find_instances(self, cards: Sequence[Gpu]) -> dict[str, tuple[Gpu, ...]]:
+        instances: dict[str, tuple[Gpu, ...]] = {c.uuid: () for c in cards if c.uuid and not c.mig}
+        if divided := [card for card in cards if card.mig]:
+            with contextlib.suppress(DriverError):  # the source says so, and tries again
+                for uuid, states in self.read_instances(divided).items():
+                    instances[uuid] = tuple(state.gpu for state in states)
+        return instances
 
     def _query_one_by_one(self) -> list[rows.Row]:
         """Goes on until several in a row have failed: a lost GPU and none at all look alike."""

@@ -26,6 +26,8 @@ _TAGS = {
     "pcie.link.width.current": "pcie/lanes",
     "ecc.errors.corrected.volatile.total": "ecc/corrected_errors",
     "ecc.errors.uncorrected.volatile.total": "ecc/uncorrected_errors",
+    "remapped_rows.correctable": "ecc/remapped_corrected",
+    "remapped_rows.uncorrectable": "ecc/remapped_uncorrected",
     "remapped_rows.pending": "ecc/remap_pending",
     "remapped_rows.failure": "ecc/remap_failed",
 }
@@ -33,8 +35,9 @@ _POWER = ("power.draw.instant", "power.draw")  # on newer GPUs the second trails
 _REMAPPED = ("remapped_rows.correctable", "remapped_rows.uncorrectable")
 _REASONS = "clocks_throttle_reasons.active"  # the old name, which new drivers still take
 
-VALUE_FIELDS = (*_TAGS, "memory.used", *_POWER, *_REMAPPED, _REASONS)
-IDENTITY_FIELDS = ("index", "count", "pci.bus_id", "driver_version", "mig.mode.current", "name")
+VALUE_FIELDS = (*_TAGS, "memory.used", *_POWER, _REASONS)
+MIG_MODE = "mig.mode.current"
+IDENTITY_FIELDS = ("index", "count", "pci.bus_id", "driver_version", MIG_MODE, "name")
 PROCESS_QUERY = "--query-compute-apps=gpu_uuid,pid,used_gpu_memory"  # /proc gives the names
 
 _UUID = re.compile(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -60,7 +63,7 @@ def parse_row(line: bytes, fields: Sequence[str]) -> Row | None:
 
 
 def values_of(row: Row) -> Values:
-    numbers = {name: value for name, cell in row.items() if (value := _number(cell)) is not None}
+    numbers = {name: value for name, cell in row.items() if (value := number(cell)) is not None}
     if numbers.get("memory.total") == 0:  # the board shares the host's memory
         numbers = {name: v for name, v in numbers.items() if not name.startswith("memory.")}
     if numbers.get("temperature.memory") == 0:  # there is no such sensor
@@ -77,31 +80,35 @@ def values_of(row: Row) -> Values:
 
 
 def gpu_of(row: Row) -> Gpu | None:
-    index = _number(row.get("index", ""))
+    index = number(row.get("index", ""))
     if index is None:
         return None
     name, bus, driver = (_text(row, key) for key in ("name", "pci.bus_id", "driver_version"))
-    return Gpu(int(index), row["uuid"], name, bus, driver, row.get("mig.mode.current") == "Enabled")
+    return Gpu(int(index), row["uuid"], name, bus, driver, bool(mig_mode(row)))
+
+
+def mig_mode(row: Row) -> bool | None:
+    return {"Enabled": True, "Disabled": False}.get(row.get(MIG_MODE, ""))
 
 
 def gpu_count(row: Row) -> int:
     """How many GPUs the driver knows of, those that it cannot reach too."""
-    return int(max(_number(row.get("count", "")) or 0, (_number(row["index"]) or 0) + 1))
+    return int(max(number(row.get("count", "")) or 0, (number(row["index"]) or 0) + 1))
 
 
 def parse_processes(lines: Sequence[bytes]) -> dict[str, tuple[Process, ...]]:
     """The answer to PROCESS_QUERY, by GPU UUID."""
     listed = defaultdict(list)
     for row in filter(None, (parse_row(line, ("pid", "memory")) for line in lines)):
-        if pid := int(_number(row["pid"]) or 0):
-            listed[row["uuid"]].append((pid, _number(row["memory"])))
+        if pid := int(number(row["pid"]) or 0):
+            listed[row["uuid"]].append((pid, number(row["memory"])))
     return {
         uuid: tuple(Process(*process) for process in sorted(memory_by_pid(some).items()))
         for uuid, some in listed.items()
     }
 
 
-def _number(cell: str) -> float | None:
+def number(cell: str) -> float | None:
     match = _NUMBER.fullmatch(cell)
     return float(match[1]) if match else _FLAGS.get(cell)
 

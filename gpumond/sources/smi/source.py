@@ -12,8 +12,16 @@ from gpumond.sources.aggregation import IntervalAggregator, RangeCheck, add_deri
 from gpumond.sources.children import Child, Children, describe_exit, kill
 from gpumond.sources.schedule import POLL_S, SHORTEST_SPAN_S, SLOW_S, Schedule, now
 from gpumond.sources.smi import rows
+from gpumond.sources.smi.instances import InstanceWatcher
 from gpumond.sources.smi.program import CALL_TIMEOUT_S, Smi, excerpt, gpu_query
-from gpumond.sources.source import Deliver, Ended, GpuReading, ProcessListing, SourceOptions
+from gpumond.sources.source import (
+    Deliver,
+    Ended,
+    GpuReading,
+    LayoutChanged,
+    ProcessListing,
+    SourceOptions,
+)
 
 _ROW_PERIOD_S = 0.2  # as often as the driver renews its utilization figure
 _FRESH_S = 1.0
@@ -22,8 +30,9 @@ _MAX_STRAY_LINES = 1000
 
 
 class _WatchedGpu:
-    def __init__(self, index: int) -> None:
-        self.index = index
+    def __init__(self, gpu: Gpu) -> None:
+        self.index = gpu.index
+        self.mig = gpu.mig
         self.range_check = RangeCheck()
         self.aggregator = IntervalAggregator(self.range_check)
         self.last_row_s = -math.inf
@@ -52,6 +61,7 @@ class SmiSource:
         self._silences_s = deque([now() - began_s], maxlen=20)
         self._period_ms = max(round(1000 * min(_ROW_PERIOD_S, options.interval_s / 2)), 1)
         self._watched: dict[str, _WatchedGpu] = {}
+        self._instances = InstanceWatcher(self._smi, self.inventory, ())
         self._failing: dict[str, str] = {}
         self._changed = threading.Condition()
         self._stop = threading.Event()
@@ -66,19 +76,23 @@ class SmiSource:
 
     def watch(self, gpus: Sequence[Gpu], schedule: Schedule, deliver: Deliver) -> None:
         answering = self.inventory.answering
-        self._watched = {g.uuid: _WatchedGpu(g.index) for g in gpus if g.uuid in answering}
+        cards = [gpu for gpu in gpus if not gpu.instance]
+        self._watched = {card.uuid: _WatchedGpu(card) for card in cards if card.uuid in answering}
+        self._instances = InstanceWatcher(self._smi, self.inventory, gpus)
         self._deliver = deliver
         if not self._watched:
             return
         try:
             arguments = ("-i", ",".join(self._watched), "-lms", str(self._period_ms))
-            loop = self._loop = self._smi.start(gpu_query(self._smi.fields), *arguments)
+            loop = self._loop = self._smi.start(gpu_query(self._smi.loop_fields), *arguments)
         except DriverError as error:
             deliver(Ended(str(error)))
             return
         self._ticker = _start_thread(lambda: self._tick(schedule))
         _start_thread(lambda: self._read_rows(loop))
-        _start_thread(self._list_processes)
+        _start_thread(lambda: self._repeat(self._list_processes))
+        if self._instances.cards:
+            _start_thread(lambda: self._repeat(self._read_instances))
 
     def finish(self, timeout_s: float) -> None:
         self._stop.set()
@@ -94,9 +108,10 @@ class SmiSource:
     def _read_rows(self, loop: Child) -> None:
         assert loop.stdout
         strays, last_stray, last_row_s = 0, b"", now()
+        fields = self._smi.loop_fields
         with loop.stdout as pipe:
             while strays < _MAX_STRAY_LINES and (line := pipe.readline(_MAX_LINE_BYTES)):
-                row = rows.parse_row(line, self._smi.fields)
+                row = rows.parse_row(line, fields)
                 if row is None or row["uuid"] not in self._watched:
                     strays += 1
                     if line.strip():
@@ -110,16 +125,22 @@ class SmiSource:
                     if silence_s > self._period_ms / 2000:  # a new round, not the next GPU's row
                         self._silences_s.append(silence_s)
                     self._changed.notify()
+                self._note_mig_mode(self._watched[row["uuid"]], rows.mig_mode(row))
             cause = describe_exit(loop) if strays < _MAX_STRAY_LINES else "prints no rows"
         self._deliver(Ended(f"it {cause}" + (f": {excerpt(last_stray)}" if last_stray else "")))
+
+    def _note_mig_mode(self, watched: _WatchedGpu, mig: bool | None) -> None:
+        if mig is not None and mig != watched.mig:
+            watched.mig = mig
+            self._deliver(LayoutChanged())
+
+    def _has_first_figures(self) -> bool:
+        return self._instances.has_tried and all(each.aggregator for each in self._watched.values())
 
     def _tick(self, schedule: Schedule) -> None:
         (tick, due_s), began_s = schedule.first_tick(), now()
         with self._changed:  # it may be slow to start, and the next interval may be an hour away
-            self._changed.wait_for(
-                lambda: all(watched.aggregator for watched in self._watched.values()),
-                schedule.grace_s,
-            )
+            self._changed.wait_for(self._has_first_figures, schedule.grace_s)
         stopping = False
         while not stopping:
             stopping = self._stop.wait(due_s - now())
@@ -132,37 +153,48 @@ class SmiSource:
             if moment_s - due_s <= schedule.grace_s and (span_s > SHORTEST_SPAN_S or not stopping):
                 for reading in readings:
                     self._deliver(reading)
+                    for of_instance in self._instances.readings_on(reading):
+                        self._deliver(of_instance)
             tick += 1
             due_s = schedule.due(tick)
 
     def _take_readings(self, tick: int, span_s: float) -> list[GpuReading]:
         """Leaves out a GPU that has no fresh row. The daemon decides whether it is down."""
         lacks = dict.fromkeys(self._smi.unknown_fields, "this driver has no such field")
+        failing = self._failing | self._instances.failing
         with self._changed:
             fresh_s = now() - max(self.slowness_s, _FRESH_S)
             readings = [
-                (watched.last_row_s, watched.take_reading(tick, span_s, lacks, self._failing))
+                (watched.last_row_s, watched.take_reading(tick, span_s, lacks, failing))
                 for watched in self._watched.values()
             ]
         return [reading for row_s, reading in readings if reading.values and row_s > fresh_s]
 
-    def _list_processes(self) -> None:
-        """A separate call each time, because in loop mode "no processes" prints nothing."""
+    def _repeat(self, work: Callable[[], None]) -> None:
         while True:
             began_s = now()
-            try:
-                answer = self._smi.call(rows.PROCESS_QUERY, "-i", ",".join(self._watched))
-                found = rows.parse_processes(answer.lines)
-                if not (answer.worked or found):
-                    raise DriverError(f"nvidia-smi {answer.summary}")
-            except DriverError as error:
-                self._failing = {"processes": str(error)}
-            else:
-                self._failing = {}
-                for uuid, watched in self._watched.items():
-                    self._deliver(ProcessListing(watched.index, SLOW_S, found.get(uuid, ())))
+            work()
             if self._stop.wait(max(began_s + SLOW_S - now(), POLL_S)):
                 return
+
+    def _read_instances(self) -> None:
+        self._instances.read(lambda message: self._deliver(message))  # `close` replaces it
+        with self._changed:
+            self._changed.notify()
+
+    def _list_processes(self) -> None:
+        """A separate call each time, because in loop mode "no processes" prints nothing."""
+        try:
+            answer = self._smi.call(rows.PROCESS_QUERY, "-i", ",".join(self._watched))
+            found = rows.parse_processes(answer.lines)
+            if not (answer.worked or found):
+                raise DriverError(f"nvidia-smi {answer.summary}")
+        except DriverError as error:
+            self._failing = {"processes": str(error)}
+        else:
+            self._failing = {}
+            for uuid, watched in self._watched.items():
+                self._deliver(ProcessListing(watched.index, SLOW_S, found.get(uuid, ())))
 
 
 def _start_thread(work: Callable[[], None]) -> threading.Thread:
