@@ -1,7 +1,8 @@
 """The daemon's accuracy and cost beside its peers, all in one run on GPU 0.
 
 It needs torch, nvitop and nvitop-exporter, and a GPU that nothing else uses. With --standin it
-needs none of those, and measures how the cost grows with the number of GPUs.
+needs none of those, and measures how the cost grows with the number of GPUs. With --against
+it runs beside another version of itself in place of its peers, and needs torch alone.
 """
 
 import argparse
@@ -15,6 +16,8 @@ from pathlib import Path
 
 import monitors
 
+CHECKOUT = Path(__file__).resolve().parents[2]
+
 
 def print_table(rows: Mapping[str, Mapping[str, str]]) -> None:
     columns = list(dict.fromkeys(column for row in rows.values() for column in row))
@@ -22,6 +25,16 @@ def print_table(rows: Mapping[str, Mapping[str, str]]) -> None:
     for name, row in rows.items():
         print(f"| {name} | " + " | ".join(row.get(column, "") for column in columns) + " |")
     print(flush=True)
+
+
+def print_costs(costs: Mapping[str, monitors.Cost], judged: Mapping[str, dict[str, str]]) -> None:
+    print_table(
+        {
+            name: {"CPU, ms/s": f"{cost.cpu_ms_per_s:.2f}", "RSS, MiB": f"{cost.rss_mib:.0f}"}
+            | judged[name]
+            for name, cost in costs.items()
+        }
+    )
 
 
 def first_sample(scratch: Path) -> None:
@@ -67,18 +80,42 @@ def side_by_side(scratch: Path, length_s: float) -> None:
         judged = {
             name: judge(monitor.entries(), truth, energy) for name, monitor in running.items()
         }
-    print_table(
-        {
-            name: {"CPU, ms/s": f"{cost.cpu_ms_per_s:.2f}", "RSS, MiB": f"{cost.rss_mib:.0f}"}
-            | judged[name]
-            for name, cost in costs.items()
-        }
-    )
+    print_costs(costs, judged)
     pairs = (("gpumond, 1 s", "nvitop-exporter, 1 s"), ("gpumond, 5 s", "nvitop collector, 5 s"))
     for ours, theirs in pairs:
         print(
             f"CPU of {ours} / {theirs}: {costs[ours].cpu_ms_per_s / costs[theirs].cpu_ms_per_s:.2f}"
         )
+
+
+def against(scratch: Path, other: Path, length_s: float) -> None:
+    """Two daemons of each version at each interval, so that the noise between equals shows."""
+    from accuracy import EnergyLog, judge
+    from loads import Bursts
+
+    packages = {"this": CHECKOUT / "gpumond", "other": other}
+    with contextlib.ExitStack() as stack:
+        running = {}
+        for interval_s in (1, 5):
+            for number, version in enumerate(("this", "other", "other", "this")):
+                name = f"{version}, {interval_s} s, #{number + 1}"
+                flags = ("--gpus=0", f"--interval={interval_s}")
+                logdir = scratch / f"{interval_s}-{number}"
+                running[name] = monitors.gpumond(logdir, *flags, package=packages[version])
+                stack.callback(running[name].stop)
+                running[name].await_first_entry()  # one by one, so that they sample out of step
+        load = Bursts()
+        with EnergyLog() as energy:
+            truth = load.run(length_s / 2)
+        costs = monitors.costs(running, lambda: load.run(length_s / 2))
+        judged = {name: judge(each.entries(), truth, energy) for name, each in running.items()}
+    print_costs(costs, judged)
+    for interval_s in (1, 5):
+        this, others = (
+            sum(c.cpu_ms_per_s for name, c in costs.items() if f"{version}, {interval_s} s" in name)
+            for version in packages
+        )
+        print(f"CPU of this / other at {interval_s} s: {this / others:.2f}")
 
 
 def slowdown(scratch: Path, length_s: float) -> None:
@@ -108,7 +145,7 @@ def slowdown(scratch: Path, length_s: float) -> None:
 
 
 def scaling(scratch: Path, length_s: float) -> None:
-    sys.path.append(str(Path(__file__).parents[2]))
+    sys.path.append(str(CHECKOUT))
     from tests.standins.driver import Driver, build_library
 
     library, rows = build_library(scratch), {}
@@ -130,11 +167,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=80, help="length of the longest part")
     parser.add_argument("--standin", action="store_true", help="use the stand-in driver")
+    parser.add_argument("--against", type=Path, metavar="DIR", help="another version's gpumond/")
     arguments = parser.parse_args()
+    other = arguments.against and arguments.against.absolute()
+    if other and not (other.name == "gpumond" and (other / "__main__.py").is_file()):
+        parser.error(f"{other} is not a package named gpumond")
     with tempfile.TemporaryDirectory() as directory:
         scratch = Path(directory)
         if arguments.standin:
             scaling(scratch, arguments.seconds)
+        elif other:
+            against(scratch, other, arguments.seconds)
         else:
             first_sample(scratch)
             side_by_side(scratch, arguments.seconds)

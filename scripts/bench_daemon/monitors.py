@@ -24,10 +24,15 @@ class Cost:
 
 
 class Monitor:
-    def __init__(self, arguments: list[str], run: Path, env: Mapping[str, str] = {}) -> None:
+    def __init__(
+        self, arguments: list[str], run: Path, env: Mapping[str, str] = {}, cwd: Path | None = None
+    ) -> None:
         self._run = run
         self._popen = subprocess.Popen(
-            [sys.executable, *arguments], stdout=subprocess.DEVNULL, env={**os.environ, **env}
+            [sys.executable, *arguments],
+            stdout=subprocess.DEVNULL,
+            env={**os.environ, **env},
+            cwd=cwd,
         )
         self._process = psutil.Process(self._popen.pid)
 
@@ -58,9 +63,12 @@ class Monitor:
         self._popen.wait()
 
 
-def gpumond(logdir: Path, *flags: str, env: Mapping[str, str] = {}) -> Monitor:
+def gpumond(
+    logdir: Path, *flags: str, env: Mapping[str, str] = {}, package: Path | None = None
+) -> Monitor:
+    """`package` is the directory gpumond/ of the version to run. `-m` looks in `cwd` first."""
     arguments = ["-m", "gpumond", "start", "--logdir", str(logdir), *flags]
-    return Monitor(arguments, logdir / "gpu_0", env)
+    return Monitor(arguments, logdir / "gpu_0", env, cwd=package and package.parent)
 
 
 def peer(logdir: Path, kind: str) -> Monitor:

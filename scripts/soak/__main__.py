@@ -1,7 +1,7 @@
-"""A month of samples from 8 stand-in GPUs on a fast clock, with random faults.
+"""A month of samples from 8 stand-in GPUs, two in MIG mode, on a fast clock with random faults.
 
 Exits 1 unless memory, descriptors and threads stay flat, and every sample that was taken is read
-back or was counted as dropped. It needs a C compiler, and about 6 GB in the temporary directory.
+back or was counted as dropped. It needs a C compiler, and about 7 GB in the temporary directory.
 """
 
 import argparse
@@ -22,11 +22,11 @@ import psutil
 
 sys.path.append(str(Path(__file__).parents[2]))
 
-from faults import faults
+from faults import LAYOUTS, MIG_CARDS, faults
 
 from gpumond.daemon.state import read_status
 from gpumond.logs.layout import event_files
-from gpumond.logs.reader import find_runs, read_run
+from gpumond.logs.reader import find_runs, read_header, read_run
 from tests.standins.driver import Driver, build_library
 
 GPUS = 8
@@ -37,6 +37,8 @@ ALLOWED_GROWTH = {"MiB": 8, "descriptors": 2, "threads": 2}
 class Soak:
     def __init__(self, scratch: Path, interval_s: float) -> None:
         self.driver = Driver(scratch / "driver", build_library(scratch), GPUS)
+        for index in MIG_CARDS:
+            self.driver.set_instances(index, LAYOUTS[0])
         self.logdir = scratch / "logs/runs"
         self.counts_path = scratch / "counts.json"
         self.usage: list[dict[str, float]] = []
@@ -66,11 +68,16 @@ class Soak:
         """Wait until it is wholly well again, and note what it and its helper use then."""
         process, before = psutil.Process(self.daemon.pid), self.taken()
         began = time.time() + self.driver.state.clock_offset_s + self.driver.state.slept_s
+        instances = {each.uuid.decode() for each in self.driver.state.instances if each.card_uuid}
 
         def is_well() -> bool:
             status, _ = read_status(self.logdir) or (None, None)
-            healthy = status and status.wall_time > began and not status.faults
-            return bool(healthy) and len(process.children()) == 1 and self.taken() > before + 50
+            if not status or status.wall_time <= began or status.faults:
+                return False
+            watched = {gpu.gpu.uuid for gpu in status.gpus if gpu.gpu.instance and gpu.up}
+            return (
+                watched == instances and len(process.children()) == 1 and self.taken() > before + 50
+            )
 
         self.wait(is_well)
         family = [process, *process.children()]
@@ -98,16 +105,15 @@ def account_complaints(logs: Path, counts: dict) -> Iterator[str]:
     read, last_steps, files = 0, {}, 0
     for run in sorted(find_runs(logs), key=lambda run: (run.parent.name == "runs", run)):
         files += len(event_files(run))
+        header = read_header(event_files(run)[0])
+        own_mib = 100 + header.gpu_instance if header.card_uuid else 1000 + (header.gpu_index or 0)
         for entry in read_run(run):
             read += 1
             if entry.step <= last_steps.get(run.name, -1):
                 yield f"step {entry.step} of {run.name} does not rise"
             last_steps[run.name] = entry.step
-            if run.name != "host" and entry.scalars.get("memory_used") not in (
-                None,
-                1000 + int(run.name[4:]),
-            ):
-                yield f"{run.name} holds another card's figures"
+            if entry.scalars.get("memory_used") not in (None, own_mib):
+                yield f"{run.name} holds another device's figures"
     taken, dropped = sum(counts["taken"].values()), counts["dropped"]
     print(
         f"Samples: {taken} taken, {read} read back from {files} files, {dropped} counted as dropped"

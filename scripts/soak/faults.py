@@ -1,12 +1,16 @@
 """The faults of the soak. Each lasts until the driver is healed."""
 
 import errno
+import itertools
 import random
 from collections.abc import Callable
 from pathlib import Path
 
-from tests.standins.driver import GPU_IS_LOST, UNKNOWN, VERSION_MISMATCH, Driver
+from tests.standins.driver import GPU_IS_LOST, UNKNOWN, VERSION_MISMATCH, Driver, uuid_of
 from tests.standins.driver_state import CRASH, HANG, STALL
+
+MIG_CARDS = (6, 7)
+LAYOUTS = ({2: "3g.40gb", 3: "2g.20gb", 9: "1g.10gb"}, {2: "3g.40gb", 3: "2g.20gb", 10: "1g.20gb"})
 
 
 def faults(driver: Driver, logdir: Path, chance: random.Random) -> dict[str, Callable[[], object]]:
@@ -37,6 +41,12 @@ def faults(driver: Driver, logdir: Path, chance: random.Random) -> dict[str, Cal
         pids = chance.sample(range(4_000_000, 4_100_000), chance.randrange(13))
         driver.set_processes(any_gpu(), *((pid, 500, 5) for pid in pids))
 
+    layouts = itertools.cycle(reversed(LAYOUTS))
+
+    def change_layout() -> None:
+        uuids = [card.uuid.decode() for card in driver.cards]
+        driver.set_instances(uuids.index(uuid_of(MIG_CARDS[0])), next(layouts))
+
     return {
         "one GPU stalls": lambda: driver.fail(STALL, gpu=any_gpu()),
         "one GPU hangs": lambda: driver.fail(HANG, gpu=any_gpu()),
@@ -55,4 +65,5 @@ def faults(driver: Driver, logdir: Path, chance: random.Random) -> dict[str, Cal
         "the clock jumps ahead": lambda: shift_clock("clock_offset_s", 3600),
         "the machine sleeps": lambda: shift_clock("slept_s", 3600),
         "Xids, and processes come and go": churn,
+        "the MIG layout changes": change_layout,
     }

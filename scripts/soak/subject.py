@@ -29,7 +29,7 @@ class CountingSink:
         self._limiter = RateLimiter(0.2)
 
     def write(self, sample: Sample) -> None:
-        self._taken[f"gpu_{sample.gpu.index}" if sample.gpu else "host"] += 1
+        self._taken[f"gpu_{sample.gpu.label}" if sample.gpu else "host"] += 1
         if self._limiter.is_due():
             self.save()
         if self.backlog() > _BACKLOG:

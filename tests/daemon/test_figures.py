@@ -349,7 +349,7 @@ def test_processes_are_logged_as_plain_text_without_their_secrets(driver, start)
 def test_the_host_and_the_daemons_own_cost_are_logged(driver, start):
     daemon = start(interval=1)
     scalars = daemon.wait(lambda: daemon.entries("host"))[0].scalars
-    on_any_machine = {m.tag for m in HOST_METRICS if not m.tag.startswith(("disk", "network"))}
+    on_any_machine = {m.tag for m in HOST_METRICS if not m.tag.startswith(("disk", "net", "rdma"))}
     assert on_any_machine <= scalars.keys() <= METRICS.keys()
     family = [daemon.process, *daemon.process.children()]
     resident_mib = sum(process.memory_info().rss for process in family) / 2**20
