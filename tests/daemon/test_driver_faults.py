@@ -122,7 +122,9 @@ def test_when_nvml_breaks_it_uses_nvidia_smi_and_returns(driver, start, fault, c
     daemon = start(interval=0.5)
     daemon.next_up()
     driver.fail(fault, call)
-    assert wait_for_source(daemon, "smi")[0].scalars["utilization"] == 50
+    wait_for_source(daemon, "smi")  # its first sample may be too short to have means
+    (whole,) = daemon.next_entries(where=lambda entry: "utilization" in entry.scalars)
+    assert whole.scalars["utilization"] == 50
     driver.heal()
     wait_for_source(daemon, "nvml")
     daemon.wait_for_text("NVML works again")
