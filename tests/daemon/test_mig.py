@@ -103,17 +103,16 @@ def test_a_changed_layout_never_mixes_histories(driver, start, instances, source
 
 
 @both_sources
-def test_mig_mode_may_come_and_go_while_the_daemon_runs(driver, start, source):
-    daemon = start("--source", source)
-    daemon.next_up()
+def test_mig_mode_may_go_and_come_back_while_the_daemon_runs(driver, start, source):
     (uuid,) = driver.set_instances(1, {1: LARGE})
     name = run_of(uuid, LARGE, gpu=1)
+    daemon = start("--source", source)
     daemon.next_up(gpu=name)
     driver.set(1, mig=0)
     daemon.wait_for_text("GPU 1 MIG 1 is gone")
     daemon.wait(lambda: not daemon.records("gpu", 1)[-1]["mig"])
     driver.set(1, mig=1)
-    daemon.wait_for_text("GPU 1 MIG 1 is new", 2)
+    daemon.wait_for_text("GPU 1 MIG 1 is new")
     daemon.next_up(gpu=name)
     steps = [entry.step for entry in daemon.entries(name)]
     assert steps == sorted(set(steps))

@@ -207,6 +207,7 @@ class Hardware:
         self.whole.add_to_means(values, span_s)
         if self._is_training(sample.wall_time - sample.span_s, sample):
             self.training.add_to_means(values, span_s)
+            self.trend.add(sample.wall_time - sample.span_s / 2, values)
         self._add_peaks(values)
 
     def _add_peaks(self, values: Mapping[str, float]) -> None:
