@@ -165,6 +165,7 @@ def test_gpus_and_run_take_an_instances_uuid(start, instances, tmp_path):
     small = instances[1]
     daemon = start("--gpus", small)
     daemon.next_up(gpu=run_of(small, SMALL))
+    daemon.next_up()
     assert {path.name for path in daemon.logdir.glob("gpu_*")} == {"gpu_0", run_of(small, SMALL)}
     done = run("run", "--logdir=own", "--", "true", env={"CUDA_VISIBLE_DEVICES": small})
     assert done.returncode == 0
