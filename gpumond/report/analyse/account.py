@@ -4,6 +4,7 @@ import functools
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from gpumond.model.captures import Capture
 from gpumond.model.locations import Location
 from gpumond.report.analyse.hardware import Hardware
 from gpumond.report.analyse.lines.idle import LineAccount
@@ -33,6 +34,7 @@ class Account:
     has_other_gpus: bool = False  # logged at the time, but not known to be the job's
     is_one_command: bool = False  # all that was read is of one `gpumond run`
     _savings: dict[Rank, Savings] = field(default_factory=dict)
+    captures: list[Capture] = field(default_factory=list)  # the oldest first
 
     @functools.cached_property
     def profiles(self) -> dict[Rank, StepProfile]:
@@ -71,9 +73,10 @@ class Account:
         return min(sum(known) / 100, 1.0) if known else None
 
     def working_share(self, rank: Rank) -> float | None:
-        """The same by its stack samples where it has enough, which also serve without a GPU."""
-        if rank.lines is None:
-            return self.busy_share(rank) if rank.profile and rank.profile.step.on_gpu else None
+        """The same, or else what its stack samples say, which also serve without a GPU."""
+        busy = self.busy_share(rank) if rank.profile and rank.profile.step.on_gpu else None
+        if busy is not None or rank.lines is None:
+            return busy
         return 1 - rank.lines.whole.idle_ms / rank.lines.step_ms
 
     def savings_of(self, rank: Rank, lines: LineAccount) -> Savings:
