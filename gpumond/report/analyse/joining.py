@@ -129,11 +129,10 @@ def _is_divided(counted: CountedSample, of_instances: Sequence[Period]) -> bool:
 def _without_mps_server(counted: CountedSample) -> CountedSample:
     """Its work is its clients', so they share the time."""
     processes = counted.sample.processes or ()
-    if len(processes) < 2 or not any(process.owner.is_mps_server for process in processes):
-        return counted
-    others = tuple(process for process in processes if not process.owner.is_mps_server)
-    if not any(process.compute and process.utilization is None for process in others):
+    unmeasured = (process for process in processes if process.utilization is None)
+    if not any(process.compute and not process.owner.is_mps_server for process in unmeasured):
         return counted  # no client is listed
+    others = tuple(process for process in processes if not process.owner.is_mps_server)
     return counted._replace(sample=dataclasses.replace(counted.sample, processes=others))
 
 
