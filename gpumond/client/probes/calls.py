@@ -1,49 +1,124 @@
-"""The name of what a frame is calling. `loss.item()` has no frame of its own to tell it."""
+"""A stack as plain values, and what its frames say that the thread is doing."""
 
-import dis
-import functools
-import re
 import sys
-from types import CodeType
+import threading
+from collections.abc import Iterable, Iterator
+from types import CodeType, FrameType
+from typing import NamedTuple
 
-_CALLS = ("CALL", "PRECALL")
-_PUSH_NO_CALLABLE = ("PUSH_NULL", "PRECALL", "KW_NAMES", "POP_", "JUMP_", "NOT_TAKEN")
-_NAMED_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF")
-_TESTS = "(?<!BACKWARD)_IF_(TRUE|FALSE)|TO_BOOL|UNARY_NOT"  # a jump back is only a loop going round
-_OPERATORS = {
-    "BINARY_SUBSCR": "__getitem__",
-    "STORE_SUBSCR": "__setitem__",
-    **{name: "bool" for name in dis.opname if re.search(_TESTS, name)},
+from gpumond.client.probes.frames import is_own, outwards
+from gpumond.model.locations import Location
+
+_LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader")
+_COMPILER = ("torch._dynamo.convert_frame", "torch._inductor", "torch.utils.cpp_extension")
+_LAUNCHERS = ("torch.distributed.launcher", "deepspeed.launcher", "accelerate.commands")
+_RENDEZVOUS = ("init_process_group", "new_group", "_new_process_group_helper")
+_C10D = "torch.distributed.distributed_c10d"
+_REGIONS = {
+    "torch.serialization": "save",
+    "torch.autograd": "backward",
+    "torch.optim": "optimizer",
+    "torch.nn.modules": "forward",
 }
 
 
-@functools.lru_cache(maxsize=4096)
-def called_at(code: CodeType, offset: int) -> str:
-    """Empty if the instruction at `offset` is no call."""
-    instructions = _instructions(code)
-    index = sum(instruction.offset <= offset for instruction in instructions) - 1
-    if not instructions[index].opname.startswith(_CALLS):
-        return _OPERATORS.get(instructions[index].opname, "")
-    index += instructions[index].opname == "PRECALL"
-    # What is called takes the stack's slots from the result's on. Its arguments lie above those.
-    has_two_slots = sys.version_info >= (3, 11) or instructions[index].opname == "CALL_METHOD"
-    above_result = 0
-    for later in reversed(range(1, index + 1)):
-        above_result -= dis.stack_effect(instructions[later].opcode, instructions[later].arg)
-        earlier = instructions[later - 1]
-        above_result += earlier.opname == "JUMP_FORWARD"  # of `a if b else c`, only one is pushed
-        if above_result <= has_two_slots and not earlier.opname.startswith(_PUSH_NO_CALLABLE):
-            return str(earlier.argval) if earlier.opname in _NAMED_LOADS else ""
-    return ""
+class Call(NamedTuple):
+    """A frame, without its variables, which must not be kept alive."""
+
+    module: str
+    code: CodeType
+    line: int
+    instruction: int
+    is_own: bool
+
+    @property
+    def location(self) -> Location:
+        return Location(self.code.co_filename, self.line, self.code.co_name)
 
 
-def is_entering(code: CodeType, offset: int) -> bool:
-    """Whether a function has yet to run its first line."""
-    return offset < 0 or (
-        dis.opname[code.co_code[offset]] == "RESUME" and not code.co_code[offset + 1]
-    )
+class Calls(tuple[Call, ...]):
+    """Innermost first."""
+
+    @classmethod
+    def of(cls, frames: Iterable[tuple[FrameType, int | None]]) -> "Calls":
+        """Takes each frame with its line."""
+        return cls(
+            Call(str(f.f_globals.get("__name__")), f.f_code, line or 0, f.f_lasti, is_own(f))
+            for f, line in frames
+        )
+
+    @classmethod
+    def from_frame(cls, frame: FrameType | None) -> "Calls":
+        return cls.of((each, each.f_lineno) for each in outwards(frame))
+
+    def is_in(self, *modules: str) -> bool:
+        return any(call.module.startswith(modules) for call in self)
+
+    @property
+    def own_location(self) -> Location | None:
+        return next((call.location for call in self if call.is_own), None)
+
+    @property
+    def library_call(self) -> str | None:
+        """The function that the user's innermost line has called, where that is Python's."""
+        called = None
+        for call in self:
+            if call.is_own:
+                return called
+            if not call.module.startswith("gpumond") and call.code.co_name != "wrapper":
+                called = call.code.co_name
+        return None
+
+    @property
+    def is_fetching(self) -> bool:
+        """From a DataLoader, or from whatever `steps()` goes through."""
+        in_steps = any(call.module == "gpumond.client.record.steps" for call in self)
+        return in_steps or self.is_in(*_LOADERS)
+
+    @property
+    def is_compiling(self) -> bool:
+        return self.is_in(*_COMPILER)
+
+    @property
+    def is_launching(self) -> bool:
+        is_joining = any(
+            (call.module, call.code.co_name) == ("torch.multiprocessing.spawn", "join")
+            for call in self
+        )
+        return is_joining or self.is_in(*_LAUNCHERS)
+
+    @property
+    def is_in_rendezvous(self) -> bool:
+        return any(call.module == _C10D and call.code.co_name in _RENDEZVOUS for call in self)
+
+    @property
+    def is_in_collective(self) -> bool:
+        return self.is_in(_C10D, "torch.distributed.utils")
+
+    @property
+    def region(self) -> str | None:
+        """What hooks would have called it, had they timed this step."""
+        if self.is_fetching:
+            return "data"
+        return next((name for module, name in _REGIONS.items() if self.is_in(module)), None)
 
 
-@functools.lru_cache(maxsize=256)
-def _instructions(code: CodeType) -> list[dis.Instruction]:
-    return [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+def frames_of(thread: int) -> Iterator[FrameType]:
+    return outwards(sys._current_frames().get(thread))
+
+
+def calls_of(thread: int) -> Calls:
+    return Calls.from_frame(next(frames_of(thread), None))
+
+
+def batches_taken(thread: int) -> int | None:
+    """From the DataLoader that a thread waits for. A slow loader is nearly always waited for."""
+    for frame in frames_of(thread):
+        is_loader = str(frame.f_globals.get("__name__")).startswith(_LOADERS)
+        if is_loader and frame.f_code.co_name == "__next__":
+            return getattr(frame.f_locals.get("self"), "_num_yielded", None)
+    return None
+
+
+def program_threads() -> list[threading.Thread]:
+    return [thread for thread in threading.enumerate() if not thread.name.startswith("gpumond-")]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from gpumond.client.probes.calls import called_at, is_entering
+from gpumond.client.probes.bytecode import called_at, is_entering
 from gpumond.client.probes.frames import is_own, package_of
 from gpumond.model.locations import Location
 from gpumond.model.probes import Activity, Stack

@@ -1,7 +1,9 @@
 """All the rules. docs/report.md states them."""
 
 from gpumond.report.findings import (
+    crashes,
     data,
+    hangs,
     hardware,
     lines,
     memory,
@@ -17,6 +19,8 @@ from gpumond.report.findings.finding import FindingRule
 
 # Findings of equal weight are reported in this order.
 RULES: list[FindingRule] = [
+    crashes.crash,
+    hangs.hang,
     stragglers.straggler,
     stalls.stall,
     slowdowns.slowdown,
