@@ -5,6 +5,7 @@ from gpumond.model.samples import Incident
 from gpumond.model.xid import APPLICATION_ERRORS, is_only_a_warning
 from gpumond.report.analyse import contention
 from gpumond.report.analyse.account import Account
+from gpumond.report.analyse.crashes import crash_of, in_order_of_failing
 from gpumond.report.analyse.hardware import Hardware, ProcessSums
 from gpumond.report.findings.finding import Cost, Finding, own_code_of, per_gpu, quoted
 
@@ -14,6 +15,8 @@ IDLE_FROM_S = 300.0
 _MOSTLY_IDLE_FROM_S = 5.0
 _NO_FAULTS = ("gpu_up", "gpu_changed", "mig_removed")
 _INCIDENTS_SHOWN = 6
+_XID_WITHIN_S = 60.0
+_AFTER_ANY_KILL = 45  # the Xid with which the driver cleans up
 _IN_PHASE_SHARE = 0.8
 _FAULT_NAMES = {
     "gpu_down": "no answer",
@@ -157,6 +160,36 @@ def gpu_fault(account: Account, gpu: Hardware) -> Finding | None:
         Cost(cost),
         "Do as the message says, and see the kernel log (dmesg). If the card is at fault, keep "
         "jobs off it, and resume from a checkpoint from before then.",
+        weight=3.0,
+    )
+
+
+@per_gpu
+def application_error(account: Account, gpu: Hardware) -> Finding | None:
+    """The Xid behind a failure that only an ending tells of, as for a program without a timer."""
+    if crash_of(account.ranks, account.command_error):
+        return None
+    failed = (rank for rank in in_order_of_failing(account.ranks) if rank.number in gpu.ranks)
+    rank = next(failed, None)
+    if rank and rank.ending:
+        who = f"Rank {rank.number}" if account.ranks[1:] else "The run"
+        what, ended = f"{who} ended with {rank.ending.error}", rank.period.until
+    elif account.command_error or (account.command and account.command.error):
+        what, ended = "A program failed", gpu.period.until
+    else:
+        return None
+    near = (xid for xid in reversed(gpu.xids) if abs(xid.wall_time - ended) <= _XID_WITHIN_S)
+    xid = next((x for x in near if x.is_application_error and x.code != _AFTER_ANY_KILL), None)
+    if xid is None:
+        return None
+    return Finding(
+        "crash",
+        f"{what}, with an application's error on {gpu.name}: Xid {xid.code}",
+        [units.dated(xid.wall_time, xid.message, 1)],
+        Cost("the run ended"),
+        "Do as the Xid's message says. With CUDA_LAUNCH_BLOCKING=1, the traceback names the call.",
+        rank=rank.number if rank else None,
+        cause="xid",
         weight=3.0,
     )
 
