@@ -43,7 +43,7 @@ def main() -> None:
 
 
 @main.command()
-@click.option("--gpus", metavar="LIST", help="0,1 or 0-3 or UUIDs. [default: all]")
+@click.option("--gpus", metavar="LIST", help="0,1 or 0-3, or UUIDs, of MIG too. [default: all]")
 @click.option("--interval", metavar="TIME", help="5, 0.5, 500ms or 1m. [default: 5]")
 @logdir_option
 @click.option("--source", metavar="auto|nvml|smi", help="[default: auto: NVML, else nvidia-smi]")

@@ -5,7 +5,7 @@ import functools
 import sys
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpumond.client import running
 from gpumond.client.aggregate.aggregator import Aggregator
@@ -16,7 +16,6 @@ from gpumond.client.aggregate.thread import ConsumerThread
 from gpumond.client.aggregate.writer import JobWriter
 from gpumond.client.cuda.torch_calls import is_tracing, loader_worker
 from gpumond.client.out_of_memory import OutOfMemoryLog
-from gpumond.client.probes.sampler import Sampler
 from gpumond.client.probes.watchdog import Watchdog
 from gpumond.client.probes.workers import watch_workers
 from gpumond.client.process import endings
@@ -37,6 +36,9 @@ from gpumond.client.settings import Configuration, Settings
 from gpumond.client.system import System
 from gpumond.client.warnings import Warnings
 from gpumond.model.points import Ending, StepSource, standing_of
+
+if TYPE_CHECKING:
+    from gpumond.client.probes.sampler import Sampler
 
 _LEVELS_EVERY_S = 0.5
 _RESULTS_WAIT_S = 30.0
@@ -294,6 +296,8 @@ class Session:
         """What it finds is only for the log. A loader's workers are sampled by their parent."""
         self.sampler = None
         if self.system.runs_probes and self.points.writer and loader_worker() is None:
+            from gpumond.client.probes.sampler import Sampler  # which takes psutil
+
             self.sampler = Sampler(self.recorder, self.stepper, self.warnings)
             self.sampler.start(takes_stacks=self._settings.stacks)
 

@@ -22,6 +22,7 @@ class _Queue:
     waiting: deque[tuple[Run, Entry]] = field(default_factory=deque)
     unlogged_drops: int = 0
     failing: bool = False
+    released: bool = False
 
 
 class Spool:
@@ -65,6 +66,7 @@ class Spool:
             if run.path not in self._queues:
                 self._queues[run.path] = _Queue(self._new_writer())
             queue = self._queues[run.path]
+            queue.released = False
             queue.waiting.append((run, entry))
             queue.unlogged_drops += dropped_before
             self.dropped += dropped_before
@@ -74,6 +76,12 @@ class Spool:
             since = self._writing_since
         if since is not None and time.monotonic() - since > self._stall_s:
             self._begin_fault("the disk does not answer")
+
+    def release(self, run: Run) -> None:
+        """Close the run's file once its entries are written. A later entry begins a new one."""
+        with self._changed:
+            self._queues[run.path].released = True
+            self._ask()
 
     @property
     def fault(self) -> str | None:
@@ -143,6 +151,8 @@ class Spool:
                 if checks_files:
                     queue.writer.check()
                 self._drain(queue)
+                if queue.released and not queue.waiting:
+                    queue.writer.close()
             failed = any(queue.failing for queue in queues)
             if not failed:
                 dropped = f"{self._losses()} dropped so far"

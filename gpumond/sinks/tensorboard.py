@@ -69,7 +69,7 @@ class TensorBoardSink:
         entry = Entry(sample.step, sample.wall_time, sample.values, notes, state.standing)
         self._spool.put(state.run, entry)
         if sample.removed:
-            del self._states[key]
+            self._spool.release(self._states.pop(key).run)
 
     def close(self, timeout_s: float) -> None:
         self._spool.close(timeout_s)

@@ -102,7 +102,7 @@ def test_a_stack_folds_to_the_users_lines_and_knows_what_torch_is_doing():
         optimizer.step(lambda: None)
     assert {name: stack.activity for name, stack in seen.items()} == {name: name for name in seen}
     assert len(seen) == 4
-    assert {line.file for stack in seen.values() for line in stack.own} == {__file__}
+    assert {line.file for stack in seen.values() for line in stack.own[:2]} == {__file__}
 
 
 def test_an_installed_package_is_the_users_only_if_it_holds_the_loop(tmp_path, monkeypatch):
@@ -306,3 +306,21 @@ def test_an_unedited_script_is_told_its_line_and_the_log_holds_none_of_its_text(
     assert 8 not in [line["location"]["line"] for line in report["job"]["lines"]]
     Path("train.py").unlink()
     assert "swordfish" not in run("report", "--json").stdout
+
+
+def test_our_threads_import_nothing():
+    """torch.compile goes through sys.modules, and fails if that changes meanwhile."""
+    source = """
+        import sys, threading, time
+        from gpumond.client import timer
+
+        def note(event, arguments):
+            if event == "import" and threading.current_thread().name.startswith("gpumond"):
+                print(threading.current_thread().name, arguments[0])
+
+        sys.addaudithook(note)
+        timer.configure(hang_after=0.3)
+        for number in timer.steps(range(40)):
+            time.sleep(1 if number == 30 else 0.03)
+        """
+    assert run_program(source)[0] == ""

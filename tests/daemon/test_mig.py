@@ -99,6 +99,7 @@ def test_a_changed_layout_never_mixes_histories(driver, start, instances, source
     kinds = [incident["kind"] for incident in daemon.records("incident", old)]
     assert kinds[-2:] == ["mig_removed", "alert_resolved"]
     assert "GPU 0 MIG 2 is gone" in daemon.output
+    daemon.wait(lambda: not any(old in file.path for file in daemon.process.open_files()))
     assert "GPU 0 MIG 2 is new: NVIDIA Stand-in MIG 2g.20gb" in daemon.output
 
 

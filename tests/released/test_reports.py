@@ -1,6 +1,6 @@
 """What `report --json` has printed of the stored logs. It may gain keys, and lose none.
 
-Change a saved figure only where it was wrong.
+The saved reports stay as they are. What was wrong in them is listed here, with the right value.
 """
 
 import json
@@ -14,6 +14,12 @@ from tests.support.documents import leaves
 HERE = Path(__file__).parent
 SENTENCES = {"verdict", "title", "evidence", "advice", "text", "message", "rule"}
 SENTENCES |= {"not_measured", "skipped"}
+
+# Xid 31 is an application's error, and was taken for a fault of the card.
+CORRECTED = {
+    "format_1_failed": {("findings", 0, "kind"): "crash", ("findings", 0, "rank"): 1},
+}
+WITHDRAWN = {"usage": ("findings", 0)}
 
 
 def figures(text):
@@ -35,7 +41,10 @@ def figures(text):
 def test_stored_logs_give_the_figures_that_they_gave(saved, arguments):
     then = figures((HERE / f"reports/{saved}.json").read_text())
     now = figures(run("report", *arguments, "--json", cwd=HERE).stdout)
-    for path, value in then.items():
+    if withdrawn := WITHDRAWN.get(saved):
+        then = {path: value for path, value in then.items() if path[:2] != withdrawn}
+        assert not any(path[:2] == withdrawn for path in now)
+    for path, value in (then | CORRECTED.get(saved, {})).items():
         assert now[path] == (pytest.approx(value, rel=1e-9) if type(value) is float else value), (
             path
         )

@@ -95,6 +95,24 @@ def test_each_xid_keeps_its_time_and_kind_and_only_a_fault_is_named(logdir, rank
     assert xids == [(31, 3, True), (48, 5, False), (31, 9, True)]
 
 
+@pytest.mark.parametrize(
+    ("second", "code", "error", "kinds"),
+    [
+        (95, 31, "status 1", ["crash"]),
+        (95, 31, None, []),
+        (5, 31, "status 1", []),
+        (95, 45, "status 1", []),
+    ],
+)
+def test_an_applications_error_is_tied_to_a_failed_command(
+    logdir, report, second, code, error, kinds
+):
+    log_gpu(logdir, 100, lambda n: {"utilization": 99} | (xid(n, code) if n == second else {}))
+    findings = report(command_error=error).findings
+    assert [finding.kind for finding in findings] == kinds
+    assert all("application's error on GPU 0: Xid 31" in finding.title for finding in findings)
+
+
 def test_an_xid_that_programs_outlive_casts_no_doubt_on_results(logdir, report):
     log_gpu(logdir, 9, lambda n: {"utilization": 99} | (xid(n, 63) if n == 5 else {}))
     assert report().findings[0].cost.text.startswith("none so far")

@@ -1,6 +1,7 @@
 """The CPU and the memory of this process with all its descendants, against its limits."""
 
 import contextlib
+import functools
 import os
 import re
 import time
@@ -18,8 +19,11 @@ _OWN_PAGES = re.compile(rb"^Pss_Anon:\s*(\d+) kB", re.MULTILINE)
 class ResourceMeter:
     def __init__(self) -> None:
         self._process = psutil.Process()
-        self._cgroups = Cgroups()
         self._last: tuple[float, float] | None = None  # the time, and the CPU's seconds
+
+    @functools.cached_property
+    def _cgroups(self) -> Cgroups:
+        return Cgroups()
 
     def read(self) -> Resources | None:
         """None the first time, since CPU use is a difference."""

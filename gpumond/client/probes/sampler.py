@@ -7,12 +7,12 @@ import threading
 import time
 from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING
 
 from gpumond.client.cuda.queues import QueueProbe
 from gpumond.client.cuda.torch_calls import awaits_first_batch
 from gpumond.client.probes.compiles import CompileWatch
 from gpumond.client.probes.frames import note_loop
+from gpumond.client.probes.resources import ResourceMeter
 from gpumond.client.probes.setup import SetupWatch, loader_iterator
 from gpumond.client.probes.stacks import Folder, Snapshot, fold_worker, module_of
 from gpumond.client.probes.ticks import Ticks
@@ -25,9 +25,6 @@ from gpumond.client.warnings import Warnings
 from gpumond.logs.source_files import digest_of, read_source
 from gpumond.model.probes import Stack
 from gpumond.model.region_stats import Site
-
-if TYPE_CHECKING:
-    from gpumond.client.probes.resources import ResourceMeter
 
 _WARM_UP_STEPS = 2
 _IDLE_GAP_S = 0.5  # with stacks off
@@ -58,7 +55,7 @@ class Sampler:
         self._compiles = CompileWatch()
         self._files: set[str] = set()
         self._began = time.time()
-        self._meter: ResourceMeter | None = None
+        self._meter = ResourceMeter()
         self._resources_due = self._workers_asked = -math.inf
 
     def start(self, *, takes_stacks: bool) -> None:
@@ -178,9 +175,6 @@ class Sampler:
 
     def _read_resources(self) -> None:
         self._resources_due = time.monotonic() + _RESOURCES_LONGEST_GAP_S  # if this fails
-        from gpumond.client.probes.resources import ResourceMeter  # psutil is slow to import
-
-        self._meter = self._meter or ResourceMeter()
         began = time.thread_time()
         if resources := self._meter.read():
             self._send(resources)

@@ -185,5 +185,7 @@ def _shares(amounts: Sequence[float | None]) -> list[float]:
     known = [amount for amount in amounts if amount is not None]
     if not any(known):
         return [1 / len(amounts) for _ in amounts]
-    filled = [sum(known) / len(known) if amount is None else amount for amount in amounts]
-    return [amount / sum(filled) for amount in filled]
+    mean = sum(known) / len(known)
+    filled = [mean if amount is None else amount for amount in amounts]
+    total = sum(filled)
+    return [amount / total for amount in filled]

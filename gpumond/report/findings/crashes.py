@@ -7,11 +7,10 @@ from gpumond.model import units
 from gpumond.model.hang_words import in_function, ranks_named, where
 from gpumond.model.hangs import Hang
 from gpumond.model.heartbeats import Failure
-from gpumond.model.samples import Incident
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.crashes import Crash, crash_of
 from gpumond.report.analyse.hangs import hang_of
-from gpumond.report.analyse.hardware import Hardware
+from gpumond.report.analyse.hardware import Hardware, XidEvent
 from gpumond.report.findings.finding import Cost, Finding, quoted
 
 _OOM_KILL_WITHIN_S = 60.0  # torchrun gives the other ranks 30 s to end
@@ -147,8 +146,8 @@ def _saw_oom_kill(account: Account, found: Crash) -> bool:
     return any(ago_s is not None and ago_s <= _OOM_KILL_WITHIN_S for ago_s in agos_s)
 
 
-def _xid_near(gpu: Hardware, wall_time: float) -> Incident | None:
-    xids = (i for i in gpu.incidents.values() if i.kind == "xid" and i.code != _AFTER_ANY_KILL)
+def _xid_near(gpu: Hardware, wall_time: float) -> XidEvent | None:
+    xids = (xid for xid in gpu.xids if xid.code != _AFTER_ANY_KILL)
     return next((xid for xid in xids if abs(xid.wall_time - wall_time) <= _XID_WITHIN_S), None)
 
 

@@ -14,6 +14,7 @@ from gpumond.report.findings.loader_advice import with_loader_advice
 
 INPUT_SHARE = 0.10
 
+_LEAST_MS = 50.0  # in all
 _UNHINDERED = 2  # the percentile of a collective's time in which it waited for nobody
 _UNEVEN_FROM = 1.5
 
@@ -23,7 +24,7 @@ def input_bound(account: Account, rank: Rank, profile: StepProfile) -> Finding |
     exposed_ms, wait_ms = rank.data_wait_ms
     pauses = LongSteps.of(profile)
     rare_ms = sum(map(pauses.ms_in, profile.data)) if pauses.are_rare else 0.0  # that is a stall
-    if exposed_ms - rare_ms < INPUT_SHARE * profile.step_ms:
+    if exposed_ms - rare_ms < max(INPUT_SHARE * profile.step_ms, _LEAST_MS / profile.steps):
         return None
     evidence = [f"The loop waits {units.millis(wait_ms)} a step for its batches."]
     if profile.step.on_gpu:

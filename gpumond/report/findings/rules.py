@@ -46,5 +46,6 @@ RULES: list[FindingRule] = [
     hardware.shared_gpu,
     hardware.low_sm_activity,
     hardware.gpu_fault,
+    hardware.application_error,
     hardware.idle_allocation,
 ]
