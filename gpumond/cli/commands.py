@@ -133,6 +133,7 @@ def capture(logdir: str | None, run: str | None, steps: int) -> None:
     The job has to be your own. It pauses for a moment, and goes on.
     """
     from gpumond.logs.layout import DEFAULT_LOGDIR, matching_logdirs
+    from gpumond.report.build import Request, build_report
     from gpumond.report.views import sections, terminal
     from gpumond.report.views.progress import ReadProgress
     from gpumond.workflows.capture import capture_job
@@ -141,8 +142,9 @@ def capture(logdir: str | None, run: str | None, steps: int) -> None:
         click.echo(printable(line), err=True)
 
     directories = matching_logdirs(logdir or os.environ.get("GPUMOND_LOGDIR") or DEFAULT_LOGDIR)
+    job = capture_job(directories, run, steps, say)
     with ReadProgress() as progress:
-        report = capture_job(directories, run, steps, say, progress)
+        report, _ = build_report(Request(directories, run=job), progress)
     terminal.show(sections.report_document(report), sys.stdout)
 
 

@@ -30,7 +30,7 @@ class System:
     full_detail_points: int = 300
     held_points: int = 600  # for each run, while the disk is full, slow or gone
 
-    capture_deadline_s: float = 15.0  # before a close begins, for a capture to reach the log
+    capture_deadline_s: float = 10.0  # before a close begins, for the analysis of a capture
     # From the start of a close: until when it waits for the GPU, our thread, and the disk.
     gpu_deadline_s: float = 3.0
     thread_deadline_s: float = 3.7

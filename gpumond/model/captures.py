@@ -40,6 +40,7 @@ class Operator:
     self_ms: float
     tflops: float | None  # achieved, in TFLOP/s
     peak_tflops: float | None  # the card's, in the precision that was used
+    longest_ms: float | None = None  # of one call on the CPU, or of one kernel
 
     @property
     def place(self) -> str | None:

@@ -20,10 +20,8 @@ from gpumond.model.faults import Say
 from gpumond.model.heartbeats import LONGEST_BEAT_S, Heartbeat
 from gpumond.model.points import Ending, Point
 from gpumond.model.text import counted
-from gpumond.report.build import Request, build_report
-from gpumond.report.findings.report import Report
 from gpumond.report.read.jobs import Job, JobProcess, choose_job, find_jobs
-from gpumond.report.read.records import LogReader, Progress
+from gpumond.report.read.records import LogReader
 
 LEAD_S = 4.0  # for every rank to find the request
 SILENT_S = 30.0  # a rank writes a heartbeat every 5 s
@@ -42,6 +40,7 @@ class _Rank:
         self.has_ended = self.hangs = False
         self.note: CaptureNote | None = None  # the latest answer to `request`
         self.request: CaptureRequest | None = None
+        self.problem: str | None = None
         self._process = process
         self._follower = RankFollower(self.newest.path)
         self._files: list[Path] = []
@@ -97,14 +96,14 @@ class _Rank:
 
     def is_waited_for(self) -> bool:
         if self.note is not None and (self.note.summary or self.note.problem):
+            self.problem = self.note.problem
             return False
-        return self.problem() is None
+        self.problem = self._find_problem()
+        return self.problem is None
 
-    def problem(self) -> str | None:
-        """Why no answer will come, or what the answer gives as the reason for no trace."""
+    def _find_problem(self) -> str | None:
+        """Why no answer will come."""
         now = time.monotonic()
-        if self.note is not None and self.note.trace is None:
-            return self.note.problem
         if self.has_ended and now - self._heard_at > _POLL_S:  # a new directory follows at once
             return "it has ended"
         if self.hangs:
@@ -116,10 +115,8 @@ class _Rank:
         return None
 
 
-def capture_job(
-    directories: Sequence[Path], run: str | None, steps: int, say: Say, progress: Progress | None
-) -> Report:
-    """Gives the job's report, once the capture is in it."""
+def capture_job(directories: Sequence[Path], run: str | None, steps: int, say: Say) -> str:
+    """Gives the job's name, once the capture is in its log."""
     request = CaptureRequest(steps, name=os.urandom(8).hex())
     job, ranks = _running_job(LogReader(directories, None), run)
     ranks = _ranks_to_ask(job, ranks)
@@ -135,7 +132,7 @@ def capture_job(
         for rank in ranks:
             rank.withdraw()
     _check_answers(job, ranks, say)
-    return build_report(Request(directories, run=job.name), progress)[0]
+    return job.name
 
 
 def _running_job(reader: LogReader, run: str | None) -> tuple[Job, list[_Rank]]:
@@ -198,8 +195,8 @@ def _check_answers(job: Job, ranks: Sequence[_Rank], say: Say) -> None:
     notes = [rank.note for rank in ranks if rank.note and rank.note.trace]
     failed = [rank for rank in ranks if not (rank.note and rank.note.trace)]
     if not notes:
-        raise GpumondError(f"{job.name} made no capture: {failed[0].problem()}.")
+        raise GpumondError(f"{job.name} made no capture: {failed[0].problem}.")
     for rank in failed:
-        say(f"Rank {rank.number} made no capture: {rank.problem()}.")
+        say(f"Rank {rank.number} made no capture: {rank.problem}.")
     captured = list(dict.fromkeys(note.which_steps for note in notes))
     say(f"Captured {' on some ranks, and '.join(captured)}.")

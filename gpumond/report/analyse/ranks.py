@@ -14,7 +14,7 @@ from gpumond.model.points import (
     Throughput,
     standing_of,
 )
-from gpumond.report.analyse.capture.logged import CaptureLog
+from gpumond.report.analyse.capture.logged import CaptureLog, RssWithoutCaptures
 from gpumond.report.analyse.clock import WallClock
 from gpumond.report.analyse.downsample import Curve
 from gpumond.report.analyse.lines.idle import LineAccount
@@ -76,6 +76,7 @@ class Rank:
         self.vitals = Vitals(self.number)
         self.exit = None if self.is_cut else exit_of(reader, process)  # as its launcher saw it
         self.memory_curves: dict[str, Curve] = defaultdict(Curve)  # "tensors" and "RSS"
+        self.capture_log = CaptureLog()
         self._for_charts = for_charts
         self._standing = 0
         self._start_over()
@@ -98,10 +99,10 @@ class Rank:
         self.steps = StepLog(series, from_the_start=self.from_the_start)
         self.throughput: dict[str, Throughput] = defaultdict(Throughput)
         self.probes = ProbeLog()
-        self.capture_log = CaptureLog()
         self.captured_steps = 0  # that a capture slowed, and that `steps` leaves out
         self.captured_s = 0.0
         self._captured_until = 0.0
+        self._rss = RssWithoutCaptures()
         self.first_region_began: float | None = None
         self.call_curves: dict[str, Curve] = {}  # of the outermost regions, until there are steps
 
@@ -135,6 +136,8 @@ class Rank:
             return
         if standing > self._standing:
             self._standing = standing
+            if self.steps.began:  # otherwise they have only come ahead of the first point
+                self.capture_log = CaptureLog()
             self._start_over()
         if point.steps or (point.regions and not self.steps.began):
             self.source = point.source
@@ -152,14 +155,14 @@ class Rank:
                 earlier = 0 if self.from_the_start else allocator.retries or 0
                 self.cuda[gpu] = CudaMemory(file.header, total_mib, retries_before=earlier)
             self.cuda[gpu].add(allocator, is_first_step=bool(point.steps and not self.steps.began))
-        if point.captured_s is not None:
-            point = self._without_captured_steps(point)
-        self.steps.add(point, gpu)
+        self.steps.add(self._without_captured_steps(self._rss.corrected(point)), gpu)
         if self._for_charts:
             self._extend_curves(point)
 
     def _without_captured_steps(self, point: Point) -> Point:
         """Each GPU of the process has a point of the same steps."""
+        if point.captured_s is None:
+            return point
         if (steps := point.steps) and steps.ended > self._captured_until:
             self._captured_until, self.steps.last_step = steps.ended + _SAME_TIME_S, steps.last
             self.captured_steps += steps.count

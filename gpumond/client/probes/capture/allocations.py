@@ -69,8 +69,8 @@ class Allocations:
 
     def lines(self, steps: int) -> tuple[LineMemory, ...]:
         """At the end of so many more steps."""
-        after = self._held()
-        most = after if self._at_peak is None else self._at_peak
+        after = self._held()  # which is the peak where steps are seen to begin with backward
+        most = max(after, self._at_peak or after, key=_bytes_with_lines)
         grown = after - self._before
         numbers = {device.index: device.number for device in self._devices}
         keys = dict.fromkeys([*_largest(grown), *_largest(most)])
@@ -95,6 +95,10 @@ class Allocations:
             if file in self._own_files or package_of(file) is None:
                 return Location(file, frame["line"], frame["name"])
         return None
+
+
+def _bytes_with_lines(held: Held) -> int:
+    return sum(size for (_, line), size in held.items() if line is not None)
 
 
 def _largest(held: Held) -> list[tuple[int, Location | None]]:

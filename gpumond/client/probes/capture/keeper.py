@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 _ANALYSIS_POLL_S = 0.05
 _FIRST_ENTRY_S = 5.0
-_LAST_WORDS_S = 0.5
+_STORING_S = 5.0
+_IDLE_END_S = 0.2
 
 
 class Keeper:
@@ -52,11 +53,11 @@ class Keeper:
 
     def close(self, timeout_s: float) -> None:
         """A report makes the summaries for which the time was too short."""
-        has_work = bool(self._to_store or self._to_analyse)
+        wait_s = timeout_s + _STORING_S if self._to_store or self._to_analyse else _IDLE_END_S
         self._deadline = time.monotonic() + timeout_s
         self._wake.set()
         if self._thread.is_alive():
-            self._thread.join(has_work * timeout_s + _LAST_WORDS_S)
+            self._thread.join(wait_s)
 
     def _run(self) -> None:
         isolating, poll_s = self._session.warnings.isolating, self._session.system.request_poll_s
@@ -68,7 +69,7 @@ class Keeper:
             while self._to_store:
                 self._store(*self._to_store[0])
                 self._to_store.popleft()
-            if self._to_analyse:
+            if self._to_analyse and not self._is_over():
                 self._analyse(*self._to_analyse[0])
         if self._analysis is not None:
             self._analysis.close()

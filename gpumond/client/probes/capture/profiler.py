@@ -65,6 +65,10 @@ class Profiler:
     def export(self, path: Path) -> None:
         self._profile.export_chrome_trace(str(path))
 
+    def release(self) -> None:
+        """Its events take tens of MB, and would otherwise wait for a garbage collection."""
+        self._profile = None
+
     def _await_teardown(self, threads: set[str]) -> None:
         """It runs on a new thread, and ends within a call of CUDA.
 

@@ -144,7 +144,8 @@ class Recording:
         self._profiler.wait_for_gpu()
         with self._pausing():
             if self._allocations is not None:
-                self._allocations.note_first_step()
+                with self._warnings.isolating("record the allocator's stacks"):
+                    self._allocations.note_first_step()
             self._profiler.start()
         self._first_step, self._annotations.is_on = first_step, True
 
@@ -173,6 +174,7 @@ class Recording:
                 trace = self._stop_profiler()
             except Exception as error:  # noqa: BLE001 - the rest has to be undone all the same
                 self._cut_by = f"torch's profiler failed ({error})".splitlines()[0]
+            self._profiler.release()
             with self._warnings.isolating("record the allocator's stacks"):
                 memory = self._end_allocations()
         pause_ms, steps = round(self._pause_s * 1e3, 1), self._steps if trace else 0

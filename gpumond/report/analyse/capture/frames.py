@@ -22,7 +22,7 @@ _LIBRARIES = FRAMEWORKS | sys.stdlib_module_names | {
 
 
 class Frame(NamedTuple):
-    title: str
+    title: str | None  # None for a hook of ours, which the program does not know it calls
     own: Location | None = None  # if it is the user's code
     module: str | None = None  # if it is the call of an nn.Module
 
@@ -37,6 +37,8 @@ def frame_named(name: str) -> Frame:
     location = location_named(name)
     if location is None:
         return Frame(name)
+    if "gpumond/client/" in location.file.replace("\\", "/"):
+        return Frame(None)
     return Frame(f"{location.function}()", location if _is_own(location.file) else None)
 
 
@@ -53,6 +55,6 @@ def _is_own(file: str) -> bool:
     file = file.replace("\\", "/")
     if file.startswith("<"):
         return file.startswith(("<stdin", "<ipython", "<python"))
-    if _INSTALLED.search(file) or "/gpumond/client/" in file:
+    if _INSTALLED.search(file):
         return False
     return file.partition("/")[0].removesuffix(".py") not in _LIBRARIES

@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpumond.logs.capture_files import is_trace_name
-from gpumond.model.captures import Capture, CaptureNote
+from gpumond.model.captures import MOST_STEPS, Capture, CaptureNote
 from gpumond.model.errors import GpumondError
+from gpumond.model.points import Point
 from gpumond.report.analyse.capture.summary import summarize_trace
 
 _CAPTURES_KEPT = 64
@@ -50,6 +51,29 @@ class CaptureLog:
     def _add_problem(self, problem: str) -> None:
         if problem not in self.problems and len(self.problems) < _CAPTURES_KEPT:
             self.problems.append(problem)
+
+
+class RssWithoutCaptures:
+    """The profiler keeps some of the memory that it takes, which is no leak of the program's."""
+
+    def __init__(self) -> None:
+        self._kept_mib = 0.0
+        self._before_mib: float | None = None  # the last reading, without what is shared
+        self._captured_step: int | None = None  # the last, until there is a reading after it
+
+    def corrected(self, point: Point) -> Point:
+        if point.captured_s is not None:
+            self._captured_step = point.steps.last if point.steps else self._captured_step
+            return point
+        if not (point.at_step_end and point.rss_mib):
+            return point
+        own_mib = point.rss_mib - (point.shared_mib or 0)
+        if self._captured_step is not None:
+            if 0 <= self._captured_step - (point.read_after_step or 0) <= 2 * MOST_STEPS:
+                return replace(point, rss_mib=None)  # it is of a step before the capture's end
+            self._kept_mib += max(own_mib - (self._before_mib or own_mib), 0.0)
+        self._before_mib, self._captured_step = own_mib, None
+        return replace(point, rss_mib=point.rss_mib - self._kept_mib) if self._kept_mib else point
 
 
 def _summary_of(trace: Path | None, note: CaptureNote) -> Capture:

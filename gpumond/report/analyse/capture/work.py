@@ -131,4 +131,5 @@ def as_operator(works: Sequence[Work], card: str | None) -> Operator:
         self_ms=ms,
         tflops=tflops,
         peak_tflops=peak_tflops(card, typical.precision) if tflops else None,
+        longest_ms=max(work.us for work in works) / 1e3,
     )

@@ -23,6 +23,7 @@ ONE_CALL_SHARE, LONG_GAP_SHARE = 0.25, 0.1
 IDLE_SHARE = 0.5
 IDLE_SHARE_WITH_STACKS = 0.85  # recording them has made a step that is all GPU work 4 times as long
 
+_ONE_CALL_OF_ALL = 0.7
 _ONLY_HINTS = ("unfused_elementwise", "tf32")
 _EXPECTED_CLASSES = ("matmul", "attention", "convolution", "communication")
 
@@ -35,8 +36,13 @@ class _Subject:
     step_ms: float
     busy_from: float = BUSY_SHARE
 
+    @property
+    def scale(self) -> float:
+        """Work that took longer than a whole step does was slowed by the profiler, or by chance."""
+        return min(self.step_ms / (self.capture.per_step(self.capture.busy_ms) or 1.0), 1.0)
+
     def cost(self, total_ms: float, lead: str = "") -> Cost:
-        cost = Cost.of_step(self.capture.per_step(total_ms), self.step_ms)
+        cost = Cost.of_step(self.capture.per_step(total_ms) * self.scale, self.step_ms)
         if self.capture.steps is None:
             share = total_ms / self.capture.duration_ms
             whole = f"the trace's {units.millis(self.capture.duration_ms)}"
@@ -80,12 +86,14 @@ def _subjects(account: Account) -> list[_Subject]:
     """Of a job, the latest capture of each rank counts."""
     if account.job is None:
         return list(map(_under_the_profiler, account.captures))
-    steps_ms = {rank.number: profile.step_ms for rank, profile in account.profiles.items()}
+    profiles = {rank.number: profile for rank, profile in account.profiles.items()}
     latest = {capture.rank or 0: capture for capture in account.captures}
     subjects = []
     for rank, capture in latest.items():
-        if capture.steps and steps_ms.get(rank):
-            subjects.append(_Subject(capture, steps_ms[rank]))
+        if capture.steps and (profile := profiles.get(rank)) and profile.step_ms:
+            # In a short run, the host's steps are too fast by all that the GPU has yet to do.
+            on_gpu_ms = min(profile.step.ms, capture.per_step(capture.busy_ms))
+            subjects.append(_Subject(capture, max(profile.step_ms, on_gpu_ms)))
         else:
             subjects.append(_under_the_profiler(capture))
     return subjects
@@ -132,7 +140,8 @@ def _of_dominant_operator(subject: _Subject) -> Iterator[tuple[Finding, bool]]:
     capture = subject.capture
     known = [s for s in capture.slow_work if s.cause not in _ONLY_HINTS and _is_large(s, subject)]
     explained = {slow.operator.location for slow in known if slow.cause != "exposed_communication"}
-    others = (each for each in capture.operators if each.work_class not in _EXPECTED_CLASSES)
+    others = [each for each in capture.operators if each.work_class not in _EXPECTED_CLASSES]
+    others = [each for each in others if not _was_held_up_once(each, capture)]
     operator = next((each for each in others if each.location not in explained), None)
     if operator is None or operator.self_ms <= NOTABLE_SHARE * capture.work_ms:
         return
@@ -150,6 +159,13 @@ def _of_dominant_operator(subject: _Subject) -> Iterator[tuple[Finding, bool]]:
     )
     is_unusual = share >= DOMINANT_SHARE and operator.work_class != "elementwise"
     yield finding, not (is_unusual and subject.is_busy)
+
+
+def _was_held_up_once(operator: Operator, capture: Capture) -> bool:
+    """An operator of each step whose time is that of one call: its thread had lost the CPU."""
+    is_of_each_step = operator.calls >= (capture.steps or 1) > 1
+    is_one_call = (operator.longest_ms or 0.0) > _ONE_CALL_OF_ALL * operator.self_ms
+    return capture.device == "cpu" and is_of_each_step and is_one_call
 
 
 def _calls_of(operator: Operator, capture: Capture) -> str:

@@ -1,0 +1,1 @@
+from tests.client.conftest import limited, logdir, no_cuda, timer  # noqa: F401
