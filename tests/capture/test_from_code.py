@@ -13,6 +13,7 @@ import torch
 from gpumond.client import Timer
 from gpumond.client.cuda import profiler_calls
 from gpumond.client.probes.capture import hazards, line_marks, recording
+from gpumond.client.probes.capture.profiler import Profiler
 from gpumond.client.record.recorder import Recorder
 from gpumond.logs.capture_files import store_trace
 from gpumond.logs.stored_jobs import delete, stored_jobs
@@ -103,6 +104,19 @@ def test_its_steps_stay_out_of_the_stack_samples(timer, logdir):
     stacks = [s for point in logged(only_run(logdir)) if point.probed for s in point.probed.stacks]
     assert captured_steps(logdir) == [(4, 3)]
     assert "sleep" not in [stack.call for stack in stacks]
+
+
+def test_its_pause_counts_as_progress(timer, monkeypatch):
+    progress, seen = timer.session.watchdog.progress, []
+    export = Profiler.export
+
+    def slow_export(self, path):
+        seen.extend(progress.has_new_marks() for _ in range(3))
+        export(self, path)
+
+    monkeypatch.setattr(Profiler, "export", slow_export)
+    train(timer, 8)
+    assert seen == [True] * 3
 
 
 def test_under_a_budget_all_its_steps_have_their_regions(timer, logdir):

@@ -23,7 +23,7 @@ LEAK_FROM_RSS_MIB = 50.0  # the C allocator and Python's caches grow by less, by
 LEAK_FILLS_WITHIN_S = 30 * 86_400.0
 
 _LINES_NAMED = 3
-_NOTABLE_SHARE = 0.1  # of the growth, for a line to be named
+_NOTABLE_SHARE = 0.1  # of the growth or of the largest, for a line to be named
 _URGENT_WITHIN_RUNS = 100  # times as many steps as were seen
 _STRETCHES = (8, 4)
 _FINEST_STRETCHES = 32
@@ -169,7 +169,10 @@ def _with_largest_lines(finding: Finding, account: Account, lines: Sequence[Line
     largest = sorted((each for each in lines if each.location and each.mib), key=lambda e: -e.mib)
     if not largest:
         return replace(finding, advice=_with_capture_advice(finding.advice, account))
-    parts = [f"{units.memory(line.mib)} at {line.location}" for line in largest[:_LINES_NAMED]]
+    notable = [
+        each for each in largest[:_LINES_NAMED] if each.mib > _NOTABLE_SHARE * largest[0].mib
+    ]
+    parts = [f"{units.memory(line.mib)} at {line.location}" for line in notable]
     evidence = f"Of what a step allocates, the most is held from: {units.listed(parts)}."
     if older_mib := sum(line.mib for line in lines if line.location is None):
         evidence += (

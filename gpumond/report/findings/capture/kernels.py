@@ -158,7 +158,10 @@ def _of_dominant_operator(subject: _Subject) -> Iterator[tuple[Finding, bool]]:
         figures=_figures(taken),
     )
     is_unusual = share >= DOMINANT_SHARE and operator.work_class != "elementwise"
-    yield finding, not (is_unusual and subject.is_busy)
+    may_be_chance = (
+        capture.device == "cpu" and capture.steps == 1 and capture.first_step is not None
+    )
+    yield finding, may_be_chance or not (is_unusual and subject.is_busy)
 
 
 def _was_held_up_once(operator: Operator, capture: Capture) -> bool:
