@@ -232,6 +232,17 @@ def test_idling_in_a_phase_counts_only_when_long_and_names_it(logdir, report, sa
     assert all("'save'" in finding.evidence[-1] for finding in report().findings)
 
 
+def test_a_neighbour_that_left_during_the_start_up_is_none(logdir, report):
+    with running(logdir) as rank:
+        rank.wait(30e3)
+        for _ in rank.timer.steps(rank.loader(12)):
+            rank.cnn_step()
+    other = Process(1, memory_mib=9000, utilization=90, owner=Owner("bob", "python"))
+    watch(logdir, rank, lambda second: {"processes": [other]} if second < 25 else {})
+    assert report().gpus[0].during == "all"
+    assert report().findings == []
+
+
 def test_a_gpu_that_the_job_uses_without_timing_it_is_the_jobs_too(logdir, rank, report):
     watch(logdir, rank)
     working, context = own_process(rank), own_process(rank, memory_mib=500, utilization=0)

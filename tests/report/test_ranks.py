@@ -98,6 +98,14 @@ def test_evaluating_on_rank_0_only_makes_no_straggler(logdir, report, ranks, wai
     )
 
 
+def test_a_rank_whose_log_ends_after_its_slow_first_steps_is_no_straggler(logdir, report):
+    for number in range(3):
+        with running(logdir, rank=number, on_gpu=False) as rank:
+            for step in rank.timer.steps(rank.loader(3 if number == 1 else 200)):
+                rank.cnn_step(forward_ms=20 * (step < 3), backward_ms=20 * (step >= 3))
+    assert "straggler" not in [finding.kind for finding in report().findings]
+
+
 def test_ranks_that_never_meet_have_no_straggler(logdir, report):
     for number, wait_ms in enumerate([0.05, 80]):
         with running(logdir, rank=number) as rank:

@@ -185,7 +185,8 @@ class Hardware:
         self._unlisted_s += span_s
         if sample.processes is not None:
             self._listed = [process for process in sample.processes if process.compute]
-            for sums in all_sums:
+            # What used the card during a job's start-up did not slow its steps.
+            for sums in all_sums if sample.wall_time > self.idle_counts_from else ():
                 sums.add_listing(self._listed, self._unlisted_s)
             self._unlisted_s = 0.0
         self._add_peaks(values)

@@ -17,11 +17,17 @@ from gpumond.report.findings.finding import Cost, Finding, quoted
 
 STRAGGLER_SHARE = 0.10
 
+_ENOUGH_STEPS_SHARE = 0.5
 _REST = ""  # in place of a PATH: the untimed part of the step
 
 
 def straggler(account: Account) -> Iterator[Finding]:
-    profiles = account.profiles
+    most = max((profile.steps for profile in account.profiles.values()), default=0)
+    profiles = {  # a rank that was killed early may have logged little more than its warm-up
+        rank: profile
+        for rank, profile in account.profiles.items()
+        if profile.steps >= _ENOUGH_STEPS_SHARE * most
+    }
     if len(profiles) < 2 or account.lead not in profiles:
         return
     lead = profiles[account.lead]
@@ -82,5 +88,5 @@ def _order_of_arrival(profile: StepProfile) -> list[str]:
 
 def _times_in(profile: StepProfile, order: Sequence[str]) -> list[float]:
     times = {stage.path: stage.ms for stage in profile.step.stages()}
-    times[_REST] = profile.step.ms - sum(times.values())
+    times[_REST] = max(profile.step.ms - sum(times.values()), 0.0)
     return [times.get(path, 0.0) for path in order]
