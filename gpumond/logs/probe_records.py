@@ -4,18 +4,18 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from gpumond.logs.typed import typed
 from gpumond.model.locations import Location
-from gpumond.model.parsing import from_fields
 from gpumond.model.probes import (
     Compile,
-    Loader,
-    Optimizer,
     Probed,
     Resources,
     Setup,
     Stack,
     StackTime,
 )
+
+_HUGE = 2.0**64
 
 
 def encode(probed: Probed) -> dict[str, Any]:
@@ -42,29 +42,39 @@ def encode(probed: Probed) -> dict[str, Any]:
 
 
 def decode(fields: Mapping[str, Any]) -> Probed:
-    files = fields.get("files", ())
+    files = typed(tuple[tuple[str, str | None], ...], fields.get("files", []))
 
     def place(row: Any) -> Location:
-        return Location(str(files[row[0]][0]), int(row[1]), str(row[2]))
+        return Location(files[row[0]][0], int(row[1]), str(row[2]))
 
     def stack(row: Any) -> Stack:
-        scope, region, activity, is_empty, library, innermost, call = row[4:11]
-        own = tuple(map(place, row[3]))
-        return Stack(scope, region, activity, is_empty, own, library, innermost, call)
+        scope, region, activity, _, *beneath = map(str, row[4:11])
+        is_empty = None if row[7] is None else bool(row[7])
+        return Stack._make([scope, region, activity, is_empty, tuple(map(place, row[3])), *beneath])
 
-    setup, resources = fields.get("setup"), fields.get("resources")
+    def compiled(row: Any) -> Compile:
+        function = place(row[0]) if row[0] else None
+        return Compile(function, *typed(tuple[int | None, float, bool, str | None], row[1:]))
+
+    resources = fields.get("resources")
     return Probed(
-        stacks={stack(row): StackTime(*row[:3]) for row in fields.get("stacks", ())},
-        digests={file: digest for file, digest, *_ in files if digest},
-        setup=setup and _setup(setup),
-        compiles=[
-            Compile(row[0] and place(row[0]), *row[1:5]) for row in fields.get("compiles", ())
-        ],
-        resources=resources and Resources(*resources[:9]),
+        stacks={stack(row): _stack_time(*row[:3]) for row in fields.get("stacks", ())},
+        digests={file: digest for file, digest in files if digest},
+        setup=typed(Setup | None, fields.get("setup")),
+        compiles=list(map(compiled, fields.get("compiles", ()))),
+        resources=_resources(resources) if resources else None,
     )
 
 
-def _setup(fields: Mapping[str, Any]) -> Setup:
-    loader = fields["loader"] and from_fields(Loader, fields["loader"])
-    optimizer = fields["optimizer"] and from_fields(Optimizer, fields["optimizer"])
-    return from_fields(Setup, fields, loader=loader, optimizer=optimizer)
+def _stack_time(samples: int, ms: float, step_ms: float) -> StackTime:
+    if not (0 <= samples < _HUGE and 0 <= ms < _HUGE and -_HUGE < step_ms < _HUGE):
+        raise ValueError("a stack's time is impossible")
+    return StackTime(int(samples), ms, step_ms)
+
+
+def _resources(row: Any) -> Resources:
+    names = (field.name for field in dataclasses.fields(Resources))
+    resources: Resources = typed(Resources, dict(zip(names, row, strict=False)))
+    if resources.cpus < 1:
+        raise ValueError("a process has no CPU")
+    return resources

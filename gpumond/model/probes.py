@@ -78,6 +78,7 @@ class Loader:
     persistent_workers: bool
     prefetch_factor: int | None = None
     batch_size: int | None = None
+    is_iterable: bool = False  # its data set, which each worker then goes through
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,7 @@ class Setup:
     """How the training is set up. What no sample has come across is None."""
 
     loader: Loader | None = None
+    workers_restart: bool | None = None  # whether new ones were seen to start between steps
     optimizer: Optimizer | None = None
     parameters: Mapping[str, int] | None = None  # their numbers, by dtype
     convolution_share: float | None = None  # of the parameters

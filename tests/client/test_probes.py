@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import textwrap
+import threading
 import time
 import weakref
 from pathlib import Path
@@ -20,11 +21,15 @@ from gpumond.client.probes import frames
 from gpumond.client.probes.bytecode import called_at
 from gpumond.client.probes.compiles import CompileWatch
 from gpumond.client.probes.setup import SetupWatch
-from gpumond.client.probes.stacks import Folder, Snapshot
+from gpumond.client.probes.stacks import Folder
 from gpumond.client.process.limits import Cgroups
+from gpumond.client.process.threads import owners_in, stack_of
+from gpumond.logs import job_records
+from gpumond.logs.entries import Entry, Record
 from gpumond.model.errors import SettingError
 from gpumond.model.locations import Location
 from gpumond.model.probes import Loader, Stack, StackTime, folded
+from gpumond.report.analyse.probe_log import ms_of
 from gpumond.report.build import Request, build_report
 from tests.client.support import run_program, timer_on
 from tests.standins import cuda as standin
@@ -48,7 +53,7 @@ def rank_of(timer):
 
 
 def stack_here():
-    return Folder().fold(Snapshot.of(sys._getframe(1)))
+    return Folder().fold(stack_of(threading.get_ident())[3:])
 
 
 class Spy:
@@ -191,7 +196,7 @@ def test_the_setup_is_read_from_the_frames_objects(monkeypatch, autocast):
     watch = SetupWatch()
 
     def look(activity):
-        watch.look(Snapshot.of(sys._getframe()).frames, activity, device=0)
+        watch.look(threading.get_ident(), stack_of(threading.get_ident()), activity, device=0)
 
     model = nn.Sequential(nn.Conv1d(2, 2, 1), nn.Linear(2, 2))
     model[1].register_forward_pre_hook(lambda *_: look("forward"))
@@ -324,3 +329,58 @@ def test_our_threads_import_nothing():
             time.sleep(1 if number == 30 else 0.03)
         """
     assert run_program(source)[0] == ""
+
+
+def test_a_look_at_a_thread_never_makes_its_variables_outlive_their_function():
+    """However often the GIL changes hands. A generator would leave `no_grad()` late."""
+    main, done, late = threading.get_ident(), threading.Event(), []
+
+    class Held:
+        def work(self):
+            time.sleep(0)
+            return weakref.ref(self)
+
+    def look():
+        for _ in range(3000):
+            stack_of(main)
+            owners_in(main, {look.__code__})
+        done.set()
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        threading.Thread(target=look).start()
+        while not done.is_set():
+            late += filter(None, [Held().work()()])
+    finally:
+        sys.setswitchinterval(interval)
+    assert late == []
+    assert gc.isenabled()
+
+
+def test_only_the_workers_that_the_loop_waits_for_are_sampled():
+    resting = DataLoader(range(2), num_workers=2, persistent_workers=True)
+    list(resting)
+    loader = DataLoader(range(10**6), num_workers=1, collate_fn=slow_sample)
+    with Timer(logdir="runs") as timer:
+        list(sampled(timer, loader, lambda rank: ms_of(rank.probes.workers) > 500))
+    assert rank_of(timer).probes.idle_workers_ms < 400
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"stacks": [["1", 1, 1, [], "step", "", "other", None, "", "", ""]]},
+        {"stacks": [[1, float("nan"), 1, [], "step", "", "other", None, "", "", ""]]},
+        {"stacks": [[1, 1, 1, [[0, 1, "f"]], "step", "", "other", None, "", "", ""]]},
+        {"files": [[1, 2]]},
+        {"setup": {"parameters": {"float32": "many"}}},
+        {"setup": {"loader": {"num_workers": None}}},
+        {"compiles": [[None, 1, "long", True, None]]},
+        {"resources": [1, 1, 0, 0, None, 0, 0, None, None]},
+    ],
+)
+def test_a_record_with_impossible_fields_is_malformed(fields):
+    entry = Entry(0, 0.0, notes=[Record("point", {"span": [0, 0], "probed": fields})])
+    with pytest.raises(ValueError, match=r"malformed|impossible|no CPU"):
+        list(job_records.decode(entry))

@@ -95,6 +95,23 @@ def test_work_that_is_spread_over_a_function_counts_together(train):
     assert "train.py:25" in " ".join(finding.evidence)
 
 
+def test_lines_that_are_findings_by_themselves_have_their_own_costs(train):
+    found = train(python_after_a_sync(24, 100, 101, 200)).findings
+    assert sorted(finding.location.line for finding in found) == [100, 101, 200]
+    assert [f.cost.ms_per_step for f in found] == pytest.approx([8, 8, 8], rel=0.2)
+
+
+@pytest.mark.parametrize("call", ["sum", "tensor", "tolist"])
+def test_python_that_outlasts_the_gpus_queue_is_no_sync(train, call):
+    def step(rank, _):
+        rank.sampled_step()
+        with rank.at(30, call=call):
+            rank.wait(60 if call == "sum" else 200)
+
+    (finding,) = train(step, steps=80).findings
+    assert (finding.location.line, finding.cause) == (30, None)
+
+
 def test_work_that_the_gpus_queue_hides_and_a_harmless_sync_are_no_findings(train):
     def step(rank, _):
         rank.sampled_step()
@@ -195,6 +212,7 @@ def test_fp32_is_found_only_where_tensor_cores_stand_unused(train, facts, seen, 
     ("loader", "use", "cause", "words"),
     [
         (Loader(0, False, False), {}, "few_workers", "num_workers is 0. Raise it to 4"),
+        (Loader(0, False, False, is_iterable=True), {}, "few_workers", "get_worker_info()"),
         (Loader(2, True, True), {"cores": 3}, "few_workers", "num_workers is 2. Raise it to 10"),
         (Loader(2, True, True), {"cores": 3, "cpus": 6}, "few_workers", "Raise it to 6"),
         (Loader(8, True, True), {"cores": 3.9, "cpus": 4}, "cpu_limit", "4 cores"),
@@ -222,12 +240,13 @@ def test_workers_that_mostly_wait_are_not_too_few(train):
 
 @pytest.mark.parametrize("every", [8, 40])
 @pytest.mark.parametrize("persistent", [False, True])
-def test_workers_that_restart_are_told_to_persist_unless_they_do(logdir, report, every, persistent):
+@pytest.mark.parametrize("restart", [False, True])
+def test_only_workers_that_restart_are_told_to_persist(logdir, report, every, persistent, restart):
     with running(logdir) as rank:
 
         def batches():
             for number in range(240):
-                rank.tell(Setup(loader=Loader(14, True, persistent, 2)))
+                rank.tell(Setup(loader=Loader(14, True, persistent, 2), workers_restart=restart))
                 with rank.at(9, activity="first_batch", **NEXT):
                     rank.wait(900 * (number % every == 0))
                 yield number
@@ -235,8 +254,8 @@ def test_workers_that_restart_are_told_to_persist_unless_they_do(logdir, report,
         for _ in rank.timer.steps(batches()):
             rank.sampled_step()
     (finding,) = report().findings
-    assert (finding.cause == "worker_restart") != persistent
-    assert ("Set it to True" in finding.advice) != persistent
+    assert (finding.cause == "worker_restart") == restart
+    assert ("Set it to True" in finding.advice) == (restart and not persistent)
 
 
 def test_a_periodic_pause_names_its_line_and_lists_its_steps(train):

@@ -37,6 +37,11 @@ def test_a_drift_goes_from_the_runs_start_to_its_end(logdir, report):
     assert finding.figures["after_ms"] == pytest.approx(102, rel=0.05)
 
 
+def test_a_drift_of_a_third_is_found(logdir, report):
+    train(logdir, lambda number: number / 20)
+    assert [finding.kind for finding in report().findings] == ["slowdown"]
+
+
 def test_a_run_of_slow_steps_is_not_one_in_so_many(logdir, report):
     train(logdir, lambda number: 200 * (150 <= number < 215))
     (finding,) = report().findings

@@ -118,6 +118,10 @@ def awaits_first_batch(iterator: Any) -> bool:
     return bool(getattr(iterator, "_num_workers", 0)) and not getattr(iterator, "_num_yielded", 1)
 
 
+def worker_pids(iterator: Any) -> frozenset[int]:
+    return frozenset(worker.pid for worker in getattr(iterator, "_workers", ()))
+
+
 def loader_settings(iterator: Any) -> Loader:
     """Of a DataLoader's iterator. Raises AttributeError where torch keeps them otherwise."""
     batch_size = getattr(iterator._index_sampler, "batch_size", None)
@@ -127,6 +131,7 @@ def loader_settings(iterator: Any) -> Loader:
         persistent_workers=bool(iterator._persistent_workers),
         prefetch_factor=getattr(iterator, "_prefetch_factor", None),
         batch_size=batch_size if type(batch_size) is int else None,
+        is_iterable=bool(iterator._dataset_kind),
     )
 
 

@@ -1,12 +1,12 @@
 """A stack as plain values, and what its frames say that the thread is doing."""
 
-import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from types import CodeType, FrameType
 from typing import NamedTuple
 
 from gpumond.client.probes.frames import is_own, outwards
+from gpumond.client.process.threads import Frame, owners_in, stack_of
 from gpumond.model.locations import Location
 
 _LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader")
@@ -40,7 +40,7 @@ class Calls(tuple[Call, ...]):
     """Innermost first."""
 
     @classmethod
-    def of(cls, frames: Iterable[tuple[FrameType, int | None]]) -> "Calls":
+    def of(cls, frames: Iterable[tuple[FrameType | Frame, int | None]]) -> "Calls":
         """Takes each frame with its line."""
         return cls(
             Call(str(f.f_globals.get("__name__")), f.f_code, line or 0, f.f_lasti, is_own(f))
@@ -103,21 +103,15 @@ class Calls(tuple[Call, ...]):
         return next((name for module, name in _REGIONS.items() if self.is_in(module)), None)
 
 
-def frames_of(thread: int) -> Iterator[FrameType]:
-    return outwards(sys._current_frames().get(thread))
-
-
 def calls_of(thread: int) -> Calls:
-    return Calls.from_frame(next(frames_of(thread), None))
+    return Calls.of((frame, frame.f_lineno) for frame in stack_of(thread))
 
 
 def batches_taken(thread: int) -> int | None:
     """From the DataLoader that a thread waits for. A slow loader is nearly always waited for."""
-    for frame in frames_of(thread):
-        is_loader = str(frame.f_globals.get("__name__")).startswith(_LOADERS)
-        if is_loader and frame.f_code.co_name == "__next__":
-            return getattr(frame.f_locals.get("self"), "_num_yielded", None)
-    return None
+    fetches = {call.code for call in calls_of(thread) if call.module.startswith(_LOADERS)}
+    iterators = owners_in(thread, {code for code in fetches if code.co_name == "__next__"})
+    return getattr(iterators[0], "_num_yielded", None) if iterators else None
 
 
 def program_threads() -> list[threading.Thread]:

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path, PurePath
 from types import FrameType
 
+from gpumond.client.process.threads import Frame
 from gpumond.model.locations import FRAMEWORKS, Location
 
 _INSTALL_DIRECTORIES = ("site-packages", "dist-packages")
 _STANDARD = "(standard)"
+_GENERATED = ("<frozen", "<string>", "<eval_with_key", "<torch", "<attrs", "<decorator", "<@")
 _OURS = Path(__file__).parents[2]
 _CALLED_BY_A_TRAINER = ("training_step", "compute_loss")
 
@@ -22,7 +24,7 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def location_of(frame: FrameType) -> Location:
+def location_of(frame: FrameType | Frame) -> Location:
     code = frame.f_code
     return Location(code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name)
 
@@ -33,7 +35,7 @@ def note_loop(frame: FrameType | None) -> None:
         _adopt(package_of(each.f_code.co_filename))
 
 
-def is_own(frame: FrameType) -> bool:
+def is_own(frame: FrameType | Frame) -> bool:
     package = package_of(frame.f_code.co_filename)
     if frame.f_code.co_name in _CALLED_BY_A_TRAINER:
         _adopt(package)
@@ -56,7 +58,7 @@ def package_of(file: str) -> str | None:
     for depth in reversed(range(len(path.parts) - 1)):
         if path.parts[depth] in _INSTALL_DIRECTORIES:
             return path.parts[depth + 1].removesuffix(".py")
-    is_generated = file.startswith("<") and not file.startswith(("<stdin", "<ipython", "<python"))
+    is_generated = file.startswith(_GENERATED)
     return _STANDARD if is_generated or path.is_relative_to(sysconfig.get_path("stdlib")) else None
 
 

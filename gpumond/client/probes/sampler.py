@@ -6,18 +6,20 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from types import FrameType
+from typing import Any
 
 from gpumond.client.cuda.queues import QueueProbe
-from gpumond.client.cuda.torch_calls import awaits_first_batch
+from gpumond.client.cuda.torch_calls import awaits_first_batch, worker_pids
 from gpumond.client.probes.compiles import CompileWatch
 from gpumond.client.probes.frames import note_loop
 from gpumond.client.probes.resources import ResourceMeter
 from gpumond.client.probes.setup import SetupWatch, loader_iterator
-from gpumond.client.probes.stacks import Folder, Snapshot, fold_worker, module_of
+from gpumond.client.probes.stacks import Folder, fold_worker, module_of
 from gpumond.client.probes.ticks import Ticks
 from gpumond.client.probes.workers import worker_stacks
+from gpumond.client.process.facts import read_facts
 from gpumond.client.process.idle import is_at_prompt
+from gpumond.client.process.threads import Frame, running_threads, stack_of
 from gpumond.client.record.marks import Message, Sample, SourceFile, Start
 from gpumond.client.record.recorder import Recorder
 from gpumond.client.record.steps import Stepper
@@ -27,6 +29,7 @@ from gpumond.model.probes import Stack
 from gpumond.model.region_stats import Site
 
 _WARM_UP_STEPS = 2
+_BEGINNING_KNOWN_TO_S = 0.02
 _IDLE_GAP_S = 0.5  # with stacks off
 _RESOURCES_GAP_S, _RESOURCES_LONGEST_GAP_S = 0.5, 60.0
 _RESOURCES_SHARE = 0.002  # of one core
@@ -55,6 +58,7 @@ class Sampler:
         self._compiles = CompileWatch()
         self._files: set[str] = set()
         self._began = time.time()
+        self._process_began = read_facts().began + _BEGINNING_KNOWN_TO_S
         self._meter = ResourceMeter()
         self._resources_due = self._workers_asked = -math.inf
 
@@ -97,52 +101,46 @@ class Sampler:
             self._recorder.queue.marks.append(message)
 
     def _sample(self, weight_s: float, ticks: Ticks) -> None:
-        stack = self._sample_loop(weight_s)
-        is_blocked = stack is not None and stack.call in _BLOCKING_CALLS
-        is_ahead = stack is not None and stack.is_queue_empty is False
-        ticks.charge(holds_up_the_loop=not (is_blocked or is_ahead))
-        if stack is None:
+        now, (thread, region) = self._recorder.clock(), self._training_thread()
+        if not (frames := _frames_of(thread)):
             return
-        self._note_files(stack)
-        if stack.activity in ("data", "first_batch") and self._stepper.is_training():
-            self._sample_workers()
-
-    def _sample_loop(self, weight_s: float) -> Stack | None:
-        """Nothing slow is done here, since the frames keep the loop's tensors alive."""
-        now, region, snapshot = self._recorder.clock(), *self._training_thread()
-        if not (frames := snapshot.frames):
-            return None
         is_queue_empty, is_training = self._is_queue_empty(frames), self._stepper.is_training()
         site = region.node.site if region else _NO_SITE
-        stack = self._folder.fold(snapshot)
-        stack = stack._replace(region=site.path, is_queue_empty=is_queue_empty)
+        stack = self._folder.fold(frames)._replace(region=site.path, is_queue_empty=is_queue_empty)
+        is_free = is_queue_empty is False or stack.call in _BLOCKING_CALLS
+        ticks.charge(holds_up_the_loop=not is_free)
         if not stack.own and (not is_training or is_at_prompt()):
-            return None  # a notebook rests, or a pool's worker between tasks
-        if stack.activity == "data" and awaits_first_batch(loader_iterator(frames)):
+            return  # a notebook rests, or a pool's worker between tasks
+        iterator = loader_iterator(thread, frames) if stack.activity == "data" else None
+        if awaits_first_batch(iterator):
             stack = stack._replace(activity="first_batch")
         self._send(Sample(now, weight_s * 1e3, stack, may_be_in_step=site.phase is None))
-        if is_training:
-            before, device = self._setup.setup, self._recorder.streams.first_device
-            self._setup.look(frames, stack.activity, None if device is None else device.index)
-            if self._setup.setup is not before:
-                self._send(self._setup.setup)
-        return stack
+        self._note_files(stack)
+        if self._stepper.training_step and site.phase is None:
+            self._look_at_setup(thread, frames, stack, iterator if is_training else None)
+        if is_training and (workers := worker_pids(iterator)):
+            del iterator  # or it might be we who shut its workers down
+            self._sample_workers(workers)
 
-    def _training_thread(self) -> tuple[Start | None, Snapshot]:
-        """Its innermost open region, and its frames. Autograd's thread counts as a part of it."""
+    def _look_at_setup(self, thread: int, frames: list[Frame], stack: Stack, iterator: Any) -> None:
+        watch, before, device = self._setup, self._setup.setup, self._recorder.streams.first_device
+        if iterator is not None:
+            watch.look_at_loader(iterator)
+        if self._stepper.steps_begun > _WARM_UP_STEPS and stack.activity == "loader_start":
+            watch.look_for_restart(frames)
+        if self._stepper.is_training():
+            watch.look(thread, frames, stack.activity, None if device is None else device.index)
+        if watch.setup is not before:
+            self._send(watch.setup)
+
+    def _training_thread(self) -> tuple[int, Start | None]:
+        """With its innermost open region."""
         step, regions = self._stepper.training_step, list(self._recorder.open)
         thread = step.thread if step else regions[0].thread if regions else self._starter
-        tops = sys._current_frames()
-        del tops[threading.get_ident()]  # or this frame would hold itself, and all the others
-        snapshot = Snapshot.of(tops.pop(thread, None))
-        region = next((r for r in reversed(regions) if r.thread == thread and r.node.label), None)
-        if snapshot.frames and module_of(snapshot.frames[0]).startswith("torch.autograd"):
-            for frames, offsets in map(Snapshot.of, tops.values()):
-                if module_of(frames[-1]) not in ("threading", "__main__", "runpy"):
-                    return region, Snapshot(frames + snapshot.frames, offsets + snapshot.offsets)
-        return region, snapshot
+        own = (each for each in reversed(regions) if each.thread == thread and each.node.label)
+        return thread, next(own, None)
 
-    def _is_queue_empty(self, frames: list[FrameType]) -> bool | None:
+    def _is_queue_empty(self, frames: list[Frame]) -> bool | None:
         """A graph capture may be about to begin, which a query would destroy."""
         if any(frame.f_code.co_name == "capture_begin" for frame in frames[:2]):
             return None
@@ -151,22 +149,22 @@ class Sampler:
         except Exception:  # noqa: BLE001 - after a fault on the GPU; the consumer tells of that
             return None
 
-    def _sample_workers(self) -> None:
+    def _sample_workers(self, pids: frozenset[int]) -> None:
         if time.monotonic() - self._workers_asked < _WORKERS_GAP_S:
             return
         self._workers_asked = time.monotonic()
         for worker in worker_stacks(_WORKERS_WAIT_S):
-            if worker.frames:
+            if worker.frames and worker.pid in pids:
                 stack = _IDLE_WORKER if worker.is_idle else fold_worker(worker.frames)
                 self._send(Sample(0.0, _WORKERS_GAP_S * 1e3, stack, may_be_in_step=False))
                 self._note_files(stack)
 
     def _note_files(self, stack: Stack) -> None:
-        """One that has changed since we began may not be what runs."""
+        """One that has changed since the process began may not be what runs."""
         for file in {location.file for location in stack.own} - self._files:
             self._files.add(file)
             source = read_source(file)
-            if source is not None and os.path.getmtime(file) <= self._began:
+            if source is not None and os.path.getmtime(file) <= self._process_began:
                 self._send(SourceFile(file, digest_of(source)))
 
     def _note_compiles(self) -> None:
@@ -182,3 +180,13 @@ class Sampler:
         early_s = (time.time() - self._began) / _RESOURCES_IN_A_SHORT_RUN
         gap_s = max(min(affordable_s, early_s, _RESOURCES_LONGEST_GAP_S), _RESOURCES_GAP_S)
         self._resources_due = time.monotonic() + gap_s
+
+
+def _frames_of(thread: int) -> list[Frame]:
+    """On a GPU, backward runs in a thread of autograd's, which counts as a part of this one."""
+    frames = stack_of(thread)
+    if frames and module_of(frames[0]).startswith("torch.autograd"):
+        started = {each.ident for each in threading.enumerate() if "Dummy" not in each.name}
+        for other in set(running_threads()) - started:
+            return stack_of(other) + frames
+    return frames

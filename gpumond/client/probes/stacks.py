@@ -3,11 +3,11 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from types import CodeType, FrameType
-from typing import NamedTuple
+from types import CodeType
 
 from gpumond.client.probes.bytecode import called_at, is_entering
 from gpumond.client.probes.frames import is_own, package_of
+from gpumond.client.process.threads import Frame
 from gpumond.model.locations import Location
 from gpumond.model.probes import Activity, Stack
 
@@ -30,44 +30,28 @@ _NOT_BACKWARD = ("grad_mode", "profiler", "anomaly_mode", "function")  # of torc
 _FORWARD_AT_LAST = ("torch.nn.functional", "torch._dynamo.eval_frame")
 
 
-class Snapshot(NamedTuple):
-    """A thread's frames, innermost first, and where each stood. They may have moved on since."""
-
-    frames: list[FrameType]
-    offsets: list[int]
-
-    @classmethod
-    def of(cls, frame: FrameType | None) -> "Snapshot":
-        frames, offsets = [], []
-        while frame is not None:
-            frames.append(frame)
-            offsets.append(frame.f_lasti)
-            frame = frame.f_back
-        return cls(frames, offsets)
-
-
 class Folder:
     """A loop comes back to the same stacks, so each is folded once."""
 
     def __init__(self) -> None:
         self._known: dict[object, tuple[Stack, list[CodeType]]] = {}
 
-    def fold(self, snapshot: Snapshot) -> Stack:
+    def fold(self, frames: Sequence[Frame]) -> Stack:
         """With neither scope nor region nor queue."""
-        codes = [frame.f_code for frame in snapshot.frames]  # kept, so that their ids stay theirs
-        key = *map(id, codes), *snapshot.offsets
+        key = tuple([(id(frame.f_code), frame.f_lasti) for frame in frames])
         if key not in self._known:
             if len(self._known) == _STACKS_KNOWN:
                 self._known.clear()
-            self._known[key] = _folded(*snapshot), codes
+            codes = [frame.f_code for frame in frames]  # kept, so that their ids stay theirs
+            self._known[key] = _folded(frames), codes
         return self._known[key][0]
 
 
-def _folded(frames: Sequence[FrameType], offsets: Sequence[int]) -> Stack:
-    if len(frames) > 1 and is_entering(frames[0].f_code, offsets[0]):
-        frames, offsets = frames[1:], offsets[1:]  # it only let go of the GIL there
-    own = [depth for depth, frame in enumerate(frames) if is_own(frame)]
-    beneath = frames[: own[0]] if own else frames
+def _folded(frames: Sequence[Frame]) -> Stack:
+    if len(frames) > 1 and is_entering(frames[0].f_code, frames[0].f_lasti):
+        frames = frames[1:]  # it only let go of the GIL there
+    own = list(filter(is_own, frames))
+    beneath = itertools.takewhile(lambda frame: not is_own(frame), frames)
     library = [name for name in map(_name_of, beneath) if not name.startswith("gpumond.")] or [""]
     if len(own) > 2 * _OWN_FRAMES_KEPT:
         del own[_OWN_FRAMES_KEPT:-_OWN_FRAMES_KEPT]
@@ -77,16 +61,17 @@ def _folded(frames: Sequence[FrameType], offsets: Sequence[int]) -> Stack:
         region="",
         activity=_activity_in(frames),
         is_queue_empty=None,
-        own=tuple(_location_at(frames[depth].f_code, offsets[depth]) for depth in own),
+        own=tuple(map(_location_of, own)),
         library=library[-1],
         innermost="gpumond" if is_ours else library[0],
-        call="" if is_ours else called_at(frames[0].f_code, offsets[0]),
+        call="" if is_ours else called_at(frames[0].f_code, frames[0].f_lasti),
     )
 
 
-def _location_at(code: CodeType, offset: int) -> Location:
+def _location_of(frame: Frame) -> Location:
     """A loop's jump back may have no line, and then takes the last before it."""
-    lines = [line for start, _, line in code.co_lines() if start <= offset and line]
+    code = frame.f_code
+    lines = [line for start, _, line in code.co_lines() if start <= frame.f_lasti and line]
     return Location(code.co_filename, lines[-1] if lines else code.co_firstlineno, code.co_name)
 
 
@@ -98,15 +83,15 @@ def fold_worker(frames: Sequence[tuple[Location, bool]]) -> Stack:
     return Stack("worker", "", "data", None, tuple(own[:_OWN_FRAMES_KEPT]), names[-1], names[0])
 
 
-def module_of(frame: FrameType) -> str:
+def module_of(frame: Frame) -> str:
     return str(frame.f_globals.get("__name__", ""))
 
 
-def _name_of(frame: FrameType) -> str:
+def _name_of(frame: Frame) -> str:
     return f"{module_of(frame)}.{frame.f_code.co_name}"
 
 
-def _activity_in(frames: Sequence[FrameType]) -> Activity:
+def _activity_in(frames: Sequence[Frame]) -> Activity:
     """A transform is a module, and the compiler runs the model, so those two go first."""
     found = [_activity_of(module_of(frame), frame.f_code.co_name) for frame in frames]
     for activity in _OVERRIDING:

@@ -17,9 +17,9 @@ _AT_FULL_RATE_S = 10.0  # from then on, each doubling of the run's length adds a
 _MEMORY = 0.05  # the weight of the latest sample in a running mean
 _LATE_S = 0.001
 _CAREFUL_SAMPLES = 100
-_QUICK_SWITCH_S = 0.0003
+_QUICK_SWITCH_S = 0.000317  # which no program would choose
 
-_usual_switch_s: float | None = None  # while it is shortened
+_usual_switch_s = sys.getswitchinterval()
 
 
 class Ticks:
@@ -46,6 +46,7 @@ class Ticks:
                 self._sleep_until(due)
         else:
             self._sleep_until(due)
+            _restore_switching()
         last, self._last = self._last, time.perf_counter()
         self._sampled_s[is_in_steps] += self._last - last
         return None if self._stopped.is_set() else self._last - last
@@ -77,10 +78,8 @@ def _switching_quickly() -> Iterator[None]:
     A loop that has kept us waiting is asked for the GIL at once, for the moment of each sample.
     """
     global _usual_switch_s
-    if _usual_switch_s is not None:  # by another timer
-        yield
-        return
-    _usual_switch_s = sys.getswitchinterval()
+    if not _is_switching_quickly():
+        _usual_switch_s = sys.getswitchinterval()
     sys.setswitchinterval(_QUICK_SWITCH_S)
     try:
         yield
@@ -88,12 +87,14 @@ def _switching_quickly() -> Iterator[None]:
         _restore_switching()
 
 
+def _is_switching_quickly() -> bool:
+    return abs(sys.getswitchinterval() - _QUICK_SWITCH_S) < 2e-6
+
+
 def _restore_switching() -> None:
-    global _usual_switch_s
-    usual_s, _usual_switch_s = _usual_switch_s, None
-    is_ours = round(sys.getswitchinterval() / _QUICK_SWITCH_S, 1) == 1  # or the program has set it
-    if usual_s is not None and is_ours:
-        sys.setswitchinterval(usual_s + 1e-7)  # it is cut to whole microseconds
+    """Also where the program has read our value, and set it again later."""
+    if _is_switching_quickly():
+        sys.setswitchinterval(_usual_switch_s + 1e-7)  # it is cut to whole microseconds
 
 
 if hasattr(os, "register_at_fork"):

@@ -10,7 +10,6 @@ import itertools
 import json
 import os
 import socket
-import sys
 import threading
 import time
 import weakref
@@ -20,7 +19,8 @@ from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from gpumond.client.probes.frames import _own_packages, location_of, outwards, package_of
+from gpumond.client.probes.frames import _own_packages, location_of, package_of
+from gpumond.client.process.threads import stack_of
 from gpumond.model.locations import Location
 
 _LOOP = "_worker_loop"  # what a worker runs, in torch and in torchdata
@@ -195,7 +195,7 @@ def _answer(channel: socket.socket, thread: int) -> None:
 
 def _stack_of(thread: int) -> list[tuple[str, int, str]]:
     """Beyond the worker's loop, a forked worker has the frames that its parent had."""
-    frames = outwards(sys._current_frames().get(thread))
+    frames = stack_of(thread)
     inside = itertools.takewhile(lambda frame: frame.f_code is not _run_worker.__code__, frames)
     locations = map(location_of, itertools.islice(inside, _MAX_FRAMES))
     return [(each.file, each.line, each.function) for each in locations]

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 from gpumond.client.cuda.torch_calls import loader_worker
+from gpumond.client.process.threads import stack_of
 
 _POOL_WORKER = "multiprocessing.pool", "worker"
 
@@ -31,7 +32,8 @@ def is_at_prompt() -> bool:
     if not hasattr(sys, "ps1"):
         return False
     users = vars(sys.modules["__main__"])
-    return not any(frame.f_globals is users for frame in main_stack())
+    main = threading.main_thread().ident or 0
+    return not any(frame.f_globals is users for frame in stack_of(main))
 
 
 def is_daemon() -> bool:

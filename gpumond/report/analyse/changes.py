@@ -15,7 +15,7 @@ _STANDARD_ERRORS = 4
 _FEWEST_BATCHES, _ENOUGH_BATCHES = 2, 4
 _FEWEST_STEPS = 8
 _FEWEST_BEFORE_SHARE = 0.02  # a loop may run faster at first, as long as its queues fill
-_RISING_SHARE = 0.25  # of the whole change, within the later part, for a drift
+_STARTS_TRIED, _FITS_BETTER = 16, 0.7
 _ENDS = 8  # a drift goes from the first eighth of the run to the last
 _NOTICEABLE = 0.1  # of the whole change
 
@@ -46,23 +46,26 @@ def slowdown_in(batches: Sequence[StepBatch], deviation_ms: float) -> Change | N
     if len(paces) < 2 * _FEWEST_BATCHES or min(paces) <= 0:
         return None
     first, end = _slowest_stretch(paces)
-    if not _stands_apart(batches, paces, first, end):
-        return None
-    if _may_be_chance(merged(batches[:first]), merged(batches[first:end]), deviation_ms):
+    if not _stands_apart(batches, paces, first, end, deviation_ms):
         return None
     early, late = slice(0, first), slice(first, end)
-    is_drift = end == len(paces) and _keeps_rising(paces, first)
+    is_drift = end == len(paces) and _is_drift(paces, first)
     if is_drift:
         count = max(len(paces) // _ENDS, 1)
         early, late = slice(0, count), slice(end - count, end)
+    before, after = merged(batches[early]), merged(batches[late])
     before_ms, after_ms = statistics.median(paces[early]), statistics.median(paces[late])
+    more = max([1.0, *(_growth_of(name, before, after) for name in before.counts)])
+    is_brief = min(first, end - first) < _ENOUGH_BATCHES
+    if after_ms / before_ms / more < (_SLOWER_BY_IF_BRIEF if is_brief else SLOWER_BY):
+        return None
     least_ms = before_ms + _NOTICEABLE * (after_ms - before_ms)
     while first > 1 and paces[first - 1] > least_ms:
         first -= 1
     slow = zip(batches[first:end], paces[first:end], strict=True)
     return Change(
-        before=merged(batches[early]),
-        after=merged(batches[late]),
+        before=before,
+        after=after,
         before_ms=before_ms,
         after_ms=after_ms,
         from_step=batches[first].first
@@ -109,19 +112,16 @@ def _slowest_stretch(paces: Sequence[float]) -> tuple[int, int]:
 
 
 def _stands_apart(
-    batches: Sequence[StepBatch], paces: Sequence[float], first: int, end: int
+    batches: Sequence[StepBatch], paces: Sequence[float], first: int, end: int, deviation_ms: float
 ) -> bool:
-    """It is slower than all but a few of the batches before it, and not for doing more."""
+    """Nearly all of the stretch is slower than nearly all that came before it."""
     earlier, later = sorted(paces[:first]), sorted(paces[first:end])
     before, after = merged(batches[:first]), merged(batches[first:end])
-    ratio = statistics.median(later) / statistics.median(earlier)
-    ratio /= max([1.0, *(_growth_of(name, before, after) for name in before.counts)])
-    is_brief = min(len(earlier), len(later)) < _ENOUGH_BATCHES
     return (
         min(before.count, after.count) >= _FEWEST_STEPS
-        and ratio >= (_SLOWER_BY_IF_BRIEF if is_brief else SLOWER_BY)
         and before.count >= _FEWEST_BEFORE_SHARE * after.count
-        and later[len(later) // 8] > earlier[-1 - len(earlier) // 8]
+        and later[len(later) // 4] > earlier[-1 - len(earlier) // 4]
+        and not _may_be_chance(before, after, deviation_ms)
     )
 
 
@@ -139,14 +139,22 @@ def _growth_of(name: str, before: StepBatch, after: StepBatch) -> float:
     return after.counts.get(name, 0) / after.count / each_before if each_before else 1.0
 
 
-def _keeps_rising(paces: Sequence[float], first: int) -> bool:
-    """On both sides of the best split, as a straight line does."""
-    rises = []
-    for part in (paces[:first], paces[first:]):
-        half = len(part) // 2
-        rises.append(statistics.median(part[-half:]) - statistics.median(part[:half]))
-    change = statistics.median(paces[first:]) - statistics.median(paces[:first])
-    return rises[1] > _RISING_SHARE * change and (rises[0] > 0 or len(paces) - first > _ENDS)
+def _is_drift(paces: Sequence[float], first: int) -> bool:
+    """Whether a line that rises from some batch on fits them better than a jump does."""
+
+    def misfit(fitted: Sequence[float]) -> float:
+        """But for the worst, since a jump falls within some batch."""
+        return sum(sorted((a - b) ** 2 for a, b in zip(paces, fitted, strict=True))[:-1])
+
+    def rising_from(start: int) -> list[float]:
+        since = [max(number - start, 0) for number in range(len(paces))]
+        slope, level = statistics.linear_regression(since, paces)
+        return [level + slope * each for each in since]
+
+    levels = statistics.median(paces[:first]), statistics.median(paces[first:])
+    jump = [levels[number >= first] for number in range(len(paces))]
+    starts = range(0, first, max(len(paces) // _STARTS_TRIED, 1))
+    return min(misfit(rising_from(start)) for start in starts) < _FITS_BETTER * misfit(jump)
 
 
 def _first_slow(batches: Sequence[StepBatch], first: int, before_ms: float, after_ms: float) -> int:

@@ -1,6 +1,6 @@
 """The sums of what a rank's probes found, apart from its steps."""
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from gpumond.model.locations import Location
@@ -9,6 +9,7 @@ from gpumond.report.read.sources import Sources
 
 _STACKS_KEPT = 512
 _COMPILES_KEPT = 1024
+_GOOD_PART = 0.08
 
 
 def add_stacks(total: Stacks, stacks: Stacks) -> None:
@@ -58,8 +59,20 @@ def ms_of(stacks: Stacks) -> float:
 
 def busiest_line(stacks: Stacks) -> Location | None:
     """The user's line that has the most time. Beneath it may be any number of calls."""
-    by_line: dict[Location, float] = {}
+    return next((line for line, _ in _by_line(stacks).most_common(1)), None)
+
+
+def other_lines(stacks: Stacks) -> list[str]:
+    """Those that have a good part of the time besides, the busiest first."""
+    least_us = _GOOD_PART * ms_of(stacks) * 1e3
+    names = [str(line) for line, us in _by_line(stacks).most_common() if us >= least_us]
+    return [name for name in dict.fromkeys(names) if name != str(busiest_line(stacks))]
+
+
+def _by_line(stacks: Stacks) -> Counter[Location]:
+    """In microseconds."""
+    by_line: Counter[Location] = Counter()
     for stack, time in stacks.items():
         if stack.location:
-            by_line[stack.location] = by_line.get(stack.location, 0.0) + time.ms
-    return max(by_line, key=by_line.__getitem__, default=None)
+            by_line[stack.location] += round(time.ms * 1e3)
+    return by_line

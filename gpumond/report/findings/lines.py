@@ -9,12 +9,13 @@ from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.lines.causes import IN_MODEL, Blocking
 from gpumond.report.analyse.lines.idle import LineAccount, Spot
 from gpumond.report.analyse.lines.savings import Saving
-from gpumond.report.analyse.probe_log import busiest_line
+from gpumond.report.analyse.probe_log import busiest_line, other_lines
 from gpumond.report.analyse.ranks import Rank
 from gpumond.report.findings.finding import Cost, Finding, with_lines
 
 LAUNCH_SHARE = 0.15
 
+_WAITS_FOR_OTHERS = ("threading.", "queue.", "concurrent.", "multiprocessing.", "selectors.")
 _BLOCKING: dict[Blocking, tuple[str, str]] = {
     "sync": (
         "{} blocks until the GPU is done",
@@ -92,6 +93,10 @@ def host_work(account: Account, rank: Rank, lines: LineAccount) -> Iterator[Find
         spot = saving.spot
         title = f"The GPU waits for {_subject(spot, capital=False)}"
         advice = "Do that work less often, in the DataLoader's workers, or in the background."
+        if spot.usual.innermost.startswith(_WAITS_FOR_OTHERS):
+            advice = (
+                "It waits for another thread or process. Make that faster, or run more of them."
+            )
         if not lines.on_gpu:
             title = f"{_subject(spot)} holds the training up"
         elif spot.usual.activity in IN_MODEL:
@@ -191,6 +196,8 @@ def _evidence(saving: Saving, lines: LineAccount) -> Iterator[str]:
         yield f"The GPU then sits idle for {units.millis(saving.data_ms)} while a batch loads."
     if (later_ms := saving.later_ms - saving.data_ms) >= saving.ms / 10:
         yield f"The GPU then idles for {units.millis(later_ms)}, until the host is ahead again."
+    if others := other_lines(spot.stacks):
+        yield f"That includes the time at {units.listed(others, 3)}."
     if caller := next((line for line in usual.own if str(line) != str(spot.location)), None):
         yield f"It is called from {caller}."
     if usual.innermost != usual.library:

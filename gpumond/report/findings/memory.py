@@ -145,7 +145,7 @@ def _growing_region(profile: StepProfile, figure: str, rate: float) -> tuple[Par
         return (getattr(part.stats, figure).mean or 0.0) * part.calls
 
     own = {p: grown_mib(p) - sum(map(grown_mib, p.children)) for p in profile.parts}
-    growing = [(part, mib) for part, mib in own.items() if mib >= rate / 2]
+    growing = [(part, mib) for part, mib in own.items() if rate / 2 <= mib <= 4 * rate]
     return min(growing, key=lambda each: max(each[1] / rate, rate / each[1]), default=None)
 
 

@@ -1,6 +1,7 @@
 """Time that is not training: phases, the gaps between loops, a long start, or no steps at all."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gpumond.model import units
 from gpumond.model.probes import LOADING, Stacks
@@ -59,6 +60,9 @@ def outside_steps(account: Account) -> Iterator[Finding]:
     loading = {stack: time for stack, time in stacks.items() if stack.activity in LOADING}
     if largest == _BETWEEN and ms_of(loading) > ms_of(stacks) / 2:
         finding = with_loader_advice(finding, account, lead, loading)
+    elif ms_of(loading) > ms_of(stacks) / 2:
+        advice = "Most of that is the wait for its batches: see to that loader's workers."
+        finding = replace(finding, advice=advice)
     yield finding
 
 

@@ -11,8 +11,7 @@ from gpumond.model.probes import Setup, Stacks, add_time
 from gpumond.model.text import counted
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.lines.causes import TRACEBACKS
-from gpumond.report.analyse.lines.idle import LineAccount
-from gpumond.report.analyse.lines.savings import LINE_SHARE
+from gpumond.report.analyse.lines.idle import LINE_SHARE, LineAccount
 from gpumond.report.analyse.probe_log import busiest_line
 from gpumond.report.analyse.ranks import Rank
 from gpumond.report.analyse.step_profile import StepProfile
@@ -37,7 +36,11 @@ def debug_switches(account: Account, rank: Rank, lines: LineAccount) -> Iterator
     if setup.anomaly_detection:
         tracing = lines.spot(s for s in lines.stacks if s.innermost.startswith(TRACEBACKS))
         cost_ms = cost_ms if lines.on_gpu else tracing.ms
-        title, cause, pattern = "Anomaly detection is on", "anomaly_detection", "detect_anomaly[(=]"
+        title, cause, pattern = (
+            "Anomaly detection is on",
+            "anomaly_detection",
+            r"detect_anomaly *[(=](?! *False)",
+        )
         evidence = "It takes a stack trace at each operator, and checks each gradient for NaN."
         advice = "Take out torch.autograd.set_detect_anomaly(True), or detect_anomaly=True."
     elif setup.launch_blocking and lines.on_gpu:

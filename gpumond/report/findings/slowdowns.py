@@ -30,7 +30,8 @@ def slowdown(account: Account) -> Iterator[Finding]:
     lead = account.lead
     if lead is None or (profile := lead.profile) is None or lead.steps.has_several_loops:
         return
-    change = slowdown_in(lead.steps.series.batches(), profile.step.times.deviation() or 0.0)
+    every_step = profile.step.stats.host_ms if profile.is_sampled else profile.step.times
+    change = slowdown_in(lead.steps.series.batches(), every_step.deviation() or 0.0)
     if change is None or change.after_ms - change.before_ms < _LEAST_MS:
         return
     cost = Cost.of_step(change.lost_ms / profile.steps, profile.step_ms)

@@ -1,5 +1,6 @@
 """Pauses within training: steps that take far longer than the rest, and garbage collection."""
 
+import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ from gpumond.model.probes import LOADING, Stacks
 from gpumond.model.text import counted
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.pauses import LongSteps, exposed_gc_ms, median_ms
-from gpumond.report.analyse.probe_log import busiest_line, ms_of
+from gpumond.report.analyse.probe_log import busiest_line, ms_of, other_lines
 from gpumond.report.analyse.ranks import Rank
 from gpumond.report.analyse.step_profile import Part, StepProfile
 from gpumond.report.findings.finding import Cost, Finding, own_code_of
@@ -86,7 +87,10 @@ def _long_steps(pauses: LongSteps, account: Account, lead: Rank, rank: Rank, par
     finding = Finding(
         "stall",
         f"Training pauses at {location}" if location else f"Training pauses in {place}",
-        list(_which_steps(pauses, rank)),
+        [
+            *_which_steps(pauses, rank),
+            *(f"Some of that is at {line}." for line in other_lines(stacks)),
+        ],
         Cost.of_step(pauses.ms, profile.step_ms),
         "Do that less often or in the background. If it is meant, put it in a timer.phase()."
         if location
@@ -132,7 +136,9 @@ def _stacks_in(pauses: LongSteps, rank: Rank) -> Stacks:
 def _which_steps(pauses: LongSteps, rank: Rank) -> Iterator[str]:
     """Each point tells of its slowest step only, so some may be missing."""
     least_ms, steady = pauses.usual_ms + _MOST * pauses.each_ms, rank.steps.steady
-    steps = sorted(step for ms, step in rank.steps.slowest if ms >= least_ms)
+    steps = sorted(
+        step for ms, step in heapq.nlargest(pauses.count, rank.steps.slowest) if ms >= least_ms
+    )
     is_all_through = len(steps) > 1 and steps[-1] - steps[0] >= _MOST * pauses.steps
     how_often = f", about one in {pauses.steps / pauses.count:,.0f}," if is_all_through else ""
     yield (
@@ -148,6 +154,11 @@ def _which_steps(pauses: LongSteps, rank: Rank) -> Iterator[str]:
 
 def _collections(rank: Rank, cost: Cost) -> Finding:
     steady = rank.steps.steady
+    location = busiest_line({s: t for s, t in rank.steps.stacks.items() if s.call == "collect"})
+    advice = (
+        "Hold large tables in arrays rather than in lists of objects, and take any gc.collect() "
+        "out of the step. gc.freeze() spares the objects that exist when it is called."
+    )
     return Finding(
         "stall",
         "Training pauses for Python's garbage collector",
@@ -156,10 +167,9 @@ def _collections(rank: Rank, cost: Cost) -> Finding:
             f"{units.millis(steady.longest_gc_ms)} at a time."
         ],
         cost,
-        "Call gc.freeze() once the data and the model are loaded, and take any gc.collect() out "
-        "of the step. Hold large tables in arrays rather than in lists of objects.",
+        "Take that call out of the loop: Python collects by itself." if location else advice,
         rank=rank.number,
-        location=busiest_line({s: t for s, t in rank.steps.stacks.items() if s.call == "collect"}),
+        location=location,
         cause="garbage_collection",
         figures={"pause_ms": steady.longest_gc_ms},
     )

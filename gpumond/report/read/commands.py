@@ -51,9 +51,10 @@ def command_without_job(
 
 
 def is_all_logged(reader: LogReader, command: LoggedCommand) -> bool:
-    """Whether no daemon but the command's own has logged here."""
+    """Whether no daemon has logged here but those of this command and of earlier ones."""
+    directories = _files_by_directory(reader).keys()
     files = reader.daemon_files(Period())
-    return all(command.name in file.path.resolve().parts for file in files)
+    return all(directories & set(file.path.resolve().parents) for file in files)
 
 
 def _came_after(job: Job, other: Job) -> bool:

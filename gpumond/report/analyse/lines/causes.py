@@ -13,17 +13,21 @@ TRACEBACKS = ("traceback.", "linecache.", "torch.fx.traceback.")  # which anomal
 IN_MODEL = ("forward", "backward", "optimizer")
 
 _SYNCS = frozenset({
-    "item", "tolist", "synchronize", "_cuda_synchronize", "nonzero", "argwhere", "masked_select",
-    "unique", "_unique2", "unique_dim", "unique_consecutive", "equal", "allclose", "is_nonzero",
+    "item", "synchronize", "_cuda_synchronize", "masked_select", "_unique2", "unique_dim",
+    "unique_consecutive", "is_nonzero",
 })  # fmt: skip
-# These wait only with certain arguments, and plain Python has some of them too.
+# These wait only with certain arguments, or NumPy has them too.
 _POSSIBLE_SYNCS = frozenset({
-    "bool", "float", "int", "__getitem__", "__setitem__", "where", "repeat_interleave", "bincount",
-    "multinomial", "max", "min", "sum", "any", "all", "range", "arange", "isnan", "isfinite",
-    "round", "inv", "inverse", "solve", "cholesky", "eig", "eigh", "svd", "pinv", "lstsq", "histc",
-    "one_hot", "ctc_loss", "nms", "normal",
+    "bool", "tolist", "nonzero", "argwhere", "unique", "equal", "allclose", "__getitem__",
+    "__setitem__", "where", "repeat_interleave", "bincount", "multinomial", "inv", "inverse",
+    "solve", "cholesky", "eig", "eigh", "svd", "pinv", "lstsq", "histc", "one_hot", "ctc_loss",
+    "nms", "float", "int",
 })  # fmt: skip
-_TO_THE_GPU = frozenset({"to", "cuda", "copy_", "tensor", "as_tensor", "new_tensor", "type_as"})
+_PLAIN_PYTHON_TOO = frozenset({
+    "max", "min", "sum", "any", "all", "range", "arange", "isnan", "isfinite", "round", "normal",
+})  # fmt: skip
+_MAKERS = frozenset({"tensor", "as_tensor", "new_tensor"})
+_TO_THE_GPU = frozenset({"to", "cuda", "copy_", "type_as"})
 _UNTELLING = ("_", "<", "decorate_", "wrap", "inner")
 _LAUNCHERS = FRAMEWORKS | {"apex", "einops", "flash_attn", "triton", "xformers"}
 
@@ -34,18 +38,27 @@ def blocking_of(stack: Stack) -> Blocking | None:
         return "empty_cache"
     if stack.innermost.startswith("torch.optim"):  # which reads step counts that are on the CPU
         return None
-    if stack.call in _SYNCS or stack.call in _POSSIBLE_SYNCS or "._tensor_str." in stack.innermost:
+    if (
+        stack.call in _SYNCS | _POSSIBLE_SYNCS | _PLAIN_PYTHON_TOO
+        or "._tensor_str." in stack.innermost
+    ):
         return "sync"
     if stack.call == "cpu":
         return "blocking_copy"
-    return "pageable_copy" if stack.call in _TO_THE_GPU else None
+    return "pageable_copy" if stack.call in _TO_THE_GPU | _MAKERS else None
 
 
-def surely_blocks(stack: Stack) -> bool:
-    """Otherwise it has to be seen waiting. Within a model, `to` mostly changes a dtype."""
-    if stack.call in _TO_THE_GPU:
-        return stack.activity not in IN_MODEL
-    return stack.call not in _POSSIBLE_SYNCS
+def waits_at_least(stack: Stack) -> float:
+    """The share of its time with the GPU still busy, without which it is taken for plain work.
+
+    A sync ends as the queue runs empty, and Python goes on. Within a model, `to` is mostly a cast.
+    """
+    if "._tensor_str." in stack.innermost:
+        return 0.0
+    if stack.call in _PLAIN_PYTHON_TOO:
+        return 0.8
+    is_cast = stack.call in _TO_THE_GPU and stack.activity in IN_MODEL
+    return 0.25 if is_cast or stack.call in _POSSIBLE_SYNCS or stack.call in _MAKERS else 0.0
 
 
 def is_launching(stack: Stack) -> bool:

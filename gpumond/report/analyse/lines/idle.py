@@ -16,14 +16,15 @@ from gpumond.report.analyse.lines.causes import (
     blocking_of,
     call_of,
     is_launching,
-    surely_blocks,
+    waits_at_least,
 )
 from gpumond.report.analyse.probe_log import busiest_line, ms_of
 from gpumond.report.analyse.step_profile import StepProfile
 
 FEWEST_SAMPLES = 20
+LINE_SHARE = 0.05
+LINE_SHARE_ON_CPU = 0.10
 
-_WAITING_SHARE = 0.25  # of a call's time with the GPU still busy, for it to count as waiting
 _ONE_CALL_SHARE = 0.7
 _NEIGHBOURING_LINES = 3
 _TORCH_AT_WORK = ("torch.nn.", "torch.amp.", "torch.autograd.")
@@ -74,6 +75,7 @@ class LineAccount:
     def __init__(self, stacks: Stacks, profile: StepProfile, *, has_peers: bool) -> None:
         self.on_gpu = profile.step.on_gpu
         self.step_ms = profile.step_ms
+        self.least_ms = (LINE_SHARE if self.on_gpu else LINE_SHARE_ON_CPU) * self.step_ms
         self._roles = {
             inner.path: part.site.role
             for part in profile.parts[1:]
@@ -106,9 +108,20 @@ class LineAccount:
     def is_idle(self, stack: Stack) -> bool:
         if self.on_gpu:
             return bool(stack.is_queue_empty)
-        is_work = stack.activity in IN_MODEL or self._roles.get(stack.region) in IN_MODEL
+        is_hook = stack.activity == "other" and any(f.function.startswith("on_") for f in stack.own)
+        is_work = not is_hook and any(
+            r in IN_MODEL for r in (stack.activity, self._roles.get(stack.region))
+        )
         is_torch = stack.innermost.startswith(_TORCH_AT_WORK) and stack.activity == "other"
         return stack.activity in LOADING or not (is_work or is_torch or is_launching(stack))
+
+    @property
+    def unseen_forward_ms(self) -> float:
+        """A model that is no Module shows only its backward pass. Its forward may take as long."""
+        activities = {stack.activity for stack in self.stacks} | set(self._roles.values())
+        if self.on_gpu or "forward" in activities:
+            return 0.0
+        return self.spot(stack for stack in self.stacks if stack.activity == "backward").ms
 
     def spot(self, stacks: Iterable[Stack], blocking: Blocking | None = None) -> Spot:
         spot = Spot({stack: self.stacks[stack] for stack in sorted(stacks, key=repr)}, blocking)
@@ -145,7 +158,7 @@ class LineAccount:
                     (stack.location, stack.library, stack.call if not stack.library else ""),
                 ].append(stack)
         spots = [self.spot(stacks, blocking) for (blocking, _), stacks in groups.items()]
-        return [s for s in spots if surely_blocks(s.usual) or s.hidden_ms >= _WAITING_SHARE * s.ms]
+        return [s for s in spots if s.hidden_ms >= waits_at_least(s.usual) * s.ms - 1e-9]
 
     def _by_statement(self, stacks: list[Stack]) -> list[Spot]:
         """By the line at which a stack leaves the way to the model, with that line's neighbours.
@@ -168,5 +181,16 @@ class LineAccount:
             near = range(number - _NEIGHBOURING_LINES, number + _NEIGHBOURING_LINES + 1)
             if (file, function, number) in by_line:
                 group = [s for n in near for s in by_line.pop((file, function, n), ())]
-                spots.append(self.spot(group))
+                spots += self._apart(group)
         return spots
+
+    def _apart(self, stacks: list[Stack]) -> list[Spot]:
+        """Where several of their lines are findings by themselves, each is a spot of its own."""
+        by_line: dict[str, list[Stack]] = defaultdict(list)
+        for stack in stacks:
+            by_line[str(stack.location)].append(stack)
+        large = [each for each in by_line.values() if self.spot(each).idle_ms >= self.least_ms]
+        if len(large) < 2:
+            return [self.spot(stacks)]
+        rest = [stack for each in by_line.values() if each not in large for stack in each]
+        return [self.spot(each) for each in [*large, rest] if each]

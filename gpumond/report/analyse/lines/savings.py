@@ -8,11 +8,8 @@ data. That idle time is the line's too, as far as the lead that it lost would ha
 from dataclasses import dataclass
 
 from gpumond.model.probes import Setup
-from gpumond.report.analyse.lines.causes import COPIES, IN_MODEL
+from gpumond.report.analyse.lines.causes import COPIES, IN_MODEL, waits_at_least
 from gpumond.report.analyse.lines.idle import LineAccount, Spot
-
-LINE_SHARE = 0.05
-LINE_SHARE_ON_CPU = 0.10
 
 _FEWEST_SAMPLES = 4
 _STANDS_OUT = 0.5  # of the idle time of all launching, for a line of the model's own
@@ -30,17 +27,17 @@ class Savings:
     def __init__(
         self, lines: LineAccount, setup: Setup | None, busy_share: float | None, data_ms: float
     ) -> None:
-        self.least_ms = (LINE_SHARE if lines.on_gpu else LINE_SHARE_ON_CPU) * lines.step_ms
+        self.least_ms = max(lines.least_ms, lines.unseen_forward_ms)
         self._lines = lines
         large = [spot for spot in lines.host if self._stands_out(spot)]
         optimizer = self._unfused_optimizer(setup)
         named = [*lines.blocked, *large, *filter(None, [optimizer])]
         elsewhere_ms = sum(spot.idle_ms for spot in [*named, lines.data, lines.waiting])
-        self.spread_ms = max(lines.whole.idle_ms - elsewhere_ms, 0.0)
+        self.spread_ms = max(lines.whole.idle_ms - elsewhere_ms - lines.unseen_forward_ms, 0.0)
         if busy_share is not None and lines.on_gpu:
             self._hold_to((1 - busy_share) * lines.step_ms)
         self._data_ms = data_ms
-        self.blocked = [self._take(spot) for spot in sorted(lines.blocked, key=lambda s: -s.ms)]
+        self.blocked = [self._take(spot) for spot in sorted(lines.blocked, key=_surest_first)]
         self.host = [self._take(spot) for spot in large]
         self.optimizer = self._take(optimizer) if optimizer else None
 
@@ -55,11 +52,15 @@ class Savings:
         self.spread_ms = max(self.spread_ms + min(missed_ms, copies_ms), 0.0)
 
     def _stands_out(self, spot: Spot) -> bool:
-        """The lines of a model that is written by hand are launching too."""
+        """The lines of a model that is written by hand are launching too, above all by a sync."""
         if spot.idle_ms < self.least_ms or spot.samples < _FEWEST_SAMPLES:
             return False
         is_in_model = spot.usual.activity in IN_MODEL and not spot.usual.library
-        return not is_in_model or spot.idle_ms >= _STANDS_OUT * self._lines.launching.idle_ms
+        if not is_in_model:
+            return True
+        syncing = {_function_of(each) for each in self._lines.blocked}
+        is_large = spot.idle_ms >= _STANDS_OUT * self._lines.launching.idle_ms
+        return is_large and _function_of(spot) not in syncing
 
     def _unfused_optimizer(self, setup: Setup | None) -> Spot | None:
         optimizer = setup and setup.optimizer
@@ -79,3 +80,12 @@ class Savings:
         self._data_ms -= data_ms
         self.spread_ms -= spread_ms
         return Saving(spot, spot.idle_ms + data_ms + spread_ms, data_ms + spread_ms, data_ms)
+
+
+def _function_of(spot: Spot) -> object:
+    location = spot.location
+    return location and (location.file, location.function)
+
+
+def _surest_first(spot: Spot) -> tuple[bool, float]:
+    return waits_at_least(spot.usual) > 0, -spot.ms
