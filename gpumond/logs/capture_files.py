@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from gpumond.logs.typed import typed
 from gpumond.model.captures import CaptureRequest
-from gpumond.model.parsing import from_fields
 
 _TRACE = re.compile(r"capture-[0-9]+-[0-9a-f]+\.json\.gz")
 _REQUEST = re.compile(r"capture-[0-9a-f]+\.request")
@@ -45,7 +45,7 @@ def put_request(directory: Path, request: CaptureRequest) -> Path:
 
 
 def take_requests(directory: Path) -> Iterator[CaptureRequest]:
-    """Those of this process's own user. Raises ValueError for one that is malformed."""
+    """Those of this process's own user. Raises for one that is malformed."""
     try:
         names = os.listdir(directory)  # NFS would remember for a minute that a name is absent
     except OSError:  # the log's writer tells of that
@@ -57,7 +57,7 @@ def take_requests(directory: Path) -> Iterator[CaptureRequest]:
                 with path.open("rb") as file:
                     content = file.read(_LONGEST_REQUEST)
                 path.unlink()
-                yield from_fields(CaptureRequest, json.loads(content))
+                yield typed(CaptureRequest, json.loads(content))
 
 
 def store_trace(trace: Path, directory: Path, first_step: int, *, is_shared: bool) -> Path:

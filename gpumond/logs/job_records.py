@@ -9,6 +9,7 @@ from typing import Any
 
 from gpumond.logs import probe_records, vitals
 from gpumond.logs.entries import Entry, Record
+from gpumond.logs.typed import typed
 from gpumond.model.captures import CaptureNote
 from gpumond.model.heartbeats import Vital
 from gpumond.model.parsing import from_fields
@@ -56,7 +57,7 @@ def decode(entry: Entry) -> Iterator[JobValue]:
             elif kind == "ending":
                 yield from_fields(Ending, data)
             elif kind == "capture":
-                yield CaptureNote.from_dict(data)
+                yield typed(CaptureNote, data)
             elif kind in vitals.KINDS:
                 yield vitals.decode(record)
     except (LookupError, TypeError, AttributeError) as error:

@@ -200,10 +200,6 @@ class CaptureNote:
             return f"step {first:,}"
         return f"steps {first:,} to {first + self.steps - 1:,}"
 
-    @classmethod
-    def from_dict(cls, fields: Mapping[str, Any]) -> "CaptureNote":
-        return _made(cls, fields)  # type: ignore[no-any-return]
-
 
 def capture_of(captures: Sequence[Capture], rank: int | None) -> Capture:
     """The latest of that rank or, if it has none, of any."""
@@ -220,7 +216,6 @@ _PARTS: dict[str, type] = {
     "gaps": Gap,
     "slow_work": SlowWork,
     "memory": LineMemory,
-    "summary": Capture,
 }
 
 

@@ -1,9 +1,12 @@
 """A capture's times, set against the steps of its job."""
 
+import json
 from dataclasses import replace
 
 import pytest
 
+from gpumond.logs import job_records
+from gpumond.logs.entries import Entry, Record
 from gpumond.model.captures import CaptureNote
 from tests.capture.support import report_on
 from tests.report.capture.support import recorded
@@ -36,3 +39,13 @@ def test_on_the_cpu_one_call_that_was_held_up_is_no_finding(logdir, longest_shar
     capture = replace(capture, device="cpu", operators=(top,))
     report = report_with(logdir, capture, capture.step_ms)
     assert ("slow_kernels" in [finding.kind for finding in report.findings]) is is_found
+
+
+@pytest.mark.parametrize("case", ["gpt-unaligned-eager", "resnet-mended-graph", "stalled"])
+def test_a_summary_comes_back_from_its_record_and_a_wrong_type_does_not(case):
+    note = CaptureNote(summary=recorded(case).captures[0])
+    fields = json.loads(json.dumps(job_records.encode(note, 0).data))
+    assert list(job_records.decode(Entry(0, 0, notes=[Record("capture", fields)]))) == [note]
+    fields["summary"]["busy_ms"] = "long"
+    with pytest.raises(ValueError, match="malformed"):
+        list(job_records.decode(Entry(0, 0, notes=[Record("capture", fields)])))

@@ -19,6 +19,8 @@ def reason_to_stand_down(*, on_gpu: bool) -> str | None:
     torch = loaded_torch()
     if torch is None:
         return "the program has not imported torch"
+    if not torch.autograd.kineto_available():
+        return "this torch was built without Kineto, its profiler"
     if profiler_calls.is_profiler_in_use():
         return "another torch profiler is active, and there can be only one"
     if sys.getprofile() is not None:
