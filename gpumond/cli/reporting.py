@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING, Any, TextIO
 
 import click
 
-from gpumond.cli.commands import logdir_option, main
+from gpumond.cli.commands import capture_option, logdir_option, main
 from gpumond.model.errors import GpumondError, SettingError
 from gpumond.model.text import counted, printable
 
@@ -84,6 +84,7 @@ def _output(name: str) -> Iterator[IO[str]]:
 @logdir_option
 @click.option("--interval", metavar="TIME", help="5, 0.5, 500ms or 1m. [default: 1]")
 @click.option("--no-auto", is_flag=True, help="Time only what the program times itself.")
+@capture_option
 @click.argument("command", nargs=-1, required=True)
 def run(command: Sequence[str], no_auto: bool, **flags: object) -> None:
     """Run a command, time its training, monitor its GPUs, and report on it.

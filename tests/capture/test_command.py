@@ -46,8 +46,8 @@ RANKS = """
 def test_unedited_runs_are_captured_and_compared():
     Path("train.py").write_text(textwrap.dedent(UNEDITED))
     for name, arguments in {"a": [], "b": ["sort"]}.items():
-        command = ["--logdir", name, "--", sys.executable, "train.py", *arguments]
-        done = run("run", *command, env={"GPUMOND_CAPTURE": "1"})
+        command = ["--capture", "--logdir", name, "--", sys.executable, "train.py", *arguments]
+        done = run("run", *command)
         assert "Inside the CPU's time" in done.stderr
     (capture,) = report_on(Path("b")).captures
     assert (capture.first_step, capture.steps) == (11, 3)

@@ -49,3 +49,10 @@ def test_a_summary_comes_back_from_its_record_and_a_wrong_type_does_not(case):
     fields["summary"]["busy_ms"] = "long"
     with pytest.raises(ValueError, match="malformed"):
         list(job_records.decode(Entry(0, 0, notes=[Record("capture", fields)])))
+
+
+def test_a_healthy_verdict_no_longer_asks_for_a_capture(logdir):
+    (capture,) = recorded("gpt-mended-eager").captures
+    verdict = report_with(logdir, capture, capture.per_step(capture.busy_ms)).verdict
+    assert verdict.startswith("Healthy")
+    assert f"The most time goes to {capture.operators[0].name}" in verdict

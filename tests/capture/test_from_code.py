@@ -92,6 +92,8 @@ def test_the_steps_that_it_slows_are_counted_but_not_timed(limited, logdir):
     samples = report.job.throughput["samples"]
     assert (samples.total, samples.per_second) == (500, pytest.approx(50))
     assert not {f.kind for f in report.findings} & {"stall", "slowdown", "hang"}
+    assert {f.cause for f in report.findings if f.kind == "outside_steps"} <= {"start_up"}
+    assert (report.job.ranks[0].steps, report.job.wall.captured_s) == (100, pytest.approx(24))
     assert sum(point.captured_s or 0 for point in logged(only_run(logdir))) == pytest.approx(24)
 
 

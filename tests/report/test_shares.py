@@ -125,6 +125,15 @@ def test_the_warm_up_of_a_short_run_leaves_its_pauses(logdir, report, steps, eve
     assert found.findings[0].figures["pauses"] >= steps // every - (every < 16)
 
 
+def test_a_host_that_is_far_ahead_in_a_short_run_does_not_set_the_pace(logdir, report):
+    with running(logdir, budget=0.0001) as rank:
+        for _ in rank.timer.steps(range(100)):
+            with rank.timer("forward"):
+                rank.wait(1)
+                rank.cuda.launch(30)
+    assert report().job.steps.mean_ms == pytest.approx(30, rel=0.05)
+
+
 def test_the_parts_of_steps_that_timing_slows_add_up_to_the_step(logdir, report):
     with running(logdir, on_gpu=False, budget=0.01) as rank:
         for _ in rank.timer.steps(range(3000)):

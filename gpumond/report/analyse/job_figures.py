@@ -213,7 +213,8 @@ def _rank_figures(account: Account, rank: Rank, state: str) -> RankFigures:
         pid=rank.process.pid,
         gpus=[gpu.name for gpu in account.gpus_of(rank)] or list(rank.gpus),
         state=state,
-        steps=sum(batch.count for batch in [*rank.steps.warm_up, rank.steps.steady]),
+        steps=sum(batch.count for batch in [*rank.steps.warm_up, rank.steps.steady])
+        + rank.captured_steps,
         step_ms=profile.step_ms if profile else None,
         regions_ms={part.path: part.ms for part in profile.step.children} if profile else {},
         cuda_peak_mib=max((memory.peak_mib for memory in rank.cuda.values()), default=None),

@@ -9,6 +9,7 @@ from gpumond.report.analyse.series import merged
 from gpumond.report.analyse.steps import StepLog
 
 _ON_GPU_SHARE = 0.5
+_LEAD_SHARE = 0.05
 NO_LAG_MS = 0.1  # an idle GPU reaches an event within some hundredths of a millisecond
 STARVED_LAG = 0.15  # of a region's time
 
@@ -132,7 +133,11 @@ class StepProfile:
 
     @property
     def step_ms(self) -> float:
-        return self.step.host_ms if self.is_sampled else max(self.step.ms, self.step.host_ms)
+        """Under a budget the host's is exact, unless it ends much of the run ahead of the GPU."""
+        lead_ms = max(self.step.stats.lag_ms.maximum, 0.0) / self.steps
+        if self.is_sampled and lead_ms < _LEAD_SHARE * self.step.host_ms:
+            return self.step.host_ms
+        return max(self.step.ms, self.step.host_ms)
 
     @functools.cached_property
     def parts(self) -> list[Part]:

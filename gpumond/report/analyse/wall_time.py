@@ -15,7 +15,7 @@ _START_KNOWN_TO_S = 0.01
 
 @dataclass(frozen=True)
 class WallTime:
-    """Where a rank's time went. All but `warm_up_s` add up to `total_s`."""
+    """Where a rank's time went. All but `warm_up_s` and `captured_s` add up to `total_s`."""
 
     total_s: float
     startup_s: float
@@ -24,6 +24,7 @@ class WallTime:
     phases_s: Mapping[str, float]
     other_regions_s: float
     untimed_s: float
+    captured_s: float  # another part of the training that they leave out
 
 
 def wall_time(rank: Rank) -> WallTime:
@@ -31,6 +32,7 @@ def wall_time(rank: Rank) -> WallTime:
     log, total_s = rank.steps, rank.period.length_s
     phases_s = seconds_by_phase(log.outside)
     warm_up_s, training_s = merged(log.warm_up).step.host_ms / 1e3, _training_s(log)
+    training_s += rank.captured_s
     other_s = _own_s(log.outside)
     startup_s = (log.began or rank.first_region_began or rank.period.until) - rank.period.since
     if log.began:
@@ -47,7 +49,10 @@ def wall_time(rank: Rank) -> WallTime:
         phases_s = {path: s * left_s / all_phases_s for path, s in phases_s.items()}
     left_s = max(left_s - all_phases_s, 0.0)
     other_s, warm_up_s = min(max(other_s, 0.0), left_s), min(warm_up_s, training_s)
-    return WallTime(total_s, startup_s, training_s, warm_up_s, phases_s, other_s, left_s - other_s)
+    untimed_s, captured_s = left_s - other_s, min(rank.captured_s, training_s)
+    return WallTime(
+        total_s, startup_s, training_s, warm_up_s, phases_s, other_s, untimed_s, captured_s
+    )
 
 
 def threads_overlap(rank: Rank) -> bool:

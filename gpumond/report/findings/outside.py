@@ -18,6 +18,7 @@ LONG_START_S = 300.0
 IDLE_SHARE = 0.5
 
 _LEAST_S = 1.0
+_PAID_ONCE = 0.01  # so that in a short trial, what every step pays comes first
 _LEAST_WATCHED_S = 3.0
 _BETWEEN, _COMPILE = "", "compile"
 _ADVICE = {
@@ -56,6 +57,7 @@ def outside_steps(account: Account) -> Iterator[Finding]:
         rank=lead.number,
         location=busiest_line(stacks),
         figures={"outside_s": outside_s},
+        weight=share * _PAID_ONCE if largest == _COMPILE else share,
     )
     loading = {stack: time for stack, time in stacks.items() if stack.activity in LOADING}
     if largest == _BETWEEN and ms_of(loading) > ms_of(stacks) / 2:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from gpumond.model import units
+from gpumond.model.captures import capture_of
 from gpumond.model.text import counted
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.crashes import in_order_of_failing
@@ -16,6 +17,7 @@ from gpumond.report.analyse.job_figures import (
 from gpumond.report.analyse.lines.causes import IN_MODEL
 from gpumond.report.analyse.ranks import Rank
 from gpumond.report.analyse.step_profile import StepProfile
+from gpumond.report.findings.capture.kernel_advice import at_place
 from gpumond.report.findings.finding import Finding
 
 UNEXPLAINED = "Not explained"
@@ -91,6 +93,13 @@ def _of_steps(job: JobFigures, steps: StepFigures, account: Account, *, ended_we
     return f"{verdict} {bound}"
 
 
+def _dearest_operator(account: Account, rank: Rank) -> str | None:
+    operators = capture_of(account.captures, rank.number).operators if account.captures else ()
+    if not operators:
+        return None
+    return f"The most time goes to {operators[0].name}{at_place(operators[0])}."
+
+
 def _what_bounds(account: Account, rank: Rank, profile: StepProfile) -> tuple[float, str]:
     """The share of a step that is known to be work, and in words what that is."""
     share = account.working_share(rank)
@@ -98,11 +107,12 @@ def _what_bounds(account: Account, rank: Rank, profile: StepProfile) -> tuple[fl
         if share is None:
             share = 1 - profile.step.own_ms / profile.step.ms if profile.step.ms else 1.0
         what = "the model" if any(p.site.role in IN_MODEL for p in profile.parts) else "its regions"
+        operators = _dearest_operator(account, rank) or "The operators were not examined."
         return share, (
-            f"It is bound by {what} on the CPU, with {units.percent(share)} of a step. "
-            "The operators were not examined."
+            f"It is bound by {what} on the CPU, with {units.percent(share)} of a step. {operators}"
         )
     kernels = "Its kernels were not examined: `gpumond run --capture` does that."
+    kernels = _dearest_operator(account, rank) or kernels
     if share is not None:
         return (
             share,

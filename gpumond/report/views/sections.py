@@ -104,6 +104,7 @@ def _wall_time(job: JobFigures) -> Table:
         ("start-up", wall.startup_s),
         ("training", wall.training_s),
         ("  of which warm-up", wall.warm_up_s),
+        ("  of which captures", wall.captured_s),
         *((f"phase {path}", seconds) for path, seconds in wall.phases_s.items()),
         ("other regions", wall.other_regions_s),
         ("untimed", wall.untimed_s),
