@@ -1,6 +1,6 @@
-"""What `gpumond run` adds to an unedited loop: its hooks, its timer and its daemon.
+"""What `gpumond run` adds to an unedited loop: its hooks, timer, stack samples and daemon.
 
-One process under `run` takes turns with and without all three, in a shuffled order. Separate
+One process under `run` takes turns with and without all that, in a shuffled order. Separate
 processes would differ by more than that.
 """
 
@@ -13,6 +13,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,6 +22,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from gpumond.client import timer
+from gpumond.client.probes import ticks
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -28,6 +30,26 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 def optimizer_hooks() -> list[dict[int, Any]]:
     module = sys.modules["torch.optim.optimizer"]
     return [module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks]
+
+
+_may_sample = threading.Event()
+
+
+def gate_the_sampler(*, at_first_rate: bool) -> None:
+    """It keeps the rate of a run's first seconds, or goes to that of a longer run within a few."""
+    wait = ticks.Ticks.wait
+    ticks.Ticks.wait = lambda *args, **kwargs: _may_sample.wait() and wait(*args, **kwargs)
+    ticks._AT_FULL_RATE_S = 1e9 if at_first_rate else 2.0
+    _may_sample.set()
+
+
+@contextlib.contextmanager
+def unsampled() -> Iterator[None]:
+    _may_sample.clear()
+    try:
+        yield
+    finally:
+        _may_sample.set()
 
 
 @contextlib.contextmanager
@@ -40,7 +62,7 @@ def bare() -> Iterator[None]:
         (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__"),
     ]
     timer.session.hooks.catch_up()  # which puts back any hooks that are lifted
-    with contextlib.ExitStack() as undo:
+    with unsampled(), contextlib.ExitStack() as undo:
         for owner, name in places:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, getattr(owner, name).__wrapped__)
@@ -86,11 +108,11 @@ def resnet() -> Callable[[], float]:
     return training(torchvision.models.resnet50(), torch.randn(128, 3, 224, 224), 30, bf16=True)
 
 
-def measure(name: str, turn: Callable[[], float], length_s: float) -> None:
+def measure(name: str, turn: Callable[[], float], length_s: float, left_out: Any) -> None:
     with_run = turn
 
     def without() -> float:
-        with bare():
+        with left_out():
             return turn()
 
     for _ in range(4):
@@ -113,10 +135,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bench", choices=benches)
     parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--samples", choices=["first", "later"], help="measure only the sampler")
     parser.add_argument("--under-run", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.under_run:
-        measure(options.bench, benches[options.bench](), options.seconds)
+        gate_the_sampler(at_first_rate=options.samples == "first")
+        left_out = unsampled if options.samples else bare
+        measure(options.bench, benches[options.bench](), options.seconds, left_out)
         return
     with tempfile.TemporaryDirectory() as logdir:
         run = [sys.executable, "-m", "gpumond", "run", "--logdir", logdir, "--"]
