@@ -67,6 +67,26 @@ groups:
             on GPU {{ $labels.gpu }}{{ with $labels.mig_instance }} MIG {{ . }}{{ end }}
             of {{ $labels.instance }}.
 
+      # The job's own hang_after has passed already. The minute keeps a resumed job from firing.
+      - alert: JobHung
+        expr: gpumond_job_hung == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Job {{ $labels.job_name }} of {{ $labels.user }} hangs on {{ $labels.instance }}.
+            gpumond status there says where.
+
+      # Where each machine has a log directory of its own, only Prometheus sees that all wait.
+      - alert: JobWaitsEverywhere
+        expr: min by (job_name, user) (gpumond_job_waiting) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Job {{ $labels.job_name }} of {{ $labels.user }} waits for other ranks on each of its
+            machines.
+
       - alert: GpumondDown
         expr: up{job="gpumond"} == 0
         for: 5m

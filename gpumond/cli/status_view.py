@@ -9,16 +9,19 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
+from gpumond.model.errors import GpumondError
+from gpumond.model.job_status import JobStatus
 from gpumond.model.samples import SOURCE_TITLES, Gpu, Incident, Process
 from gpumond.model.status import GpuStatus, Status
 from gpumond.model.tables import Cell, table_lines
-from gpumond.model.text import printable
-from gpumond.model.units import MISSING, dated, duration, exact_seconds, whole
+from gpumond.model.text import counted, printable
+from gpumond.model.units import MISSING, dated, duration, exact_seconds, number, whole
 
 _REFRESH_S = 1.0
 _BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", "_.:-=+*#"
 _INCIDENTS_SHOWN = 8
 _UNLIMITED_WIDTH = 1000
+_JOB_STYLES = {"hung": "bold red", "waiting": "yellow", "silent": "yellow"}
 
 _StatusRow = Sequence[str | Cell]
 
@@ -30,6 +33,8 @@ def _console() -> Console:
 
 
 def show(status: Status, as_json: bool) -> None:
+    if not (status.daemon or status.gpus or status.jobs):
+        raise GpumondError(" ".join([*status.faults, "No job is running."]))
     if as_json:
         click.echo(status.to_public_json(indent=2))
     else:
@@ -62,6 +67,10 @@ def render(status: Status, bars: str | None = None, width: int | None = None) ->
         parts.append(_table(_history_rows(status.gpus, bars), left=(*labels, 1, 2), width=width))
     if any(gpu.processes for gpu in status.gpus):
         parts.append(_table(_process_rows(status.gpus), left=(*labels, 2, 3, 7), width=width))
+    if status.jobs:
+        parts.append(_table(_job_rows(status.jobs), left=(0, 1, 6, 8), width=width))
+    if noted := [job for job in status.jobs if job.note]:
+        parts += ["", *(_plain(f"{j.name}: {j.note}", _JOB_STYLES.get(j.state, "")) for j in noted)]
     if status.faults:
         parts += ["", Text("Now", "bold"), *(_plain(fault, "red") for fault in status.faults)]
     if status.alerts:
@@ -77,6 +86,8 @@ def _dated(incident: Incident, style: str = "") -> Text:
 
 def _heading(status: Status) -> str:
     through = f" through {SOURCE_TITLES.get(status.source)}" if status.source else ""
+    if status.daemon is None and not status.gpus:
+        return f"{status.host}: {counted(len(status.jobs), 'running job')}, and no GPU"
     if status.daemon is None:
         return f"{status.host}: a direct reading{through}, not a daemon's"
     interval = exact_seconds(status.daemon.interval_s)
@@ -167,6 +178,26 @@ def _idle(process: Process) -> str:
     if process.idle_s is None:
         return MISSING
     return duration(process.idle_s, rough=True) if process.idle_s else "busy"
+
+
+def _job_rows(jobs: Sequence[JobStatus]) -> Iterator[_StatusRow]:
+    yield "Job", "User", "Ranks", "Step", "Step ms", "Data ms", "Per second", "Quiet", "State"
+    for job in jobs:
+        state: str = job.state
+        if job.rank is not None:
+            lags = " lags" if job.state == "running" else ""
+            state += f": rank {job.rank}{lags}"
+        yield (
+            job.name,
+            job.user,
+            _out_of(len(job.ranks), job.world_size if job.world_size > len(job.ranks) else None),
+            MISSING if job.step is None else f"{job.step:,}",
+            number(job.step_ms),
+            number(job.data_ms),
+            ", ".join(f"{number(rate)} {name}" for name, rate in job.per_second.items()) or MISSING,
+            duration(job.quiet_s, rough=True),
+            Cell(state, _JOB_STYLES.get(job.state, "")),
+        )
 
 
 def _out_of(value: float | None, limit: float | None) -> str:

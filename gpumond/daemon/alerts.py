@@ -1,4 +1,4 @@
-"""Deciding when an alert fires, and when it is resolved."""
+"""Deciding when a GPU's alert fires, and when it is resolved."""
 
 import dataclasses
 import math
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from gpumond.daemon.alert_rules import RULES
 from gpumond.daemon.settings import DaemonSettings
-from gpumond.model.alerts import FIRING, RESOLVED
+from gpumond.model.alerts import FIRING, GPU_ALERTS, RESOLVED
 from gpumond.model.faults import Say
 from gpumond.model.samples import Gpu, GpuKey, Incident, Sample
 
@@ -39,6 +39,7 @@ class Alerts:
 
     def __init__(self, settings: DaemonSettings, say: Say) -> None:
         self._settings = settings
+        self._names = [name for name in settings.alerts if name in GPU_ALERTS]
         self._say = say
         self._hold_steps = math.ceil(round(settings.alert_hold_s / settings.interval_s, 6))
         self._debouncers: dict[tuple[GpuKey, str], _Debouncers] = defaultdict(dict)
@@ -48,7 +49,7 @@ class Alerts:
         if sample.gpu is None:
             return sample
         gpu, find = sample.gpu, self._ended if sample.removed else self._changes
-        changes = [change for name in self._settings.alerts for change in find(name, gpu, sample)]
+        changes = [change for name in self._names for change in find(name, gpu, sample)]
         if not changes:
             return sample
         for change in changes:

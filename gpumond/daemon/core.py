@@ -11,6 +11,7 @@ from pathlib import Path
 
 from gpumond.daemon.alerts import Alerts
 from gpumond.daemon.assembler import SampleAssembler
+from gpumond.daemon.job_alerts import JobAlerts
 from gpumond.daemon.maintenance import Maintenance
 from gpumond.daemon.settings import DaemonSettings
 from gpumond.daemon.state import own_identity, refuse_if_taken
@@ -21,16 +22,19 @@ from gpumond.logs.reader import last_gpu_uuids
 from gpumond.logs.retention import Retention
 from gpumond.logs.samples import next_step
 from gpumond.logs.spool import Spool
+from gpumond.model.alerts import JOB_HUNG
 from gpumond.model.catalogue import describe
 from gpumond.model.errors import NoDriverError
 from gpumond.model.faults import Faults, Say
+from gpumond.model.job_status import JobListing
 from gpumond.model.samples import Sample
 from gpumond.model.status import DaemonStatus, Status
-from gpumond.sinks.sink import Sink
+from gpumond.sinks.sink import IncidentSink, Sink
 from gpumond.sinks.status import StatusSink
 from gpumond.sinks.tensorboard import TensorBoardSink
 from gpumond.sources.children import Children
 from gpumond.sources.host import HostReader
+from gpumond.sources.jobs.source import JobSource
 from gpumond.sources.schedule import now
 from gpumond.sources.source import GpuReading, LayoutChanged, ProcessListing, SourceData, Xid
 
@@ -85,9 +89,12 @@ class Daemon:
         self._alerts = Alerts(settings, say)
         self._latest = StatusSink()
         self._sinks: list[Sink] = [self._latest, *sinks]
-        self._inbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Message | JobListing | None] = queue.SimpleQueue()
         self._children = Children()
-        self._child_pids = None if embedded else self._children.pids
+        self._child_pids = None if embedded else self._pids_of_children
+        self._job_source: JobSource | None = None
+        self._job_alerts = JobAlerts(settings.alert_hold_s)
+        self._listing = JobListing()
         self._identity = None
         if settings.logdir:
             pid, logdir = os.getpid(), str(settings.logdir)
@@ -111,11 +118,22 @@ class Daemon:
         gpus, incidents, alerts = self._latest.read()
         source = self._assembler.source if self._assembler else None
         disk_fault = self.spool.fault if self.spool else None
-        faults = [*self._faults.standing(), *filter(None, [disk_fault])]
+        listing = self._listing
+        faults = [*self._faults.standing(), *filter(None, [disk_fault]), *listing.faults]
         identity = self._identity and dataclasses.replace(
             self._identity, logging=not disk_fault, metrics_url=self._metrics_url
         )
-        return Status(host_name(), time.time(), source, identity, gpus, incidents, faults, alerts)
+        return Status(
+            host_name(),
+            time.time(),
+            source,
+            identity,
+            gpus,
+            incidents,
+            faults,
+            alerts,
+            listing.jobs,
+        )
 
     def run(self) -> None:
         if logdir := self._settings.logdir:
@@ -133,6 +151,12 @@ class Daemon:
                 raise self._no_driver
         finally:
             self._shut_down()
+
+    def _pids_of_children(self) -> list[int]:
+        return self._children.pids() + (self._job_source.pids() if self._job_source else [])
+
+    def _gpu_uuids(self) -> list[str]:
+        return [each.gpu.uuid for each in self._latest.read()[0] if each.gpu.uuid]
 
     def _serve_metrics(self, host: str, port: int) -> None:
         # HTTP and TLS take megabytes, so this and the webhook are imported only when asked for.
@@ -156,7 +180,7 @@ class Daemon:
 
         self._sinks.append(WebhookSink(Endpoint(url), self._faults))
 
-    def _post(self, message: Message) -> None:
+    def _post(self, message: Message | JobListing) -> None:
         """Blocks while the inbox is full, so that sources skip intervals if we fall behind."""
         while self._inbox.qsize() >= _INBOX_SIZE and not self._stopping:
             time.sleep(0.01)
@@ -178,7 +202,7 @@ class Daemon:
             self._progress_s = time.monotonic()
             self._observer.progress()
 
-    def _handle(self, message: Message | None) -> None:
+    def _handle(self, message: Message | JobListing | None) -> None:
         match message:
             case GpuReading() | ProcessListing() | Xid() | LayoutChanged() if self._assembler:
                 self._assembler.add(message)
@@ -186,6 +210,8 @@ class Daemon:
                 self._assembler.reconnect(message)
             case Connected():
                 self._begin(message)
+            case JobListing():
+                self._note_jobs(message)
             case NoDriverError() if self._settings.wait:
                 self._await_driver(message)
             case Exception():
@@ -227,6 +253,14 @@ class Daemon:
             self._maintenance = Maintenance(
                 self._settings.logdir, self._settings, self._faults, self.status, self._inbox.put
             )
+            if self._settings.prometheus or JOB_HUNG in self._settings.alerts:
+                self._job_source = JobSource(
+                    self._settings.logdir,
+                    self._settings.interval_s,
+                    self._gpu_uuids,
+                    self._faults,
+                    self._post,
+                )
 
     def _open_logs(self, logdir: Path, runs: int) -> None:
         settings = self._settings
@@ -251,6 +285,18 @@ class Daemon:
             else:
                 self._faults.clear(sink, f"{type(sink).__name__} works again.")
 
+    def _note_jobs(self, listing: JobListing) -> None:
+        self._listing = listing
+        if JOB_HUNG not in self._settings.alerts or not listing.is_read:
+            return
+        for incident in self._job_alerts.review(listing.jobs, now(), self._wall_clock()):
+            self._faults.say(incident.message)
+            for sink in self._sinks:
+                if isinstance(sink, IncidentSink):
+                    sink.announce(incident)
+            if self._maintenance:
+                self._maintenance.status_changed()
+
     def _interval_complete(self) -> None:
         self._become_ready()
         if self._maintenance:
@@ -272,6 +318,8 @@ class Daemon:
             """Seconds left until `share` of the shutdown timeout has passed."""
             return max(began_s + share * self._stop_within_s - time.monotonic(), 0.01)
 
+        if self._job_source:
+            self._job_source.close(until(0.1))
         self._supervisor.close(until(0.5))
         self._children.close(until(0.6))
         if self._assembler:

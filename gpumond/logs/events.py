@@ -85,15 +85,15 @@ def _pack(data: Mapping[str, Any]) -> bytes:
     return zlib.compress(text) if len(text) > _COMPRESS_ABOVE_BYTES else text
 
 
-def unpack(packed: Iterable[tuple[str, bytes]]) -> list[Record]:
+def unpack(packed: Iterable[tuple[str, bytes]], most_mib: int = _MAX_INFLATED_MIB) -> list[Record]:
     """An entry's records, from the kind and the content of each. Raises for a malformed one."""
-    records, room = [], _MAX_INFLATED_MIB << 20
+    records, room = [], most_mib << 20
     for kind, content in packed:
         if not content.startswith(b"{"):
             content = zlib.decompressobj().decompress(content, room + 1)
         room -= len(content)
         if room < 0:
-            raise OversizedError(f"its records inflate past the limit of {_MAX_INFLATED_MIB} MiB")
+            raise OversizedError(f"its records inflate past the limit of {most_mib} MiB")
         # Stricter parsers refuse the lone surrogates that stand for a name that was not UTF-8.
         if not isinstance(data := json.loads(content.decode()), dict):
             raise ValueError("A record is not a JSON object.")

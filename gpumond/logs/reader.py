@@ -86,7 +86,7 @@ def read_between(
                 on_read(len(payload))
             try:
                 event = event_pb2.Event.FromString(payload)
-                packed = _packed_records(event)
+                packed = packed_records(event)
                 is_wanted = event.wall_time >= since or "process" in dict(packed)
                 if event.HasField("summary") and is_wanted and event.wall_time <= until:
                     scalars = _scalars(event) if with_scalars else {}
@@ -103,7 +103,7 @@ def _scalars(event: Any) -> dict[str, float]:
     return {v.tag: v.simple_value for v in event.summary.value if v.HasField("simple_value")}
 
 
-def _packed_records(event: Any) -> list[tuple[str, bytes]]:
+def packed_records(event: Any) -> list[tuple[str, bytes]]:
     """The kind and the content of each record of an Event. They come after its scalars."""
     found = []
     for value in reversed(event.summary.value):

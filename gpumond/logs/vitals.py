@@ -27,7 +27,7 @@ def encode(value: Vital) -> Record:
 
 def decode(record: Record) -> Vital:
     """Raises TypeError if a field has the wrong type."""
-    return typing.cast(Vital, _typed(KINDS[record.kind], record.data))
+    return typing.cast(Vital, typed(KINDS[record.kind], record.data))
 
 
 def _plain(value: Any) -> Any:
@@ -43,19 +43,20 @@ def _plain(value: Any) -> Any:
 _hints = functools.cache(typing.get_type_hints)
 
 
-def _typed(kind: Any, value: Any) -> Any:
+def typed(kind: Any, value: Any) -> Any:
+    """The JSON `value` as that type. Raises TypeError if it is of another."""
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin in (typing.Union, types.UnionType):  # each is some type or None
-        return None if value is None else _typed(parts[0], value)
+        return None if value is None else typed(parts[0], value)
     if origin is Literal:  # a later version may have more words
-        return _typed(str, value)
+        return typed(str, value)
     if origin is tuple and isinstance(value, list):
         if parts[-1] is ...:
-            return tuple(_typed(parts[0], each) for each in value)
-        return tuple(_typed(part, value[index]) for index, part in enumerate(parts))
+            return tuple(typed(parts[0], each) for each in value)
+        return tuple(typed(part, value[index]) for index, part in enumerate(parts))
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, Mapping):
         hints = _hints(kind)
-        return kind(**{name: _typed(hints[name], value[name]) for name in hints.keys() & value})
+        return kind(**{name: typed(hints[name], value[name]) for name in hints.keys() & value})
     if kind is float and type(value) in (int, float) and abs(value) < math.ldexp(1, 64):
         return float(value)
     if kind is not float and type(value) is kind:

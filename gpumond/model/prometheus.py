@@ -19,7 +19,7 @@ def sum_of(tag: str) -> str:
 
 @dataclass(frozen=True)
 class PromMetric:
-    """A Prometheus metric. Its value is a GPU's or an owner's `figure`, times `scale`."""
+    """A Prometheus metric. Its value is a GPU's, owner's or job's `figure`, times `scale`."""
 
     name: str
     meaning: str
@@ -114,6 +114,15 @@ OWNER_SERIES = (
         "gpumond_owner_utilization_ratio", "Time in which their kernels ran", "percent", 0.01
     ),
     PromMetric("gpumond_owner_idle_seconds", "For how long all of them have been idle", "idle_s"),
+)
+
+JOB_SERIES = (
+    PromMetric("gpumond_job_step", "The training step under way", "step"),
+    PromMetric("gpumond_job_step_seconds", "A recent step's time", "step_ms", 0.001),
+    PromMetric("gpumond_job_data_wait_seconds", "A recent step's wait for data", "data_ms", 0.001),
+    PromMetric("gpumond_job_quiet_seconds", "Time since the last progress", "quiet_s"),
+    PromMetric("gpumond_job_hung", "1 while it hangs, else 0", "hung"),
+    PromMetric("gpumond_job_waiting", "1 while it waits for ranks that log elsewhere", "waiting"),
 )
 
 # Four are counters. They go untyped, because prometheus-client would add _total to their names.

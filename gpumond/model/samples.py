@@ -111,13 +111,14 @@ class Incident:
     """An event that an operator should know about, such as an Xid error."""
 
     kind: str
-    gpu_index: int
+    gpu_index: int | None  # None if it concerns a job
     wall_time: float
     message: str
     code: int | None = None
     count: int = 1
     alert: str | None = None  # the name of the one that fires or is resolved
     gpu_instance: int | None = None  # set if it concerns that MIG instance alone
+    job: str | None = None
 
 
 @dataclass(frozen=True)

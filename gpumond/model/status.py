@@ -1,4 +1,4 @@
-"""The present state of a machine's GPUs: what `gpumond status --json` prints."""
+"""The present state of a machine's GPUs and jobs: what `gpumond status --json` prints."""
 
 import json
 import math
@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from gpumond.model.job_status import JobStatus
 from gpumond.model.parsing import from_fields
 from gpumond.model.samples import Gpu, Incident, MigInstance, Owner, Process
 
@@ -75,6 +76,7 @@ class Status:
     incidents: Sequence[Incident]
     faults: Sequence[str]
     alerts: Sequence[Incident] = field(default_factory=list)  # those that are firing
+    jobs: Sequence[JobStatus] = field(default_factory=list)  # those that are running
     version: int = STATUS_VERSION
 
     def to_json(self) -> str:
@@ -98,6 +100,7 @@ class Status:
                 gpus=[_gpu_status(gpu) for gpu in data["gpus"]],
                 incidents=[from_fields(Incident, incident) for incident in data["incidents"]],
                 alerts=[from_fields(Incident, alert) for alert in data.get("alerts", ())],
+                jobs=[JobStatus.from_data(job) for job in data.get("jobs", ())],
             )
         except (KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"not a status: {error!r}") from error

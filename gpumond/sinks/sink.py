@@ -1,8 +1,8 @@
-"""The protocol that every output implements."""
+"""The protocols that outputs implement."""
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
-from gpumond.model.samples import Sample
+from gpumond.model.samples import Incident, Sample
 
 
 class Sink(Protocol):
@@ -11,3 +11,9 @@ class Sink(Protocol):
 
     def close(self, timeout_s: float) -> None:
         """Flush what is queued, taking `timeout_s` at most."""
+
+
+@runtime_checkable
+class IncidentSink(Protocol):
+    def announce(self, incident: Incident) -> None:
+        """Take an incident that belongs to no sample, such as a job's, without waiting."""

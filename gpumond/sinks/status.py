@@ -64,6 +64,10 @@ class StatusSink:
             if sample.removed:
                 del self._gpus[key]
 
+    def announce(self, incident: Incident) -> None:
+        with self._lock:
+            self._note(None, incident)
+
     def close(self, timeout_s: float) -> None:
         """There is nothing to flush."""
 
@@ -73,9 +77,9 @@ class StatusSink:
             gpus = sorted((state.status() for state in self._gpus.values()), key=_order)
             return gpus, list(self._incidents), list(self._alerts.values())
 
-    def _note(self, gpu: GpuKey, incident: Incident) -> None:
+    def _note(self, gpu: GpuKey | None, incident: Incident) -> None:
         self._incidents.append(incident)
-        key = (gpu, incident.alert, incident.code)
+        key = (gpu, incident.job, incident.alert, incident.code)
         if incident.kind == FIRING:
             self._alerts[key] = incident
         elif incident.kind == RESOLVED:

@@ -2,15 +2,17 @@
 
 import dataclasses
 import math
+from collections import deque
 from collections.abc import Sequence
 
 from gpumond.logs import samples
 from gpumond.logs.entries import Entry, Note, Record, Run
 from gpumond.logs.spool import Spool
-from gpumond.model.samples import Gpu, Sample
+from gpumond.model.samples import Gpu, Incident, Sample
 from gpumond.sinks.tensorboard_tabs import OVERVIEW, event_texts, gpu_text
 
 _TEXT_PERIOD_S = 60.0
+_INCIDENTS_HELD = 200  # until the first sample
 
 
 @dataclasses.dataclass
@@ -57,6 +59,8 @@ class TensorBoardSink:
         self._spool = spool
         self._interval_s = interval_s
         self._states: dict[tuple[Gpu | None, str], _RunState] = {}
+        self._host: tuple[Run, int] | None = None  # with its last step
+        self._announced: deque[Incident] = deque(maxlen=_INCIDENTS_HELD)
 
     def write(self, sample: Sample) -> None:
         key = (sample.gpu, sample.source)
@@ -70,6 +74,21 @@ class TensorBoardSink:
         self._spool.put(state.run, entry)
         if sample.removed:
             self._spool.release(self._states.pop(key).run)
+        if sample.gpu is None:
+            self._host = state.run, sample.step
+            self._write_announced()
+
+    def announce(self, incident: Incident) -> None:
+        self._announced.append(incident)
+        self._write_announced()
+
+    def _write_announced(self) -> None:
+        """To the host's run. They have a kind of their own, since an `incident` needs a GPU."""
+        while self._host and self._announced:
+            (run, step), incident = self._host, self._announced.popleft()
+            fields = {name: getattr(incident, name) for name in ("kind", "alert", "job", "message")}
+            notes = [Record("job_incident", fields)]
+            self._spool.put(run, Entry(step, incident.wall_time, {}, notes, (OVERVIEW,)))
 
     def close(self, timeout_s: float) -> None:
         self._spool.close(timeout_s)

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from gpumond.model.errors import DriverError
 
@@ -82,6 +83,13 @@ class Children:
     def _alive(self) -> list[Child]:
         self._children = [child for child in self._children if child.poll() is None]
         return self._children
+
+
+def python_environment() -> dict[str, str]:
+    """Has a helper import the same gpumond and the same libraries that we would."""
+    ours = Path(__file__).parents[2]
+    paths = [*map(os.path.abspath, filter(None, sys.path)), str(ours)]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
 
 
 def kill(child: Child, timeout_s: float = 0.05) -> None:

@@ -10,7 +10,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from gpumond.daemon.signals import SignalListener
 from gpumond.workflows.starting import start_command
@@ -30,9 +30,19 @@ class SignalForwarder:
     def close(self) -> None:
         self._listener.close()
 
-    def run(self, command: Sequence[str], environ: Mapping[str, str]) -> int:
-        """Gives its status, which is negative for a signal. Raises OSError if it cannot start."""
+    def stop_waiting(self) -> None:
+        """For a command that SIGKILL does not end, as in a driver's call. Safe on any thread."""
+        self._events.put(None)
+
+    def run(
+        self, command: Sequence[str], environ: Mapping[str, str], on_start: Callable[[int], None]
+    ) -> int:
+        """Gives its status, which is negative for a signal. Raises OSError if it cannot start.
+
+        `on_start` is given its PID.
+        """
         child = start_command(command, environ)
+        on_start(child.pid)
 
         def wait() -> None:
             child.wait()
@@ -43,7 +53,7 @@ class SignalForwarder:
             while (number := self._events.get()) is not None:
                 if not (group.received(number) and _is_in_our_group(child)):
                     child.send_signal(number)
-        return child.returncode
+        return -signal.SIGKILL if child.returncode is None else child.returncode
 
 
 class _GroupSignals:

@@ -27,12 +27,14 @@ from gpumond.model.text import printable
 from gpumond.sinks.printer import Printer
 from gpumond.startup.sitecustomize import is_wanted
 from gpumond.workflows.forwarding import SignalForwarder
+from gpumond.workflows.hang_watch import HangWatch
 from gpumond.workflows.hooking import hooking_python
 from gpumond.workflows.oom_kills import noting_oom_kills
 
 _HEAD_START_S = 5.0  # the longest wait for the monitor, which normally starts in about 1 s
 _FLUSH_S = 1.0
 _NOT_FOUND, _CANNOT_EXECUTE = 127, 126  # the exit statuses that shells use
+_HUNG = 124  # as timeout(1) exits
 _TIMER_HINT = (
     "No PyTorch loop was seen. Time it with gpumond.client, and leave its logdir to "
     "GPUMOND_LOGDIR, which `run` sets."
@@ -77,9 +79,13 @@ class _Monitoring:
 
 
 def run_monitored(
-    command: Sequence[str], settings: DaemonSettings, *, auto: bool = True
+    command: Sequence[str],
+    settings: DaemonSettings,
+    *,
+    auto: bool = True,
+    stop_on_hang: bool = False,
 ) -> NoReturn:
-    """Run the command, print the report, and exit with the command's status."""
+    """Run the command, print the report, and exit with the command's status, or 124 if it hung."""
     if sys.stderr is None:  # it is closed, and print() would write to the command's stdout
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     say = Printer(lambda line: print(f"gpumond: {line}", file=sys.stderr, flush=True))
@@ -96,12 +102,17 @@ def run_monitored(
             environ["GPUMOND_AUTO"] = "0"
         elif directory and is_wanted():
             environ |= stack.enter_context(hooking_python(say))
+        hangs = HangWatch(directory, say, stop_on_hang, on_stopped=forwarder.stop_waiting)
         try:
-            status, has_run = forwarder.run(command, environ), True
+            with contextlib.closing(hangs):
+                status = forwarder.run(command, environ | hangs.variables, hangs.start)
+            has_run = True
         except OSError as error:
             say(printable(f"Cannot run {command[0]!r}: {error.strerror}."))
             has_run = False
             status = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_EXECUTE
+        if hangs.has_stopped:
+            status = _HUNG
         monitoring.stop()
     with contextlib.suppress(KeyboardInterrupt):
         if directory:

@@ -10,7 +10,7 @@ from gpumond.daemon.alert_rules import RULES
 from gpumond.daemon.alerts import Alerts
 from gpumond.daemon.settings import DaemonSettings
 from gpumond.daemon.state import read_live_status
-from gpumond.model.alerts import ALERTS
+from gpumond.model.alerts import GPU_ALERTS
 from gpumond.model.samples import Gpu, Incident, Owner, Process
 from tests.standins.driver import GPU_IS_LOST
 from tests.standins.webhook import SECRET, SILENCE
@@ -59,7 +59,7 @@ def story(samples, **settings):
 
 
 def test_each_alert_has_a_rule():
-    assert tuple(RULES) == ALERTS
+    assert tuple(RULES) == GPU_ALERTS
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_an_alert_fires_once_and_is_resolved_once(name, bad, good, delay, words)
     assert (resolved_at, resolved.kind, resolved.alert) == (40 + HOLD, "alert_resolved", name)
     assert words in fired.message
     assert resolved.message.startswith("Resolved: GPU 0 ")
-    assert not changes(samples, alerts=tuple(set(ALERTS) - {name}))
+    assert not changes(samples, alerts=tuple(set(GPU_ALERTS) - {name}))
 
 
 def test_what_is_shorter_than_the_hold_time_neither_fires_nor_resolves():
@@ -167,7 +167,7 @@ def test_every_alert_reaches_the_log_the_status_and_the_webhook(driver, start, w
     driver.fail(GPU_IS_LOST, gpu=1)
     daemon.next_down(gpu=1)
     driver.raise_xid(1, 79)
-    daemon.wait(lambda: firing() == logged("alert_firing") == set(ALERTS))
+    daemon.wait(lambda: firing() == logged("alert_firing") == set(GPU_ALERTS))
     assert {"alert": "xid", "code": 79, "gpu_index": 1} in [
         {key: alert[key] for key in ("alert", "code", "gpu_index")}
         for alert in json.loads(run("status", "--json").stdout)["alerts"]
@@ -177,7 +177,7 @@ def test_every_alert_reaches_the_log_the_status_and_the_webhook(driver, start, w
     driver.heal()
     driver.set(0, reasons=0, used_mib=1000, ecc_uncorrected=0)
     driver.set_processes(0)
-    daemon.wait(lambda: logged("alert_resolved") == set(ALERTS) and not firing())
+    daemon.wait(lambda: logged("alert_resolved") == set(GPU_ALERTS) and not firing())
 
     def said():
         return re.findall(r"(?m)^gpumond: ((?:Alert|Resolved): .*)", daemon.output)

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from urllib.parse import urlencode, urlsplit
 
 import psutil
@@ -13,6 +14,7 @@ import yaml
 
 from tests.standins.driver import GPU_IS_LOST, Driver
 from tests.support.daemons import CHECKOUT
+from tests.support.jobs import MOVING, Rank
 from tests.support.metrics import ANY_PORT, get, metrics_url, scrape
 from tests.support.waiting import wait_until
 
@@ -71,6 +73,7 @@ class Prometheus:
 def machines(nvml_library, start, tmp_path):
     """Each is a driver and its daemon. GPU 0 of each is held idle, and GPU 1 is at work."""
     machines = []
+    Rank(tmp_path / "runs0").log(replace(MOVING, hang_after_s=None))
     for number in range(MACHINES):
         driver = Driver(tmp_path / f"driver{number}", nvml_library, GPUS)
         for gpu in range(GPUS):
@@ -142,6 +145,7 @@ def test_a_fleet_fills_the_dashboard_and_a_lost_gpu_fires_its_rule(machines, pro
 def test_promtool_accepts_our_own_names_and_the_rules_use_no_others(driver, start):
     driver.set(0, utilization=0)
     driver.set_processes(0, (os.getpid(), 900, 0))
+    Rank("runs").log(MOVING)
     daemon = start("--prometheus", ANY_PORT)
     scrape(daemon, lambda page: "gpumond_gpu_xid_errors_total" in page.values(gpu="0"))
     driver.raise_xid(0, 31)

@@ -1,7 +1,7 @@
 import re
 
 from gpumond.model.catalogue import GPU_METRICS, HOST_METRICS, METRICS, SLOT_METRICS
-from gpumond.model.prometheus import DCGM_SERIES, GPU_SERIES, OTHER_SERIES, OWNER_SERIES
+from gpumond.model.prometheus import DCGM_SERIES, GPU_SERIES, JOB_SERIES, OTHER_SERIES, OWNER_SERIES
 from gpumond.sinks.tensorboard_tabs import OVERVIEW
 from scripts.metrics_doc import PAGE, with_tables
 
@@ -11,7 +11,7 @@ def test_the_manual_lists_the_catalogue():
     assert page == with_tables(page), "run scripts/metrics_doc.py"
     for metric in (*GPU_METRICS, *SLOT_METRICS, *HOST_METRICS):
         assert f"| `{metric.tag}` |" in page
-    for series in (*GPU_SERIES, *OWNER_SERIES, *OTHER_SERIES, *DCGM_SERIES):
+    for series in (*GPU_SERIES, *OWNER_SERIES, *JOB_SERIES, *OTHER_SERIES, *DCGM_SERIES):
         assert f"| `{series.name}` |" in page
 
 

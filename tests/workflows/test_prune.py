@@ -11,8 +11,10 @@ import pytest
 
 from gpumond.logs import job_records, layout, stored_jobs
 from gpumond.logs.entries import Entry, Header, Run
+from gpumond.logs.launchers import log_exits
 from gpumond.logs.writer import RunWriter
 from gpumond.model.errors import GpumondError
+from gpumond.model.heartbeats import Exits
 from gpumond.model.points import Ending
 from gpumond.workflows.crowding import find_crowding
 from gpumond.workflows.prune import prune_jobs
@@ -69,6 +71,15 @@ def test_old_jobs_go_and_newer_ones_and_the_daemons_runs_stay(logdir):
     assert everything(logdir) == before
     assert run("prune", "--older-than", "30 days").stdout.startswith("Removed jobs/old, ")
     assert everything(logdir) == [path for path in before if "old" not in path.parts]
+
+
+def test_what_a_launcher_noted_goes_too(logdir, monkeypatch):
+    (logdir / "jobs").mkdir(parents=True)
+    log_exits(logdir, Exits(((5, -9),)), print)
+    assert "Kept 1 newer job" in prune(logdir)
+    days_pass(monkeypatch, 31)
+    prune(logdir)
+    assert everything(logdir) == [logdir / "jobs"]
 
 
 def test_all_that_gpumond_run_leaves_goes(driver, logdir, monkeypatch):

@@ -7,6 +7,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 
 from gpumond.model import prometheus as names
+from gpumond.model.job_status import JobStatus
 from gpumond.model.prometheus import PromMetric
 from gpumond.model.samples import Gpu, GpuKey
 from gpumond.model.status import GpuStatus, Status
@@ -55,6 +56,8 @@ def render(status: Status, totals: Mapping[GpuKey, GpuTotals], dcgm_names: bool)
         if dcgm_names and gpu.gpu.place[:2] not in dcgm_places:
             dcgm_places.add(gpu.gpu.place[:2])
             page.add_all(names.DCGM_SERIES, _dcgm_labels(gpu.gpu, status.host), figures)
+    for job in status.jobs:
+        _add_job(page, job)
     return generate_latest(page)
 
 
@@ -90,6 +93,20 @@ def _add_owners(page: _PageCollector, device: GpuStatus, status: Status) -> None
         processes = [process for process in processes if process.pid not in counted]
     for owner, usage in usage_by_owner(processes or ()).items():
         page.add_all(names.OWNER_SERIES, _gpu_labels(gpu) | _labels(**owner._asdict()), usage)
+
+
+def _add_job(page: _PageCollector, job: JobStatus) -> None:
+    """Prometheus puts `job` on the target, so the label has another name."""
+    figures = {
+        "step": job.step,
+        "step_ms": job.step_ms,
+        "data_ms": job.data_ms,
+        "quiet_s": job.quiet_s,
+        "hung": job.state == "hung",
+        "waiting": job.state == "waiting",
+    }
+    known = {name: value for name, value in figures.items() if value is not None}
+    page.add_all(names.JOB_SERIES, _labels(job_name=job.name, user=job.user), known)
 
 
 def _gpu_labels(gpu: Gpu) -> Labels:

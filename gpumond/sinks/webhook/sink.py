@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from gpumond.logs.layout import host_name
 from gpumond.model.faults import Faults
-from gpumond.model.samples import Sample
+from gpumond.model.samples import Incident, Sample
 from gpumond.model.text import printable
 from gpumond.sinks.webhook.endpoint import Endpoint, PostFailure
 
@@ -46,10 +46,13 @@ class WebhookSink:
     def write(self, sample: Sample) -> None:
         for incident in sample.incidents:
             if incident.alert:
-                with self._changed:
-                    self._lines.append(f"[{host_name()}] {incident.message}")
-                    self._queued += 1
-                    self._changed.notify()
+                self.announce(incident)
+
+    def announce(self, incident: Incident) -> None:
+        with self._changed:
+            self._lines.append(f"[{host_name()}] {incident.message}")
+            self._queued += 1
+            self._changed.notify()
 
     def close(self, timeout_s: float) -> None:
         with self._changed:

@@ -1,18 +1,16 @@
 """The daemon's end of the NVML helper."""
 
 import contextlib
-import os
 import pickle
 import queue
 import sys
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 
 from gpumond.model.errors import DriverError
 from gpumond.model.samples import Gpu
 from gpumond.sources import forks
-from gpumond.sources.children import Children, describe_exit, kill
+from gpumond.sources.children import Children, describe_exit, kill, python_environment
 from gpumond.sources.schedule import Schedule
 from gpumond.sources.source import Deliver, Ended, Inventory, SourceOptions
 
@@ -26,7 +24,7 @@ class NvmlSource:
     def __init__(self, children: Children, options: SourceOptions) -> None:
         # -S skips the start-up hooks of the user's packages, which cost memory for nothing.
         command = [sys.executable, "-S", "-m", "gpumond.sources.nvml.helper"]
-        self._helper = children.spawn(command, env=_environment(), interactive=True)
+        self._helper = children.spawn(command, env=python_environment(), interactive=True)
         assert self._helper.stdin
         assert self._helper.stdout
         self._input, self._output = self._helper.stdin, self._helper.stdout
@@ -79,10 +77,3 @@ class NvmlSource:
                 except Exception:  # noqa: BLE001 - a stream cut by a crash fails in many ways
                     message = Ended(f"the helper process {describe_exit(self._helper)}")
                 self._deliver(message)
-
-
-def _environment() -> dict[str, str]:
-    """Has the helper import the same gpumond and the same binding that we would."""
-    ours = Path(__file__).parents[3]
-    paths = [*map(os.path.abspath, filter(None, sys.path)), str(ours)]
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
