@@ -138,18 +138,18 @@ tests:
             exp_annotations: {summary: gpumond on a cannot write its logs.}
 
   - name: a job that hangs, and one that seems to for a moment
-    interval: 30s
+    interval: 1m
     input_series:
-      - {series: 'gpumond_job_hung{instance="a",job_name="gpt",user="u1"}', values: 0 1 1 1 0}
-      - {series: 'gpumond_job_hung{instance="a",job_name="vit",user="u1"}', values: 0 0 0 1 0}
+      - {series: 'gpumond_job_hung{instance="a",job_name="gpt",user="u1"}', values: 0 1 1 0}
+      - {series: 'gpumond_job_hung{instance="a",job_name="vit",user="u1"}', values: 0 0 1 0}
     alert_rule_test:
       - {alertname: JobHung, eval_time: 1m, exp_alerts: []}
       - alertname: JobHung
-        eval_time: 90s
+        eval_time: 2m
         exp_alerts:
           - exp_labels: {instance: a, job_name: gpt, user: u1, severity: warning}
             exp_annotations: {summary: Job gpt of u1 hangs on a. gpumond status there says where.}
-      - {alertname: JobHung, eval_time: 2m, exp_alerts: []}
+      - {alertname: JobHung, eval_time: 3m, exp_alerts: []}
 
   - name: a job that waits on all its machines, and one that evaluates on one
     interval: 1m

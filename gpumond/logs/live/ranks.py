@@ -9,7 +9,15 @@ from dataclasses import dataclass
 
 from gpumond.logs import layout
 from gpumond.logs.live.folders import Check, RunFile, open_file
-from gpumond.logs.live.tails import Origin, Tail, Writer, read_origin, read_tail, read_writer
+from gpumond.logs.live.tails import (
+    Origin,
+    Tail,
+    Writer,
+    read_origin,
+    read_pid,
+    read_tail,
+    read_writer,
+)
 from gpumond.logs.processes import process_state
 from gpumond.model.hangs import RankState
 
@@ -42,9 +50,9 @@ def may_still_run(job: int, last: RunFile) -> bool:
     with contextlib.suppress(OSError), open_file(job, last) as (descriptor, size):
         if is_recent and not _has_long_ended(read_tail(descriptor, size)):
             return True
-        writer = read_writer(descriptor) if is_of_this_host else None
-        if writer and os.path.exists(f"/proc/{writer.pid}") and (origin := read_origin(descriptor)):
-            return process_state(writer.pid, origin.process_began) in ("alive", "stopped")
+        pid = read_pid(descriptor) if is_of_this_host else None
+        if pid and os.path.exists(f"/proc/{pid}") and (origin := read_origin(descriptor)):
+            return process_state(pid, origin.process_began) in ("alive", "stopped")
     return False
 
 

@@ -93,6 +93,15 @@ def read_writer(descriptor: int) -> Writer | None:
     return None
 
 
+def read_pid(descriptor: int) -> int | None:
+    """At half the cost of `read_writer`, for the thousands of jobs that are over."""
+    with contextlib.suppress(*_MALFORMED):
+        fields = _first_record(descriptor, HEADER_KIND, _WINDOWS_BYTES[:1])
+        if fields and isinstance(pid := fields["pid"], int):
+            return pid
+    return None
+
+
 def read_origin(descriptor: int) -> Origin | None:
     with contextlib.suppress(*_MALFORMED):
         if fields := _first_record(descriptor, "launch", _WINDOWS_BYTES):
