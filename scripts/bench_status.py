@@ -26,7 +26,8 @@ REPEATS, INTERVAL_S, DAY_S = 7, 0.25, 86_400
 def log_finished_jobs(logdir: Path, jobs: int, ranks: int) -> None:
     for rank in range(ranks):
         finished = Rank(logdir, "old", rank, world_size=ranks, pid=NO_SUCH_PID + rank)
-        finished.log(MOVING, ago_s=DAY_S).log(Ending(), ago_s=DAY_S)
+        finished.log(MOVING, ago_s=DAY_S).log(Ending(), ago_s=DAY_S - rank % 2)  # two names
+        os.utime(finished.directory, (time.time() - 2 * DAY_S,) * 2)
     os.utime(logdir / "jobs/old", (time.time() - DAY_S,) * 2)
     for number in range(1, jobs):
         shutil.copytree(logdir / "jobs/old", logdir / f"jobs/old{number}")

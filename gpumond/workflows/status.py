@@ -6,8 +6,8 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from gpumond.daemon.monitor import BackgroundDaemon
 from gpumond.daemon.settings import DaemonSettings, from_environment, parse_settings
 from gpumond.daemon.state import is_running, read_live_status, read_status
 from gpumond.logs.layout import DEFAULT_LOGDIR, JOBS, host_name, resolve_logdir
@@ -17,6 +17,9 @@ from gpumond.model.job_status import JobListing
 from gpumond.model.status import Status
 from gpumond.model.units import clock
 from gpumond.sources.schedule import RateLimiter
+
+if TYPE_CHECKING:
+    from gpumond.daemon.monitor import BackgroundDaemon
 
 SERVICE_LOGDIR = Path("/var/lib/gpumond")
 
@@ -112,6 +115,8 @@ class StatusReader:
 
     def _read_directly(self) -> Status:
         if self._direct is None:
+            from gpumond.daemon.monitor import BackgroundDaemon  # slow to import
+
             source = parse_settings(from_environment("source")).source
             settings = DaemonSettings(logdir=None, interval_s=1.0, source=source, alerts=())
             self._direct = BackgroundDaemon(settings, say=lambda message: None)

@@ -17,6 +17,7 @@ from tests.support.jobs import MOVING, NO_SUCH_PID, STUCK, WAITING, Rank, log_jo
 from tests.support.waiting import wait_until
 
 HOUR = 3600
+OLD_NAME = "events.out.tfevents.1000000000.a.gpumond"
 
 
 def jobs(logdir="runs"):
@@ -153,7 +154,7 @@ def test_finished_jobs_are_read_once_and_again_when_their_name_is_reused(tmp_pat
     search = JobScanner(tmp_path, search_s=60)
     assert not search.scan().jobs
     with monkeypatch.context() as patch:
-        patch.setattr(scanner, "newest_file", None)
+        patch.setattr(scanner, "NewestFiles", None)
         assert not search.scan().faults
     Rank(tmp_path, run="rank0-cpu.2").log(MOVING)
     assert [job.name for job in search.scan().jobs] == ["gpt"]
@@ -167,3 +168,14 @@ def test_a_search_that_runs_out_of_time_says_so_and_goes_on_at_the_next_scan(tmp
     assert [len(listing.jobs) for listing in listings] == [1, 2, 3, 4, 5, 5]
     assert "jobs may be missing" in listings[0].faults[0]
     assert not listings[-1].faults
+
+
+@pytest.mark.parametrize("rotated", [0, 1])
+def test_a_rank_that_has_begun_a_new_file_is_read_there(rotated):
+    ranks = [Rank("runs", rank=rank, world_size=2, host="a", pid=rank + 1) for rank in range(2)]
+    for rank in ranks:
+        rank.log(replace(MOVING, step=1)).file.rename(rank.directory / OLD_NAME)
+        os.utime(rank.directory, (1e9, 1e9))
+    (later := Rank("later", rank=rotated, world_size=2, host="a", pid=rotated + 1)).log(MOVING)
+    later.file.rename(ranks[rotated].directory / later.file.name)
+    assert jobs()[0].ranks[rotated].step == 1204

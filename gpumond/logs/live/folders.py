@@ -3,12 +3,14 @@
 import contextlib
 import os
 import stat
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from gpumond.logs import layout
+from gpumond.logs.layout import is_event_file
 
 _FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+_NAMES_TRIED = 3
 
 Check = Callable[[], None]
 """Raises once the time for a directory is used up."""
@@ -39,13 +41,41 @@ def names_in(folder: int, check: Check) -> Iterator[str]:
             yield entry.name
 
 
-def newest_file(job: int, run: str, check: Check) -> RunFile | None:
-    with contextlib.suppress(OSError), open_folder(run, job) as folder:
-        if name := max(filter(layout.is_event_file, names_in(folder, check)), default=None):
-            info = os.lstat(name, dir_fd=folder)
-            if stat.S_ISREG(info.st_mode):
-                return RunFile(run, name, info.st_mtime)
-    return None
+class NewestFiles:
+    """Finds the newest event file of each run of one job.
+
+    Ranks begin within a second or two, so their files share a few names. Trying those is much
+    quicker than a listing.
+    """
+
+    def __init__(self, job: int, check: Check) -> None:
+        self._job = job
+        self._check = check
+        self._names: deque[str] = deque(maxlen=_NAMES_TRIED)
+
+    def of(self, run: str) -> RunFile | None:
+        for name in self._names:
+            if file := self._if_newest(run, name):
+                return file
+        with contextlib.suppress(OSError), open_folder(run, self._job) as folder:
+            if name := max(filter(is_event_file, names_in(folder, self._check)), default=""):
+                info = os.lstat(name, dir_fd=folder)
+                if stat.S_ISREG(info.st_mode):
+                    self._names.appendleft(name)
+                    return RunFile(run, name, info.st_mtime)
+        return None
+
+    def _if_newest(self, run: str, name: str) -> RunFile | None:
+        """It is if it was written to after its directory last changed."""
+        try:
+            file = os.lstat(f"{run}/{name}", dir_fd=self._job)
+            folder = os.lstat(run, dir_fd=self._job)
+        except OSError:
+            return None
+        is_plain = stat.S_ISDIR(folder.st_mode) and stat.S_ISREG(file.st_mode)
+        if is_plain and file.st_mtime > folder.st_mtime:
+            return RunFile(run, name, file.st_mtime)
+        return None
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gpumond.logs.layout import JOBS
-from gpumond.logs.live.folders import Check, RunFile, names_in, newest_file, open_folder
+from gpumond.logs.live.folders import Check, NewestFiles, RunFile, names_in, open_folder
 from gpumond.logs.live.ranks import may_still_run, read_ranks, running_launches
 from gpumond.logs.live.summary import summarise
 from gpumond.model.job_status import JobListing, JobStatus
@@ -149,11 +149,12 @@ class _Reading:
     def read(self, parent: int, name: str, path: str, nesting: int) -> None:
         files: list[RunFile] = []
         with open_folder(name, parent) as folder:
+            newest = NewestFiles(folder, self.check)
             for run in names_in(folder, self.check):
                 if run == _JOBS and nesting:
                     self._read_inner(folder, f"{path}/{_JOBS}", nesting - 1)
                 elif run.startswith("rank") and "-worker" not in run:
-                    if file := newest_file(folder, run, self.check):
+                    if file := newest.of(run):
                         files.append(file)
                     elif _is_recent(_changed_ns(folder, run)):
                         self.is_over = False  # its first file is about to come
