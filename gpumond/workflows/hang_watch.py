@@ -1,7 +1,11 @@
 """Saying that the job of a `gpumond run` hangs, and ending it if that was asked for."""
 
+import math
+import os
 import shlex
+import tempfile
 import threading
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -15,6 +19,8 @@ from gpumond.workflows.command_processes import MARK_VARIABLE, CommandProcesses
 _POLL_S = 2.0  # longer than a resumed rank takes to write a heartbeat
 _SEARCH_S = 1.0
 _GRACE_S = 10.0
+_STALLED_S = 5.0
+_CATCH_UP_S = 90.0  # for ranks to try the disk again
 
 
 class HangWatch:
@@ -30,6 +36,7 @@ class HangWatch:
         self._on_stopped = on_stopped
         self._lasting = LastingHangs()
         self._said: dict[object, str] = {}  # the state, by job
+        self._disk_failed_s = -math.inf
         self._closing = threading.Event()
         self._stopping = threading.Lock()
 
@@ -65,6 +72,15 @@ class HangWatch:
                 self._say(self._words_for(job))
         return any(job.state == "hung" for job in stuck)
 
+    def believable(self, jobs: Sequence[JobStatus]) -> list[JobStatus]:
+        """A full or stalled disk silences ranks that are well. It blocks while the disk does."""
+        if any(job.cause == "silent_rank" for job in jobs) and not _takes_writes(self._directory):
+            if time.monotonic() > self._disk_failed_s + _CATCH_UP_S:
+                self._say(f"{self._directory} takes no writes, so silence is not taken for a hang.")
+            self._disk_failed_s = time.monotonic()
+        is_in_doubt = time.monotonic() < self._disk_failed_s + _CATCH_UP_S
+        return [job for job in jobs if not (is_in_doubt and job.cause == "silent_rank")]
+
     def _words_for(self, job: JobStatus) -> str:
         if job.state == "waiting":
             spared = ", so the command is not stopped" if self._processes else ""
@@ -83,8 +99,9 @@ class HangWatch:
                 self._say(fault)
             if self._processes:
                 self._processes.refresh()
+            jobs = self.believable(listing.jobs)
             with self._stopping:
-                if not self._closing.is_set() and self.review(listing.jobs) and self._processes:
+                if not self._closing.is_set() and self.review(jobs) and self._processes:
                     self._stop(self._processes)
                     return
 
@@ -94,3 +111,15 @@ class HangWatch:
         if left := processes.end(_GRACE_S):
             self._say(f"SIGKILL did not end these PIDs, which may still hold GPUs: {listed(left)}.")
         self._on_stopped()
+
+
+def _takes_writes(directory: Path | None) -> bool:
+    began_s = time.monotonic()
+    try:
+        with tempfile.TemporaryFile(dir=directory) as file:
+            file.write(os.urandom(1 << 14))
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError:
+        return False
+    return time.monotonic() - began_s < _STALLED_S

@@ -8,6 +8,7 @@ import pytest
 
 from gpumond.logs.live import scanner
 from gpumond.logs.live.scanner import JobScanner
+from gpumond.model.heartbeats import Heartbeat
 from gpumond.model.job_status import JobListing, JobStatus, RankStatus
 from gpumond.sources.jobs.helper import MOST_JOBS, for_daemon
 from tests.support import bad_logs
@@ -18,7 +19,7 @@ from tests.support.users import as_root
 @pytest.mark.parametrize("spoil", bad_logs.SPOILERS)
 def test_a_bad_log_costs_little_memory_and_hides_no_other_job(tmp_path, spoil):
     Rank(tmp_path, "good").log(STUCK)
-    spoil(Rank(tmp_path, "bad").log(MOVING))
+    spoil(Rank(tmp_path, "bad").log(Heartbeat(1)))
     tracemalloc.start()
     try:
         listing = JobScanner(tmp_path, search_s=60).scan()

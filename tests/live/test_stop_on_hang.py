@@ -61,6 +61,18 @@ def test_a_missing_rank_is_said_and_stops_nothing():
     assert message.endswith("may be at work on another host, so the command is not stopped.")
 
 
+def test_silence_is_no_hang_while_the_disk_fails_or_just_after(tmp_path):
+    silent, said = replace(HUNG, cause="silent_rank"), []
+    (disk := tmp_path / "disk").mkdir()
+    watch = HangWatch(disk, said.append, True, lambda: None)
+    assert watch.believable([silent]) == [silent]
+    disk.rmdir()
+    assert watch.believable([silent, HUNG]) == watch.believable([silent, HUNG]) == [HUNG]
+    disk.mkdir()
+    assert watch.believable([silent]) == []
+    assert said == [f"{disk} takes no writes, so silence is not taken for a hang."]
+
+
 def test_stopped_deaf_and_orphaned_processes_all_end_and_no_others():
     processes = CommandProcesses()
     variables = os.environ | {MARK_VARIABLE: processes.mark}

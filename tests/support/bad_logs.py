@@ -46,7 +46,14 @@ def wrong_numbers(rank):
 def wrong_types(rank):
     for fields in (b'"step":"x"', b'"pace":[]', b'"pace":{"step_ms":1,"per_second":[[]]}'):
         append_record(rank, b"{" + fields + b"}")
-    for steps in (b"5", b"[]", b'[0,"a",0,0,0]', b"[0,1,null,0,0]", b'{"a":1}'):
+    for steps in (
+        b"5",
+        b"[]",
+        b'[0,"a",0,0,0]',
+        b"[0,1,null,0,0]",
+        b'{"a":1}',
+        b"[0,9999,NaN,0,1]",
+    ):
         append_record(rank, b'{"steps":' + steps + b"}", "point")
 
 

@@ -61,7 +61,7 @@ class Tail:
     has_ended: bool
 
 
-class _TangledError(Exception):
+class _TangledError(ValueError):
     """Finding intact records among the damage takes too long."""
 
 
@@ -114,7 +114,10 @@ def read_tail(descriptor: int, size: int) -> Tail | None:
     tail = None
     for length in _WINDOWS_BYTES:
         start = max(size - length, 0)
-        payloads = list(_payloads(os.pread(descriptor, length, start)))
+        try:
+            payloads = list(_payloads(os.pread(descriptor, length, start)))
+        except _TangledError:  # what came before the tangle is not the last that was logged
+            break
         tail = _tail_of(reversed(payloads))
         if start == 0 or (tail and (tail.has_beaten or tail.has_ended)):
             break
@@ -143,10 +146,7 @@ def _first_record(descriptor: int, kind: str, windows: Iterable[int]) -> Mapping
 
 
 def _payloads(data: bytes) -> Iterator[bytes]:
-    with contextlib.suppress(_TangledError):
-        for item in unframe(_Window(data)):
-            if not isinstance(item, Skipped):
-                yield item[1]
+    return (item[1] for item in unframe(_Window(data)) if not isinstance(item, Skipped))
 
 
 def _tail_of(newest_first: Iterable[bytes]) -> Tail | None:
@@ -184,7 +184,7 @@ def _steps_of(point: Mapping[str, Any]) -> Heartbeat | None:
     if "steps" not in point:
         return None
     _, last, count, began, ended = _clipped(point["steps"])[:5]
-    step_ms = 1000 * (typed(float, ended) - typed(float, began)) / max(count, 1)
+    step_ms = 1000 * (typed(float, ended) - typed(float, began)) / max(typed(int, count), 1)
     return Heartbeat(typed(int, last) + 1, pace=Pace(step_ms))
 
 
