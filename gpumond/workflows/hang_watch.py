@@ -20,7 +20,7 @@ _POLL_S = 2.0  # longer than a resumed rank takes to write a heartbeat
 _SEARCH_S = 1.0
 _GRACE_S = 10.0
 _STALLED_S = 5.0
-_CATCH_UP_S = 90.0  # for ranks to try the disk again
+_CATCH_UP_S = 30.0  # for ranks to try the disk again
 
 
 class HangWatch:
