@@ -1,6 +1,7 @@
 """Time that is not training: phases, the gaps between loops, a long start, or no steps at all."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gpumond.model import units
 from gpumond.model.probes import LOADING, Stacks
@@ -17,6 +18,7 @@ LONG_START_S = 300.0
 IDLE_SHARE = 0.5
 
 _LEAST_S = 1.0
+_PAID_ONCE = 0.01  # so that in a short trial, what every step pays comes first
 _LEAST_WATCHED_S = 3.0
 _BETWEEN, _COMPILE = "", "compile"
 _ADVICE = {
@@ -55,10 +57,14 @@ def outside_steps(account: Account) -> Iterator[Finding]:
         rank=lead.number,
         location=busiest_line(stacks),
         figures={"outside_s": outside_s},
+        weight=share * _PAID_ONCE if largest == _COMPILE else share,
     )
     loading = {stack: time for stack, time in stacks.items() if stack.activity in LOADING}
     if largest == _BETWEEN and ms_of(loading) > ms_of(stacks) / 2:
         finding = with_loader_advice(finding, account, lead, loading)
+    elif ms_of(loading) > ms_of(stacks) / 2:
+        advice = "Most of that is the wait for its batches: see to that loader's workers."
+        finding = replace(finding, advice=advice)
     yield finding
 
 
