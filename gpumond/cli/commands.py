@@ -104,7 +104,7 @@ def stop(logdir: str | None, config: str | None) -> None:
 @click.option("--free", is_flag=True, help="Print the unused GPUs, for CUDA_VISIBLE_DEVICES.")
 @config_option
 def status(logdir: str | None, as_json: bool, watch: bool, free: bool, config: str | None) -> None:
-    """Show the GPUs, their processes and incidents.
+    """Show the GPUs, their processes and incidents, and the running jobs.
 
     The figures come from the running daemon or, with none, from a direct reading.
     """

@@ -85,15 +85,16 @@ def _output(name: str) -> Iterator[IO[str]]:
 @click.option("--interval", metavar="TIME", help="5, 0.5, 500ms or 1m. [default: 1]")
 @click.option("--no-auto", is_flag=True, help="Time only what the program times itself.")
 @capture_option
+@click.option("--stop-on-hang", is_flag=True, help="End the command if it hangs, and exit 124.")
 @click.argument("command", nargs=-1, required=True)
-def run(command: Sequence[str], no_auto: bool, **flags: object) -> None:
+def run(command: Sequence[str], no_auto: bool, stop_on_hang: bool, **flags: object) -> None:
     """Run a command, time its training, monitor its GPUs, and report on it.
 
     For example: gpumond run -- python train.py
     """
     from gpumond.workflows.run import run_monitored, settings_for
 
-    run_monitored(command, settings_for(flags), auto=not no_auto)
+    run_monitored(command, settings_for(flags), auto=not no_auto, stop_on_hang=stop_on_hang)
 
 
 @main.command()

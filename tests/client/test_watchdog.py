@@ -119,8 +119,10 @@ def test_a_hang_between_epochs_is_in_the_loop(watched):
 
 @pytest.mark.parametrize("megabytes", [0, 1])
 def test_a_save_is_a_hang_only_if_it_writes_nothing(watched, tmp_path, megabytes):
-    def write():
-        (tmp_path / "weights").write_bytes(bytes(megabytes << 20))
+    def write():  # on a thread of the program's, since the watchdog's own do not count
+        save = (tmp_path / "weights").write_bytes
+        (thread := threading.Thread(target=save, args=[bytes(megabytes << 20)])).start()
+        thread.join()
 
     run = watched(hang_after=20)
     for _ in run.timer.steps(range(1)):

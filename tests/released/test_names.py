@@ -20,6 +20,7 @@ from gpumond.daemon import settings as daemon_settings
 from gpumond.model import catalogue, client_tags, region_summary
 from gpumond.model import prometheus as series
 from gpumond.model.alerts import ALERTS
+from gpumond.model.job_status import JobStatus, RankStatus
 from gpumond.model.samples import Incident, Process
 from gpumond.model.status import DaemonStatus, GpuStatus, ProcessIdentity, Status
 from gpumond.report.findings.finding import FindingKind
@@ -72,7 +73,7 @@ def python():
 def figures():
     yield from (f"daemon tag {tag}" for tag in catalogue.METRICS)
     yield from (f"client tag {tag}" for tag in client_tags._MEANINGS)
-    for table in ("GPU", "OTHER", "OWNER", "DCGM"):
+    for table in ("GPU", "OTHER", "OWNER", "JOB", "DCGM"):
         yield from (f"{each.type} {each.name}" for each in getattr(series, f"{table}_SERIES"))
     yield from (f"alert {name}" for name in ALERTS)
     yield from (f"finding {kind}" for kind in get_args(FindingKind))
@@ -91,9 +92,10 @@ def files():
     incidents = [Incident("xid", 0, 0, "")]
     daemon = DaemonStatus(1, ProcessIdentity("", 1, 1), False, "", 1)
     gpu = GpuStatus(GPU, 0, {"TAG": 1}, {"TAG": ""}, {"NAME": ""}, [Process(1)], {"TAG": [1]})
-    yield from keys(
-        "status", Status("", 0, "", daemon, [gpu], incidents, [""], incidents).to_public_json()
-    )
+    rank = RankStatus(0, 0, "", "", 1, "", 1, 1, 0, False)
+    jobs = [JobStatus("", "", "", 0, "running", per_second={"NAME": 1}, ranks=[rank])]
+    status = Status("", 0, "", daemon, [gpu], incidents, [""], incidents, jobs)
+    yield from keys("status", status.to_public_json())
     logs = HERE / "format_1"
     yield from keys("compare", run("compare", logs, logs, "--json").stdout)
     yield from columns("export", run("export", logs, "--csv", "-").stdout)

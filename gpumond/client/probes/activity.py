@@ -41,7 +41,7 @@ class ActivityProbe:
         self.latest: Activity | None = None
         self._streams = streams
         self._clock = clock
-        self._own_io_bytes = 0
+        self._own_io_bytes: dict[threading.Thread, int] = {}  # of those that have ended too
         self._recorded: tuple[object, list[Collective]] = None, []
 
     def is_getting_on(self, thread: int, *, in_step: bool, in_phase: bool) -> bool:
@@ -85,11 +85,9 @@ class ActivityProbe:
         return distributed_rank() is not None and not self.collectives()
 
     def _look(self, thread: int) -> Activity:
-        io_bytes = _io_bytes()
         by_ident = {each.ident: _cpu_s(each) for each in program_threads()}
         children_cpu_s, children_io_bytes = _use_by_children()
-        program_io_bytes = io_bytes - self._own_io_bytes + children_io_bytes
-        self._own_io_bytes += _io_bytes() - io_bytes  # finding the children reads all of /proc
+        program_io_bytes = self._program_io_bytes() + children_io_bytes
         counts = batches_taken(thread), flight_recorder.collective_counts(), self._allocations()
         return Activity(
             at=self._clock(),
@@ -100,6 +98,13 @@ class ActivityProbe:
             io_bytes=program_io_bytes,
             gpu_drained=self._is_gpu_drained(),
         )
+
+    def _program_io_bytes(self) -> int:
+        """Our own threads write the log, and read all of /proc to find the children."""
+        for thread in set(threading.enumerate()) - set(program_threads()):
+            with contextlib.suppress(OSError):
+                self._own_io_bytes[thread] = _thread_io_bytes(thread)
+        return _io_bytes() - sum(self._own_io_bytes.values())
 
     def _allocations(self) -> list[int]:
         devices = list(self._streams.devices.values())
@@ -162,3 +167,9 @@ def _io_bytes(pid: int | None = None) -> int:
         characters = getattr(io, "read_chars", 0) + getattr(io, "write_chars", 0)
         return int(io.read_bytes + io.write_bytes + characters)
     return 0
+
+
+def _thread_io_bytes(thread: threading.Thread) -> int:
+    with open(f"/proc/self/task/{thread.native_id}/io", "rb") as file:
+        counts = dict(line.split(b":") for line in file)
+    return sum(int(counts[name]) for name in (b"rchar", b"wchar", b"read_bytes", b"write_bytes"))
