@@ -3,11 +3,10 @@
 import contextlib
 import io
 import math
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, TextIO
+from typing import IO, Any, TextIO
 
 import click
 
@@ -15,33 +14,20 @@ from gpumond.cli.commands import logdir_option, main
 from gpumond.model.errors import GpumondError, SettingError
 from gpumond.model.text import counted, printable
 
-if TYPE_CHECKING:
-    from gpumond.report.build import Request
-
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def _choice_of_logs(command: Callable[..., None]) -> Callable[..., None]:
     for decorate in (
-        click.option("--until", metavar="TIME", help="Leave out what came after this."),
-        click.option("--since", metavar="TIME", help="2h, 7d, yesterday or '2026-03-01 14:30'."),
+        click.option("--until", metavar="WHEN", help="Leave out what came after this."),
+        click.option(
+            "--since", metavar="WHEN", help="A step, or 2h, yesterday, '2026-03-01 14:30'."
+        ),
         click.option("--run", metavar="JOB", help="A job's name, or a part of it."),
         click.argument("directories", metavar="[DIR]...", nargs=-1),
     ):
         command = decorate(command)
     return command
-
-
-def _request(
-    directories: Sequence[str], since: str | None, until: str | None, **rest: Any
-) -> "Request":
-    from gpumond.logs.layout import DEFAULT_LOGDIR, matching_logdirs
-    from gpumond.report.build import Request
-    from gpumond.report.period import parse_period
-
-    typed = directories or [os.environ.get("GPUMOND_LOGDIR") or DEFAULT_LOGDIR]
-    paths = [path for text in typed for path in matching_logdirs(text)]
-    return Request(paths, period=parse_period(since, until), **rest)
 
 
 @contextlib.contextmanager
@@ -98,29 +84,32 @@ def run(command: Sequence[str], no_auto: bool, **flags: object) -> None:
 @main.command()
 @_choice_of_logs
 @click.option("--by", type=click.Choice(["user", "job", "gpu"]), help="Report usage instead.")
+@click.option("--full", is_flag=True, help="Print all the figures, not only what matters most.")
 @_json_option
 @click.option("--html", metavar="FILE", help="Also write a page with charts.")
-def report(as_json: bool, html: str | None, **choice: Any) -> None:
+def report(full: bool, as_json: bool, html: str | None, **choice: Any) -> None:
     """Say why the latest job is slow, and what it cost.
 
     Without a job, or with --by, it gives the usage of the GPUs. DIR is runs/ by default.
     In its place can stand a trace of torch.profiler, TRACE.json or TRACE.json.gz.
     """
     from gpumond.report.build import build_report
+    from gpumond.report.choice import request_for
     from gpumond.report.views import charts, page, sections, terminal
     from gpumond.report.views.progress import ReadProgress
 
     if as_json and html == "-":
         raise SettingError("--json and --html - would both go to the output. Name a file.")
+    request = request_for(**choice)
     with ReadProgress() as progress:
-        result, account = build_report(_request(**choice), progress, for_charts=html is not None)
+        result, account = build_report(request, progress, for_charts=html is not None)
     document = sections.report_document(result)
     if html != "-":
         with _standard_output() as out:
             if as_json:
                 click.echo(result.to_json())
             else:
-                terminal.show(document, out)
+                terminal.show(document, out, full=full)
     if html is not None:
         with _output(html) as file:
             file.write(page.render(document, charts.figure(result, account)))
@@ -134,11 +123,12 @@ def report(as_json: bool, html: str | None, **choice: Any) -> None:
 def export(csv: str, **choice: Any) -> None:
     """Write every logged value as a row of CSV."""
     from gpumond.report.build import read_scalars
+    from gpumond.report.choice import request_for
     from gpumond.report.views.export import write_csv
     from gpumond.report.views.progress import ReadProgress
 
     with ReadProgress() as progress:
-        entries, reader = read_scalars(_request(**choice), progress)
+        entries, reader = read_scalars(request_for(**choice), progress)
         with _output(csv) as file:
             rows = write_csv(entries, file)
     for note in reader.skip_notes():

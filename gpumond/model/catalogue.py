@@ -27,6 +27,9 @@ class Metric:
 
 MEAN, PEAK, END, TOTAL = MetricKind
 
+FIRST_SCREEN = "0_overview/"
+"""The group of copies that TensorBoard opens on, since it sorts groups by name."""
+
 PROCESS_SLOTS = 8
 """How many of a GPU's processes get charts, which bounds the tags. The records list them all."""
 
@@ -111,6 +114,16 @@ def only(values: Mapping[str, float], *kinds: MetricKind) -> dict[str, float]:
     return {tag: value for tag, value in values.items() if METRICS[tag].kind in kinds}
 
 
+_COPIES = {
+    f"{FIRST_SCREEN}gpu_utilization": "utilization",
+    f"{FIRST_SCREEN}memory_mib": "memory_used/peak",
+}
+
+
+def with_first_screen(values: Mapping[str, float]) -> dict[str, float]:
+    return {**values, **{copy: values[tag] for copy, tag in _COPIES.items() if tag in values}}
+
+
 def describe(tag: str) -> str:
-    metric = METRICS[tag]
+    metric = METRICS[_COPIES.get(tag, tag)]
     return f"{metric.meaning}. Unit: {metric.unit}; the interval's {metric.kind.value}."

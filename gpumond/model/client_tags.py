@@ -4,11 +4,14 @@ import re
 import zlib
 from collections.abc import Iterator, Mapping
 
+from gpumond.model.catalogue import FIRST_SCREEN
 from gpumond.model.points import Allocator, Pauses, Throughput
 from gpumond.model.region_stats import RegionStats, Site
 
 _PER_STEP = "Total per step; outside steps, mean per call."
+_STEP_TAG = f"{FIRST_SCREEN}step_ms"
 _MEANINGS = {
+    _STEP_TAG: "Mean time of a training step: on the GPU if it was timed there, else on the host.",
     "gpu_ms": f"Time on the CUDA stream, idle gaps included. {_PER_STEP}",
     "host_ms": f"Wall time on the calling thread. {_PER_STEP}",
     "calls": "Calls per step; outside steps, calls since the last point.",
@@ -59,6 +62,9 @@ def region_scalars(site: Site, stats: RegionStats, steps: int | None) -> TaggedV
             yield f"{group}/{path}", times.total * stats.scale / steps
         else:
             yield f"{group}/{path}", times.mean
+    step_ms = stats.gpu_ms.mean or stats.host_ms.mean
+    if site.kind == "step" and site.in_training_step and step_ms is not None:
+        yield _STEP_TAG, step_ms
     yield f"calls/{path}", stats.calls / (steps or 1)
     for group, measure in (
         ("lag_ms", stats.lag_ms),

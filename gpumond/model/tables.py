@@ -1,10 +1,14 @@
-"""Laying out a table as aligned text. rich is imported on first use, to keep the client light."""
+"""A table as aligned text or as HTML. rich is imported on first use, to keep the client light."""
 
 import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from gpumond.model.text import printable
+from gpumond.model.text import html_literal, printable
+from gpumond.model.units import MISSING
+
+NO_FORMULAS = "tex2jax_ignore mathjax_ignore"
+"""The classes that keep a notebook from taking the text between two $ for a formula."""
 
 _GAP = "  "
 _NARROWEST = 3
@@ -46,6 +50,20 @@ def table_lines(
                 padded.append(styled + padding if column in left else padding + styled)
             lines.append(_GAP.join(padded).rstrip())
     return lines
+
+
+def html_table(rows: Sequence[Sequence[str]], note: str) -> str:
+    """For a notebook to style. The first row is the heading, and empty columns are left out."""
+    columns = [column for column in zip(*rows, strict=True) if set(column[1:]) != {MISSING}]
+    heading, *body = zip(*columns, strict=True)
+
+    def row(tag: str, name: str, *figures: str) -> str:
+        first = f'<{tag} style="text-align: left; white-space: pre">{html_literal(name)}</{tag}>'
+        return f"<tr>{first}{''.join(f'<{tag}>{html_literal(f)}</{tag}>' for f in figures)}</tr>"
+
+    head, lines = row("th", *heading), "".join(row("td", *each) for each in body)
+    table = f"<table><thead>{head}</thead><tbody>{lines}</tbody></table>"
+    return f'<div class="{NO_FORMULAS}">{table}<p>{html_literal(note)}</p></div>'
 
 
 def _wrap(text: str, width: int) -> list[str]:

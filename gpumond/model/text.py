@@ -27,6 +27,14 @@ def paragraph(text: str, width: int | None, lead: str = "", hang: int = 0) -> st
     return wrapper.fill(printable(text))
 
 
+def how_to_view(quoted_logdir: str) -> list[str]:
+    """The command comes last and alone, to be copied."""
+    return [
+        "The report and its charts are in TensorBoard, at http://localhost:6006/#gpumond",
+        f"View with: tensorboard --logdir {quoted_logdir}",
+    ]
+
+
 def markdown_literal(text: str) -> str:
     """Markdown that shows `text` as it is. Entities work in tables too, unlike backslashes."""
     return _MARKDOWN_SYNTAX.sub(lambda match: f"&#{ord(match[0])};", printable(text))

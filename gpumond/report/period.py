@@ -1,4 +1,4 @@
-"""A range of time, and parsing one from --since and --until."""
+"""A range of time or of steps, and parsing them from --since and --until."""
 
 import calendar
 import contextlib
@@ -11,13 +11,15 @@ from typing import NamedTuple
 from gpumond.model.errors import SettingError
 from gpumond.model.parsing import parse_seconds
 
-# A bare number could be a year or a Unix time.
+# A bare number is a step or, with ten digits, a Unix time.
 _AGO_UNITS = ("s", "sec", "m", "min", "h", "d", "w")
 _MONTHS_IN = {"month": 1, "year": 12}
 _DAYS_AGO = {"": 0, "today": 0, "yesterday": 1}
 _WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _UNIX_TIME = re.compile(r"@?([0-9]{10}(?:\.[0-9]*)?)")
 _DAY_AND_CLOCK = re.compile(r"(?:(.*?)(?: at | |t))?([0-9]{1,2})(:[0-9:.,+z-]+)? ?([ap]m)?")
+_STEP = re.compile(r"(step[ :=]*)?([0-9]{1,15}|[0-9]{1,3}(?:[,_][0-9]{3}){1,4})")
+_UNIX_DIGITS = 10
 _DATE = re.compile(r"([0-9]{4})[-/]([0-9]{1,2})[-/]([0-9]{1,2})")
 
 
@@ -38,11 +40,36 @@ class Period(NamedTuple):
         return self.since <= other.until and other.since <= self.until
 
 
+class StepRange(NamedTuple):
+    """Both ends are in it."""
+
+    first: float = -math.inf
+    last: float = math.inf
+
+
+def parse_steps(since: str | None, until: str | None) -> StepRange:
+    """An end that is a time stays open."""
+    first, last = _step(since), _step(until)
+    steps = StepRange(-math.inf if first is None else first, math.inf if last is None else last)
+    if steps.first > steps.last:
+        raise SettingError(f"--since {since!r} is not before --until {until!r}. Swap them.")
+    return steps
+
+
+def _step(typed: str | None) -> int | None:
+    match = _STEP.fullmatch((typed or "").strip().lower())
+    if match is None or (not match[1] and match[2].isdigit() and len(match[2]) >= _UNIX_DIGITS):
+        return None
+    return int(match[2].replace(",", ""))
+
+
 def parse_period(since: str | None, until: str | None) -> Period:
-    period = Period(
-        -math.inf if since is None else _parse_time("--since", since),
-        math.inf if until is None else _parse_time("--until", until),
-    )
+    """An end that is a step stays open."""
+    period = Period()
+    if since is not None and _step(since) is None:
+        period = period._replace(since=_parse_time("--since", since))
+    if until is not None and _step(until) is None:
+        period = period._replace(until=_parse_time("--until", until))
     if period.since >= period.until:
         raise SettingError(f"--since {since!r} is not before --until {until!r}. Swap them.")
     return period
@@ -59,7 +86,8 @@ def _parse_time(flag: str, typed: str) -> float:
             if (unix_time := parse(text)) is not None:
                 return unix_time
     raise SettingError(
-        f"{flag} {typed!r} is not a time. Write it like 2h, 7d, yesterday or '2026-03-01 14:30'."
+        f"{flag} {typed!r} is not a time or a step. "
+        "Write it like 2h, 7d, yesterday, '2026-03-01 14:30' or 'step 500'."
     )
 
 

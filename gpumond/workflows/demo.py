@@ -21,7 +21,7 @@ from gpumond.model.catalogue import describe
 from gpumond.model.errors import GpumondError, NoDriverError
 from gpumond.model.faults import Faults, Say
 from gpumond.model.samples import Owner
-from gpumond.model.text import printable
+from gpumond.model.text import how_to_view, printable
 from gpumond.model.units import exact_seconds
 from gpumond.report.build import Request, build_report
 from gpumond.report.period import Period
@@ -53,7 +53,8 @@ def run_demo(logdir: Path, *, serve: bool, port: int | None, say: Say) -> None:
     if serve:
         serve_tensorboard(logdir, port, say)
     else:
-        say(f"View with: tensorboard --logdir {printable(shlex.quote(str(logdir)))}")
+        for line in how_to_view(printable(shlex.quote(str(logdir)))):
+            say(line)
 
 
 def _monitor(logdir: Path, say: Say) -> None:
@@ -116,7 +117,7 @@ def serve_tensorboard(logdir: Path, port: int | None, say: Say) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         address = _launch(logdir, port)
-        say(f"TensorBoard is at {address}#custom_scalars (Ctrl-C to stop)")
+        say(f"TensorBoard is at {address}#gpumond (Ctrl-C to stop)")
         while True:
             time.sleep(0.2)  # a signal that lands on another thread waits until this one wakes
 

@@ -1,7 +1,9 @@
 """Keeping values over time in bounded memory, however many there are."""
 
+import itertools
 import math
-from collections.abc import Iterator, Mapping
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
 
 TRENDED = "utilization", "clocks/sm_mhz", "temperature/celsius", "power/watts"
 
@@ -14,6 +16,8 @@ class Curve:
 
     _SLICES = 1000
     _GAP_IN_SPANS = 3
+    _NEIGHBOURS = 5
+    _SHORTEST_SPAN_S = 1.0
 
     def __init__(self) -> None:
         self._slice_s = 0.01
@@ -35,13 +39,18 @@ class Curve:
                 self._put(high)
 
     def dots(self) -> Iterator[tuple[float, float | None]]:
-        """In the order of time, with None for a gap."""
-        gap_s, before = self._GAP_IN_SPANS * max(self._span_s, self._slice_s), math.inf
-        for wall_time, value in sorted({dot for pair in self._extremes.values() for dot in pair}):
-            if wall_time - before > gap_s:
-                yield before, None
-            yield wall_time, value
-            before = wall_time
+        """In the order of time, with None for a gap: a pause far longer than those around it."""
+        dots = sorted({dot for pair in self._extremes.values() for dot in pair})
+        pauses_s = [after[0] - before[0] for before, after in itertools.pairwise(dots)]
+        for number, dot in enumerate(dots):
+            yield dot
+            near = pauses_s[max(number - self._NEIGHBOURS, 0) : number + self._NEIGHBOURS + 1]
+            if number < len(pauses_s) and pauses_s[number] > self._longest_pause_s(near):
+                yield dot[0], None
+
+    def _longest_pause_s(self, near_s: Sequence[float]) -> float:
+        usual_s = min(max(statistics.median(near_s), self._SHORTEST_SPAN_S), self._span_s)
+        return self._GAP_IN_SPANS * max(usual_s, self._slice_s)
 
     def _put(self, dot: Dot) -> None:
         index = int(dot[0] / self._slice_s)

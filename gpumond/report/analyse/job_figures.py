@@ -1,7 +1,7 @@
 """A job's figures. Their fields are keys of the JSON, which docs/report.md defines."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -35,6 +35,8 @@ class StepFigures:
     max_ms: float
     noise: float | None  # the half-width of a 95% interval for the mean, as a share of it
     p50_noise: float | None  # the same for the median
+    first: int  # the numbers of the first and the last step, with the warm-up
+    last: int
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,12 @@ class JobFigures:
     setup: Setup | None
     compiles: Sequence[Compile]
     cpu: CpuUse | None
+    working_share: float | None  # of a step: in which the GPU works or, without one, the model
+    is_partial: bool  # --since or --until left some of it out
+    program: str
+    torch: str | None
+    commit: str | None
+    cards: Mapping[str, int]  # how many GPUs of each model
 
 
 def job_figures(account: Account, *, is_over: bool) -> JobFigures | None:
@@ -100,6 +108,7 @@ def job_figures(account: Account, *, is_over: bool) -> JobFigures | None:
     states = {FAILED} if account.command_error else {rank.state for rank in ranks}
     errors = (rank.ending.error for rank in in_order_of_failing(account.ranks) if rank.ending)
     joules = [gpu.whole.integral("power/watts") for gpu in account.gpus]
+    launches = [file.launch for file in lead.process.files if file.launch]
     return JobFigures(
         name=account.job.name,
         began=min(rank.period.since for rank in account.ranks),
@@ -119,7 +128,23 @@ def job_figures(account: Account, *, is_over: bool) -> JobFigures | None:
         setup=lead.probes.setup,
         compiles=list(lead.probes.compiles),
         cpu=cpu_use(lead, account.ranks),
+        working_share=account.working_share(lead),
+        is_partial=lead.is_cut or not lead.from_the_start,
+        program=lead.process.launch.program,
+        torch=next(filter(None, (launch.torch for launch in launches)), None),
+        commit=lead.process.launch.commit,
+        cards=_cards(account),
     )
+
+
+def _cards(account: Account) -> dict[str, int]:
+    """As the daemon names them, and those that it did not watch as their ranks do."""
+    headers = [gpu.header for gpu in account.gpus]
+    headers += [
+        h for rank in account.ranks if not account.gpus_of(rank) for h in rank.gpus.values()
+    ]
+    names = {(h.host, h.gpu_uuid or h.gpu_index): h.gpu_name for h in headers}
+    return dict(Counter(filter(None, names.values())))
 
 
 def _state_of(rank: Rank, is_over: bool) -> str:
@@ -137,7 +162,8 @@ def _steps(rank: Rank) -> StepFigures | None:
     p50, p95, p99 = map(times.percentile, (50, 95, 99))
     counts = profile.steps, sum(batch.count for batch in rank.steps.warm_up)
     noises = rank.steps.series.noise(times), rank.steps.series.median_noise(times)
-    return StepFigures(*counts, profile.step_ms, p50, p95, p99, times.maximum, *noises)
+    numbers = [*rank.steps.warm_up, rank.steps.steady][0].first, rank.steps.steady.last
+    return StepFigures(*counts, profile.step_ms, p50, p95, p99, times.maximum, *noises, *numbers)
 
 
 def _throughput(account: Account, lead: Rank) -> Iterator[tuple[str, RateFigures]]:

@@ -27,6 +27,7 @@ class LogFile:
     period: Period
     size: int
     launch: Launch | None  # of a job
+    has_ended: bool  # its last entry closes a job or a command
 
 
 class LogIndex:
@@ -99,11 +100,11 @@ class LogIndex:
         for root, folders, names in os.walk(top, onerror=note):
             for folder in sorted(folders):
                 self._note_if_passed_over(Path(root, folder))
-            paths = [Path(root, name) for name in sorted(names) if "tfevents" in name]
+            paths = [Path(root, name) for name in sorted(names) if layout.is_event_file(name)]
             # A pipe under such a name would never open.
-            ours = [path for path in paths if layout.is_event_file(path.name) and path.is_file()]
+            ours = [path for path in paths if path.is_file()]
             for path in sorted(set(paths) - set(ours)):
-                self.skip(path, "gpumond did not write it.")
+                self.skip(path, "it is not a plain file.")
             if ours:
                 name = Path(root) if len(self.directories) > 1 else Path(root).relative_to(top)
                 self._runs.setdefault(Path(root).resolve(), (name.as_posix(), ours))
@@ -120,7 +121,8 @@ class LogIndex:
             header, opening = read_header(path), list(itertools.islice(read_between(path), 2))
             if header and (last := last_in_file(path)):
                 period = Period(*sorted([opening[0].wall_time, last.wall_time]))  # clocks jump back
-                return LogFile(path, run, header, period, path.stat().st_size, _launch(opening[-1]))
+                size, has_ended = path.stat().st_size, bool(last.records("ending"))
+                return LogFile(path, run, header, period, size, _launch(opening[-1]), has_ended)
             self.skip(path, "its header is damaged or missing.")
         return None
 

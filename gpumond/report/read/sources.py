@@ -1,13 +1,36 @@
 """The user's source files, where they are at hand and as they were when the job ran."""
 
+import contextlib
 import importlib.util
+import os
 import re
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from pathlib import Path
 
 from gpumond.logs.source_files import digest_of, read_source
 from gpumond.model.locations import Location
 
 _FILES_KEPT = 512
 _LONGEST_QUOTE = 160
+
+_within: ContextVar[Sequence[Path] | None] = ContextVar("sources_within", default=None)
+
+
+@contextlib.contextmanager
+def sources_within(directories: Sequence[Path]) -> Iterator[None]:
+    """Meanwhile no file elsewhere is at hand. A server's visitors may see only what it serves."""
+    token = _within.set([directory.resolve() for directory in directories])
+    try:
+        yield
+    finally:
+        _within.reset(token)
+
+
+def _may_read(file: str) -> bool:
+    if (directories := _within.get()) is None:
+        return True
+    return "\0" not in file and any(map(Path(os.path.realpath(file)).is_relative_to, directories))
 
 
 class Sources:
@@ -40,7 +63,7 @@ class Sources:
         return found
 
     def _lines(self, file: str) -> list[str]:
-        source = read_source(file) if file in self._digests else None
+        source = read_source(file) if file in self._digests and _may_read(file) else None
         if source is None or digest_of(source) != self._digests[file]:
             return []
         try:

@@ -1,8 +1,10 @@
 """A report as headings, text and tables, which the terminal and the page both lay out."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
+from gpumond.model.locations import Location
 from gpumond.model.units import MISSING
 
 
@@ -31,10 +33,35 @@ class Card:
     title: str
     kind: str
     fields: Mapping[str, str]
+    location: Location | None = None
+    source: str | None = None  # the line at `location`
 
 
-Block = str | list[str] | Table | Card
-"""A string is a paragraph, and a list has bullets."""
+@dataclass(frozen=True)
+class Segment:
+    """A part of a Bar. Its tone says whether it is work, a loss, or neither."""
+
+    name: str
+    share: float
+    time: str
+    tone: Literal["work", "loss", "plain"]
+
+
+@dataclass(frozen=True)
+class Bar:
+    """A length of time, and the parts that it consists of."""
+
+    title: str
+    time: str
+    segments: Sequence[Segment]
+
+
+Fields = dict[str, str]
+Block = str | list[str] | Fields | Table
+"""A string is a paragraph, a list has bullets, and a dict has a name beside each text."""
+
+Sections = Mapping[str, Sequence[Block]]
+"""By title."""
 
 
 @dataclass(frozen=True)
@@ -43,4 +70,7 @@ class Document:
     is_well: bool
     subject: str
     findings: Sequence[Card]
-    sections: Mapping[str, Sequence[Block]]  # by title
+    sections: Sections
+    facts: Fields = field(default_factory=dict)  # what ran, and on what
+    bars: Sequence[Bar] = ()  # where the time went
+    brief: Sections | None = None  # what the short form has in place of `sections`

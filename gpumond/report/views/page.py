@@ -1,63 +1,123 @@
-"""A Document and its charts as one HTML page that needs no network."""
+"""A Document as HTML: a page that needs no network, or a part of another's page."""
 
+import html
 import json
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
+from pathlib import PurePath
 from string import Template
 from typing import Any
 
-from gpumond.model.text import html_literal
-from gpumond.report.views.document import Block, Card, Document, Table
+from gpumond.model.tables import NO_FORMULAS
+from gpumond.model.text import html_literal, printable
+from gpumond.model.units import percent
+from gpumond.report.views.document import Bar, Block, Card, Document, Table
 
-_CHART_HELP = (
-    "Drag to zoom, and double-click to go back. Each line keeps the highest and lowest values of "
-    "every thousandth of the time, so no spike is lost. Dashed red lines are incidents."
-)
+_SHADES = {"work": 5, "loss": 3, "plain": 3}  # that report.css has of each tone
+
+
+def asset(name: str) -> str:
+    return resources.files(__package__).joinpath("assets").joinpath(name).read_text("utf-8")
+
+
+def plotly_script() -> str:
+    from plotly.offline import get_plotlyjs
+
+    return str(get_plotlyjs())
 
 
 def render(document: Document, figure: dict[str, Any] | None) -> str:
-    body = [part for card in document.findings for part in _block(card)]
-    scripts = ""
+    scripts = []
     if figure:
-        body += ["<h2>Over time</h2>", _tag("p", figure["note"] + _CHART_HELP)]
-        body.append('<div id="charts"></div>')
-        scripts = _scripts(figure)
-    for title, blocks in document.sections.items():
-        body.append(_tag("h2", title))
-        body += (part for block in blocks for part in _block(block))
-    template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
-    return Template(template).substitute(
-        verdict=html_literal(document.verdict),
-        mood="well" if document.is_well else "unwell",
+        data = json.dumps(figure, separators=(",", ":")).replace("<", "\\u003c")  # no </script>
+        draw = f"drawCharts(document.getElementById('charts'), {data}, 'page');"
+        scripts = [plotly_script(), asset("charts.js"), draw]
+    return Template(asset("page.html")).substitute(
         subject=html_literal(document.subject),
-        body="\n".join(body),
-        scripts=scripts,
+        style=asset("report.css"),
+        body=body(document, figure),
+        scripts="\n".join(f"<script>{script}</script>" for script in scripts),
     )
 
 
-def _scripts(figure: dict[str, Any]) -> str:
-    from plotly.offline import get_plotlyjs
-
-    data = json.dumps(figure, separators=(",", ":")).replace("<", "\\u003c")  # no </script>
-    buttons = [["zoom2d", "pan2d", "autoScale2d", "toImage"]]  # none that leads to a web site
-    config = {"responsive": True, "displaylogo": False, "modeBarButtons": buttons}
-    draw = f"Plotly.newPlot('charts', {{...{data}, config: {json.dumps(config)}}});"
-    return f"<script>{get_plotlyjs()}</script>\n<script>{draw}</script>"
+def for_notebook(document: Document) -> str:
+    """Without charts, whose script would add 5 MB to the notebook."""
+    return f"<style>{asset('report.css')}</style>\n{body(document, None)}"
 
 
-def _block(block: Block) -> Iterator[str]:
+def body(document: Document, figure: dict[str, Any] | None) -> str:
+    """With an empty element `charts` for the figure, if there is one."""
+    mood = "well" if document.is_well else "unwell"
+    parts = [
+        f'<main class="gpumond {NO_FORMULAS}">',
+        f'<h1 class="{mood}">{html_literal(document.verdict)}</h1>',
+        _tag("p", document.subject),
+        f'<div class="facts">{_fields(document.facts)}</div>',
+        '<div class="columns"><div>',
+        *_picture(document.bars),
+        *_findings(document.findings),
+        "</div><div>",
+    ]
+    if figure:
+        parts += ['<h2>Over time</h2><div id="charts"></div>', _tag("p", figure["note"])]
+    parts.append("</div></div>")
+    for title, blocks in document.sections.items():
+        parts += [_tag("h2", title), *map(_block, blocks)]
+    return "\n".join([*parts, "</main>"])
+
+
+def _picture(bars: Sequence[Bar]) -> Iterator[str]:
+    if not bars:
+        return
+    yield '<h2>Where the time went</h2><div class="time">'
+    for bar in bars:
+        used: Counter[str] = Counter()
+        blocks, keys = [], []
+        for part in bar.segments:
+            shade = f"{part.tone}{used[part.tone] % _SHADES[part.tone]}"
+            used[part.tone] += 1
+            tip = f'title="{_attribute(f"{part.name}: {part.time}")}"'
+            blocks.append(
+                f'<i class="{shade}" style="flex-grow: {100 * part.share:.2f}" {tip}></i>'
+            )
+            text = f"{html_literal(part.name)} {_tag('b', percent(part.share))}"
+            keys.append(f'<span {tip}><i class="{shade}"></i>{text}</span>')
+        yield f"<div>{html_literal(bar.title)}{_tag('small', bar.time)}</div>"
+        yield f'<div><div class="bar">{"".join(blocks)}</div>'
+        yield f'<div class="key">{"".join(keys)}</div></div>'
+    yield "</div>"
+
+
+def _findings(cards: Sequence[Card]) -> Iterator[str]:
+    if cards:
+        yield "<h2>Findings</h2>"
+    for number, card in enumerate(cards, 1):
+        yield f'<section class="finding"><h3><span class="number">{number}</span>'
+        yield f'{html_literal(card.title)} <span class="kind">{card.kind}</span></h3>'
+        if place := card.location:
+            near = PurePath(*PurePath(place.file).parts[-2:])
+            where = html_literal(f"{near}:{place.line}, in {place.function}")
+            yield f'<div class="quote"><cite title="{_attribute(place.file)}">{where}</cite>'
+            yield f"{_tag('code', card.source) if card.source else ''}</div>"
+        yield f"{_fields(card.fields)}</section>"
+
+
+def _block(block: Block) -> str:
     match block:
-        case Card():
-            yield '<section class="finding">'
-            yield f"<h3>{html_literal(block.title)} {_tag('code', block.kind)}</h3>"
-            fields = (_tag("dt", name) + _tag("dd", text) for name, text in block.fields.items())
-            yield f"<dl>{''.join(fields)}</dl></section>"
+        case dict():
+            return _fields(block)
         case list():
-            yield f"<ul>{''.join(_tag('li', item) for item in block)}</ul>"
+            return f"<ul>{''.join(_tag('li', item) for item in block)}</ul>"
         case Table():
-            yield from _table(block.without_empty_columns())
+            return "\n".join(_table(block.without_empty_columns()))
         case _:
-            yield _tag("p", block)
+            return _tag("p", block)
+
+
+def _fields(fields: Mapping[str, str]) -> str:
+    pairs = (_tag("dt", name) + _tag("dd", text) for name, text in fields.items())
+    return f"<dl>{''.join(pairs)}</dl>"
 
 
 def _table(table: Table) -> Iterator[str]:
@@ -72,3 +132,7 @@ def _table(table: Table) -> Iterator[str]:
 
 def _tag(name: str, text: str) -> str:
     return f"<{name}>{html_literal(text)}</{name}>"
+
+
+def _attribute(text: str) -> str:
+    return html.escape(printable(text))

@@ -11,13 +11,16 @@ from gpumond.report.findings.comparison import ComparedRun, Comparison
 from gpumond.report.findings.finding import Finding
 from gpumond.report.findings.report import JobListing, Report
 from gpumond.report.findings.verdict import UNEXPLAINED
+from gpumond.report.views.brief import brief_sections
 from gpumond.report.views.captures import capture_sections, change_sections, traces_subject
-from gpumond.report.views.document import Block, Card, Document, Table
+from gpumond.report.views.document import Block, Card, Document, Fields, Table
 from gpumond.report.views.outliers import odd_gpus, odd_ranks
 from gpumond.report.views.region_tables import region_table
+from gpumond.report.views.time_bars import time_bars
 
 _JOBS_LISTED = 10
 _RANK_COLUMNS = 6
+_COMMIT_DIGITS = 12
 _NAME_RANKS = ("straggler", "hang", "crash")
 _FOUND_BY = {
     "optimizer": "A step is an update by the optimizer.",
@@ -40,20 +43,39 @@ def report_document(report: Report) -> Document:
     sections["Not measured"] = [list(report.not_measured)]
     has_ended_badly = job is not None and job.state in (FAILED, CUT_OFF)
     is_unexplained = report.verdict.startswith(UNEXPLAINED)
+    sections = {title: blocks for title, blocks in sections.items() if any(blocks)}
+    bars = time_bars(job, report.findings) if job else []
     return Document(
         verdict=report.verdict,
         is_well=not (report.findings or report.command or has_ended_badly or is_unexplained),
         subject=_subject(report),
         findings=[_card(finding, job) for finding in report.findings],
-        sections={title: blocks for title, blocks in sections.items() if any(blocks)},
+        sections=sections,
+        facts=_facts(job) if job else {},
+        bars=bars,
+        brief=brief_sections(report, job, bars, sections) if job else None,
     )
+
+
+def _facts(job: JobFigures) -> Fields:
+    cards = [name if count == 1 else f"{count} x {name}" for name, count in job.cards.items()]
+    facts = {
+        "Program": job.program,
+        "torch": job.torch,
+        "GPUs" if sum(job.cards.values()) > 1 else "GPU": units.listed(cards),
+        "Commit": job.commit and job.commit[:_COMMIT_DIGITS],
+    }
+    return {name: text for name, text in facts.items() if text}
 
 
 def _subject(report: Report) -> str:
     if job := report.job:
         hosts = sorted({rank.host for rank in job.ranks})
         where = f"{counted(len(job.ranks), 'rank')} on {units.listed(hosts, 3)}"
-        return f"Job {job.name}, {job.state}: {where}, from {units.clock(job.began)}."
+        subject = f"Job {job.name}, {job.state}: {where}, from {units.clock(job.began)}."
+        if job.is_partial and job.steps:
+            subject += f" Only steps {job.steps.first:,} to {job.steps.last:,} are counted."
+        return subject
     if command := report.command:
         return f"The latest command is {command.name}, from {units.clock(command.began)}."
     if report.captures:
@@ -68,13 +90,9 @@ def _card(finding: Finding, job: JobFigures | None) -> Card:
     title, cost = finding.placed_title, finding.cost.text
     if job and len(job.ranks) > 1 and finding.rank is not None and finding.kind not in _NAME_RANKS:
         title += f", on rank {finding.rank}"
-    fields = {}
-    if place := finding.location:
-        fields["Where"] = f"{place.file}:{place.line}, in {place.function}"
-    if finding.source:
-        fields["Line"] = finding.source
-    fields |= {"Evidence": " ".join(finding.evidence), "Cost": f"{cost[0].upper()}{cost[1:]}."}
-    return Card(title, finding.kind, fields | {"Try": finding.advice})
+    fields = {"Evidence": " ".join(finding.evidence), "Cost": f"{cost[0].upper()}{cost[1:]}."}
+    fields["Try"] = finding.advice
+    return Card(title, finding.kind, fields, finding.location, finding.source)
 
 
 def _job_sections(job: JobFigures, findings: Sequence[Finding]) -> dict[str, list[Block]]:

@@ -12,25 +12,38 @@ from gpumond.report.views.document import Block, Card, Document, Table
 
 _WIDEST = 100
 _INDENT = "  "
+_NAME_WIDTH = 8
+_FINDINGS_IN_BRIEF = 3  # the others get their titles only
 
 
-def show(document: Document, file: TextIO) -> None:
+def show(document: Document, file: TextIO, *, full: bool = False) -> None:
     """In a pipe there is no colour and nothing is wrapped, so that grep finds whole lines."""
     width = min(shutil.get_terminal_size().columns, _WIDEST) if file.isatty() else None
     encoding = file.encoding or "utf-8"
-    text = "\n".join(_lines(document, width))
-    click.echo(text.encode(encoding, "backslashreplace").decode(encoding), file)
+    lines = list(_lines(document, width, full))
+    if document.brief and not full:
+        lines += ["", click.style("`gpumond report --full` gives all the figures.", dim=True)]
+    click.echo("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), file)
 
 
-def _lines(document: Document, width: int | None) -> Iterator[str]:
+def plain_text(document: Document) -> str:
+    """The short form, without colour."""
+    return click.unstyle("\n".join(_lines(document, _WIDEST, full=False)))
+
+
+def _lines(document: Document, width: int | None, full: bool) -> Iterator[str]:
     colour = "green" if document.is_well else "yellow"
-    yield click.style(printable(document.verdict), fg=colour, bold=True)
+    yield click.style(paragraph(document.verdict, width), fg=colour, bold=True)
     yield paragraph(document.subject, width)
+    if full and document.facts:
+        yield from _block(document.facts, width)
+    brief = None if full else document.brief
     for number, card in enumerate(document.findings, 1):
         yield ""
-        yield click.style(printable(f"{number}. {card.title}"), bold=True) + f" [{card.kind}]"
-        yield from _block(card, width)
-    for title, blocks in document.sections.items():
+        yield click.style(paragraph(f"{card.title} [{card.kind}]", width, f"{number}. "), bold=True)
+        if not brief or number <= _FINDINGS_IN_BRIEF:
+            yield from _card(card, width)
+    for title, blocks in (brief or document.sections).items():
         yield ""
         if title:
             yield click.style(printable(title), bold=True)
@@ -38,11 +51,22 @@ def _lines(document: Document, width: int | None) -> Iterator[str]:
             yield from _block(block, width)
 
 
+def _card(card: Card, width: int | None) -> Iterator[str]:
+    fields = {}
+    if place := card.location:
+        fields["Where"] = f"{place.file}:{place.line}, in {place.function}"
+    if card.source:
+        fields["Line"] = card.source
+    for name, text in (fields | dict(card.fields)).items():
+        yield paragraph(text, width, f"   {name:<10}")
+
+
 def _block(block: Block, width: int | None) -> Iterator[str]:
     match block:
-        case Card():
-            for name, text in block.fields.items():
-                yield paragraph(text, width, f"   {name:<10}")
+        case dict():
+            name_width = max([_NAME_WIDTH, *map(len, block)])
+            for name, text in block.items():
+                yield paragraph(text, width, f"{_INDENT}{printable(name):<{name_width}}  ")
         case list():
             yield from (paragraph(item, width, f"{_INDENT}- ") for item in block)
         case Table():

@@ -1,0 +1,1 @@
+"""The `gpumond` tab of TensorBoard."""

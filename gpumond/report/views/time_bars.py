@@ -1,0 +1,102 @@
+"""Where a job's time went: the run, its mean step, and the GPU's time in that step."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from gpumond.model import units
+from gpumond.report.analyse.job_figures import JobFigures
+from gpumond.report.findings.finding import Finding
+from gpumond.report.views.document import Bar, Segment
+
+_LEAST_SHARE = 0.005
+_MOST_PHASES, _MOST_REGIONS, _MOST_LINES = 3, 5, 3
+
+
+class _Part(NamedTuple):
+    name: str
+    amount: float
+    tone: Literal["work", "loss", "plain"]
+
+
+def time_bars(job: JobFigures, findings: Sequence[Finding]) -> list[Bar]:
+    bars = [_bar("The run", job.wall.total_s, list(_of_run(job, findings)), units.duration)]
+    if steps := job.steps:
+        regions = list(_of_step(job, steps.mean_ms, findings))
+        bars.append(_bar("A step", steps.mean_ms, regions, units.millis))
+        if job.working_share is not None:
+            on_gpu = any(region.gpu_ms for region in job.regions if region.in_steps)
+            lines = list(_by_line(job, steps.mean_ms, job.working_share, on_gpu))
+            bars.append(
+                _bar("Its GPU" if on_gpu else "By line", steps.mean_ms, lines, units.millis)
+            )
+    return [bar for bar in bars if bar.segments]
+
+
+def _bar(title: str, total: float, parts: Sequence[_Part], written: Callable[[float], str]) -> Bar:
+    """Threads' regions can add up to more than the total, and then share it."""
+    whole = max(total, sum(part.amount for part in parts))
+    segments = [
+        Segment(name, amount / whole, written(amount), tone)
+        for name, amount, tone in parts
+        if amount > _LEAST_SHARE * whole
+    ]
+    return Bar(title, written(total), segments)
+
+
+def _largest(parts: Sequence[_Part], limit: int, rest: str) -> Iterator[_Part]:
+    """In their own order, and then the others as one."""
+    kept = sorted(parts, key=lambda part: -part.amount)[:limit]
+    yield from (part for part in parts if part in kept)
+    yield _Part(rest, sum(part.amount for part in parts if part not in kept), "plain")
+
+
+def _of_run(job: JobFigures, findings: Sequence[Finding]) -> Iterator[_Part]:
+    wall = job.wall
+    hangs = [each.figures for each in findings if each.kind == "hang" and not each.figures["ended"]]
+    hung_s = sum(figures["seconds"] or 0.0 for figures in hangs)
+    # A step that never ends is untimed. Before the first region, a hang lies in the start-up.
+    hung_later_s = min(hung_s, wall.untimed_s)
+    hung_at_start_s = 0.0 if job.regions else min(hung_s - hung_later_s, wall.startup_s)
+    yield _Part("start-up", wall.startup_s - hung_at_start_s, "plain")
+    yield _Part("warm-up", wall.warm_up_s, "plain")
+    yield _Part("training", wall.training_s - wall.warm_up_s, "work")
+    phases = [_Part(path, seconds, "work") for path, seconds in wall.phases_s.items()]
+    yield from _largest(phases, _MOST_PHASES, "other phases")
+    yield _Part("other regions" if job.steps else "regions", wall.other_regions_s, "work")
+    yield _Part("untimed", wall.untimed_s - hung_later_s, "plain")
+    yield _Part("hung", hung_later_s + hung_at_start_s, "loss")
+
+
+def _of_step(job: JobFigures, step_ms: float, findings: Sequence[Finding]) -> Iterator[_Part]:
+    awaited = {finding.region for finding in findings if finding.kind == "input_bound"}
+    parts = [
+        _Part(
+            region.path.rpartition("/")[2],
+            (region.share or 0.0) * step_ms,
+            "loss" if region.path in awaited else "work",
+        )
+        for region in job.regions
+        if region.in_steps and region.depth == 1
+    ]
+    yield from _largest(parts, _MOST_REGIONS, "other regions")
+    yield _Part("in no region", step_ms - sum(part.amount for part in parts), "plain")
+
+
+def _by_line(job: JobFigures, step_ms: float, working: float, on_gpu: bool) -> Iterator[_Part]:
+    """The lines' times are sampled, so they give way where the daemon measured less idling."""
+    idle_ms = (1 - working) * step_ms
+    by_line: dict[str, float] = defaultdict(float)
+    for line in job.lines:
+        by_line[str(line.location)] += line.idle_ms_per_step
+    scale = min(idle_ms / (sum(by_line.values()) or 1.0), 1.0)
+    dearest = sorted(by_line, key=lambda line: -by_line[line])[:_MOST_LINES]
+    yield _Part("working" if on_gpu else "in the model", working * step_ms, "work")
+    for place in dearest:
+        if (ms := by_line[place] * scale) > _LEAST_SHARE * step_ms:
+            idle_ms -= ms
+            yield _Part(f"idle at {place}" if on_gpu else place, ms, "loss")
+    if on_gpu:
+        yield _Part("idle elsewhere" if dearest else "idle", idle_ms, "plain")
+    else:
+        yield _Part("other lines", idle_ms, "plain")
