@@ -26,7 +26,7 @@ _MEANINGS = {
     "process/rss_mib": "Resident host memory. One reading.",
     "process/gc_ms": "Total time in Python's garbage collector since the last point.",
 }
-_DETAILS = ("calls/", "lag_ms/", "memory_")
+_DETAILS = ("calls/", "lag_ms/", "memory_", FIRST_SCREEN)
 _MLFLOW_KEY_LENGTH = 250
 
 TaggedValues = Iterator[tuple[str, float]]

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from enum import Enum
+from importlib.metadata import entry_points
 from pathlib import Path
 
 from gpumond.daemon.monitor import BackgroundDaemon
@@ -200,7 +201,10 @@ def _check_port(address: tuple[str, int] | None, logdir: Path) -> Iterator[Check
 def _check_viewer() -> Check:
     worked, output = _probe(_VIEWER_PROBE)
     if worked:
-        return Check(Outcome.WORKS, "TensorBoard", f"version {output}")
+        tab = "with the gpumond tab"
+        if not entry_points(group="tensorboard_plugins", name="gpumond"):
+            tab = "without the gpumond tab, which comes with `pip install`"
+        return Check(Outcome.WORKS, "TensorBoard", f"version {output}, {tab}")
     fix = "pip install --upgrade tensorboard. Logging works without the viewer."
     return Check(Outcome.LIMITED, "TensorBoard", f"the viewer does not start: {output}", fix)
 

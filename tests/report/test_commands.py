@@ -37,9 +37,9 @@ def train(logdir, *, steps=150, gpu_ms=54, wait_ms=0.05, samples=256, jitter=0.0
     return rank
 
 
-def test_the_terminal_has_the_verdict_first_and_the_gaps_last(logdir):
+def test_the_full_form_has_the_verdict_first_and_the_gaps_last(logdir):
     watch(logdir, train(logdir, wait_ms=80), lambda _: {"utilization/sm": None})
-    lines = gpumond("report").splitlines()
+    lines = gpumond("report", "--full").splitlines()
     assert lines[0].startswith("The GPU waits for data. Cost: 5")
     titles = [line for line in lines[2:] if line and not line.startswith(" ")]
     assert titles == [
@@ -50,7 +50,8 @@ def test_the_terminal_has_the_verdict_first_and_the_gaps_last(logdir):
         "GPUs",
         "Not measured",
     ]
-    assert [line.split()[0] for line in lines[4:7]] == ["Evidence", "Cost", "Try"]
+    first = lines.index(titles[0]) + 1
+    assert [line.split()[0] for line in lines[first : first + 3]] == ["Evidence", "Cost", "Try"]
     assert any(line.startswith("    (untimed)") for line in lines)
     assert lines[-1].startswith("  - SM activity")
 
@@ -93,7 +94,7 @@ def nasty(logdir):
     watch(logdir, rank, lambda _: values)
 
 
-@pytest.mark.parametrize("flags", [(), ("--by=user",), ("--by=job",)])
+@pytest.mark.parametrize("flags", [(), ("--full",), ("--by=user",), ("--by=job",)])
 def test_names_stay_text_on_the_terminal(nasty, flags):
     done = run_python(
         f"import sys; sys.stdout.isatty = lambda: True\n"

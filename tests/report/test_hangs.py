@@ -266,7 +266,7 @@ def test_512_ranks_take_one_screen_and_the_tables_show_the_outliers(job, report)
     job(512, stands(in_collective()), {317: stands(IN_LOADER)}, data_ms=data_ms)
     screen = io.StringIO()
     screen.isatty = lambda: True
-    terminal.show(document := report_document(report()), screen)
+    terminal.show(document := report_document(report()), screen, full=True)
     head = screen.getvalue().partition("Wall time")[0]
     assert "Rank 317 has been in load_shard (data.py:88) for 6 min; the other 511 wait" in head
     assert len(head.splitlines()) <= 24

@@ -151,8 +151,8 @@ def test_merging_the_series_changes_no_figure(eventful):
 def test_the_page_draws_each_spike_of_a_merged_series(eventful):
     lines = charts.figure(*build_report(Request([eventful])))["data"]
     for name in ("mean", "forward"):
-        (times,) = [line["y"] for line in lines if line["name"] == name]
-        assert sum(ms > 8000 for ms in times) == 4
+        (times,) = [line["y"] for line in lines if line.get("name") == name]
+        assert sum(ms > 8000 for ms in times if ms) == 4
 
 
 def test_a_short_series_changes_no_total_no_finding_and_no_extreme(eventful, monkeypatch):

@@ -1,35 +1,16 @@
 """The HTML page in a real browser."""
 
-import shutil
-
 import pytest
 
-from tests.report.simulation import log_gpu, running
-from tests.report.test_commands import NASTY, gpumond, nasty  # noqa: F401
-
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
-
-SHOWN = NASTY.replace("\x1b", "\\x1b")
+from tests.report.browser import SHOWN, browser, drag_over, opened, shown_s  # noqa: F401
+from tests.report.simulation import log_gpu, running, watch
+from tests.report.test_commands import gpumond, nasty  # noqa: F401
 
 
 @pytest.fixture
-def browse(tmp_path):
-    """Opens the report offline. The test fails if the page asks for anything, or has an error."""
-    sync_api = pytest.importorskip("playwright.sync_api")
-    troubles = []
-    with sync_api.sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM)
-        page = browser.new_context(
-            offline=True, viewport={"width": 1200, "height": 2400}
-        ).new_page()
-        page.set_default_timeout(60_000)
-        page.on("pageerror", troubles.append)
-        page.on("dialog", troubles.append)
-        page.on("console", lambda message: message.type == "error" and troubles.append(message))
-        page.on(
-            "request", lambda request: request.url.startswith("file") or troubles.append(request)
-        )
+def browse(browser, tmp_path):  # noqa: F811
+    """Opens the report offline."""
+    with opened(browser, "file:", offline=True) as page:
 
         def browse():
             gpumond("report", "--html", "page.html")
@@ -38,8 +19,6 @@ def browse(tmp_path):
             return page
 
         yield browse
-        browser.close()
-    assert troubles == []
 
 
 def test_steps_and_hardware_zoom_on_one_axis_and_names_stay_text(nasty, browse):  # noqa: F811
@@ -51,17 +30,9 @@ def test_steps_and_hardware_zoom_on_one_axis_and_names_stay_text(nasty, browse):
     axes = dict(page.evaluate("charts._fullData.map(line => [line.name, line.xaxis])"))
     assert axes["mean"] == axes["GPU 0"]
 
-    def shown_s():
-        since, until = page.evaluate("charts._fullLayout.xaxis._rl")
-        return (until - since) / 1e3
-
-    whole_s, box = shown_s(), page.locator(".nsewdrag").first.bounding_box()
-    page.mouse.move(box["x"] + box["width"] * 0.5, box["y"] + 50)
-    page.mouse.down()
-    page.mouse.move(box["x"] + box["width"] * 0.75, box["y"] + 50, steps=5)
-    page.mouse.up()
-    page.wait_for_function("charts.layout.xaxis.autorange === false")
-    assert shown_s() == pytest.approx(whole_s / 4, rel=0.05)
+    whole_s = shown_s(page)
+    drag_over(page, page, 0.5, 0.75)
+    assert shown_s(page) == pytest.approx(whole_s / 4, rel=0.05)
 
 
 def test_one_samples_spike_is_drawn_in_a_long_log(logdir, browse):
@@ -74,11 +45,26 @@ def test_one_samples_spike_is_drawn_in_a_long_log(logdir, browse):
     assert peaks.count(70_000) == 1
 
 
-def test_each_tick_of_a_logarithmic_axis_is_a_whole_figure(logdir, browse):
-    """By itself, plotly writes 5 for both 50 and 500."""
+def test_a_fourfold_jump_looks_like_one_and_is_marked_at_its_step(logdir, browse):
     with running(logdir) as rank:
-        for number in rank.timer.steps(range(100)):
-            with rank.timer("forward"):
-                rank.work(55 if number % 20 else 650)
-    ticks = [float(text) for text in browse().locator(".ytick text").all_text_contents()]
-    assert ticks == [50, 100, 200, 500]
+        for number in rank.timer.steps(range(300)):
+            rank.cnn_step(54 if number < 200 else 216, forward_ms=20_000 * (number == 0))
+    watch(logdir, rank)
+    page = browse()
+    titles = ["Where the time went", "Findings", "Over time"]
+    assert page.locator("h2").all_inner_texts()[:3] == titles
+    assert "GPU Stand-in" in " ".join(page.inner_text(".facts").split())
+    low, high = page.evaluate(
+        "[54, 216].map(ms => { let y = charts._fullLayout.yaxis; return 1- y.d2p(ms)/y._length })"
+    )
+    assert high / low == pytest.approx(4, rel=0.01)
+    assert 0.7 < high < 1
+
+    drag_over(page, page, 0.5, 0.9)
+    page.wait_for_function("charts.layout.xaxis2.ticktext.includes('220')")
+    distance_px = page.evaluate("""() => {
+        const { xaxis, xaxis2 } = charts._fullLayout;
+        const mark = charts.data.find((trace) => trace.name === "1 slowdown");
+        return xaxis.d2p(mark.x[0]) - xaxis.d2p(xaxis2.tickvals[xaxis2.ticktext.indexOf("200")]);
+    }""")
+    assert abs(distance_px) < 40

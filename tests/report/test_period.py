@@ -56,7 +56,19 @@ def test_a_capital_m_is_refused_with_both_of_its_meanings(typed):
 
 @pytest.mark.parametrize(
     "typed",
-    ["", "9", "2026", "25:00", "13pm", "+2h", "last", "soon 9:30", "2026-02-30", "99999 years"],
+    [
+        "",
+        "-9",
+        "1,00",
+        "step",
+        "25:00",
+        "13pm",
+        "+2h",
+        "last",
+        "soon 9:30",
+        "2026-02-30",
+        "99999 years",
+    ],
 )
 def test_what_is_no_time_is_refused(typed):
     with pytest.raises(SettingError, match="is not a time"):

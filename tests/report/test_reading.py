@@ -64,9 +64,8 @@ def test_foreign_damaged_and_newer_files_are_skipped_with_a_note(logdir, report)
     assert reasons == [
         "a record at step 0 is malformed.",
         "damaged. The rest was read.",
-        "gpumond did not write it.",
-        "gpumond did not write it.",
         "it is in a newer log format. Upgrade gpumond.",
+        "it is not a plain file.",
         "its header is damaged or missing.",
     ]
 

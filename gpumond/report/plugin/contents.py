@@ -29,17 +29,17 @@ def choices(logdirs: Sequence[Path]) -> list[dict[str, Any]]:
     """The first is the default. `size` tells the tab when there is more to read."""
     index = LogIndex(logdirs)
     jobs = [job for job in reversed(find_jobs(index)) if job.ranks]
-    found = []
-    if jobs:
-        found.append(
-            _choice(LATEST, "The latest job", index.job_files("command"), *map(_files, jobs))
-        )
+    commands, found = index.job_files("command"), []
+    if jobs or commands:
+        found.append(_choice(LATEST, "The latest run", commands, *map(_files, jobs)))
     found += [_choice(_JOB + printable(job.name), _title(job), _files(job)) for job in jobs]
     if gpus := _gpu_files(index):
         if min(file.period.since for file in gpus) < _recent(gpus).since:
             found.append(_choice(_RECENT_GPUS, "The GPUs, in their last 24 hours", gpus))
         found.append(_choice(_ALL_GPUS, "The GPUs", gpus))
-    return found or [_choice(LATEST, "The latest command", index.job_files("command"))]
+    if not found:
+        raise index.nothing_error()
+    return found
 
 
 def report(logdirs: Sequence[Path], choice: str) -> dict[str, Any]:
@@ -48,7 +48,8 @@ def report(logdirs: Sequence[Path], choice: str) -> dict[str, Any]:
         result, account = build_report(_request(logdirs, choice), for_charts=True)
     figure = charts.figure(result, account)
     document = report_document(dataclasses.replace(result, other_jobs=[]))  # the list has them
-    is_live = result.job is not None and time.time() - result.job.ended < _SETTLED_AFTER_S
+    watched = result.job or result.usage
+    is_live = watched is not None and time.time() - watched.ended < _SETTLED_AFTER_S
     subject = result.job.name if result.job else choice
     html = page.body(document, figure)
     return {"subject": subject, "html": html, "figure": figure, "is_live": is_live}

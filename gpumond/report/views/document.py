@@ -45,6 +45,7 @@ class Segment:
     share: float
     time: str
     tone: Literal["work", "loss", "plain"]
+    shade: int  # which of its tone's colours it has
 
 
 @dataclass(frozen=True)

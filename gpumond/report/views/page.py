@@ -2,7 +2,6 @@
 
 import html
 import json
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import PurePath
@@ -72,11 +71,9 @@ def _picture(bars: Sequence[Bar]) -> Iterator[str]:
         return
     yield '<h2>Where the time went</h2><div class="time">'
     for bar in bars:
-        used: Counter[str] = Counter()
         blocks, keys = [], []
         for part in bar.segments:
-            shade = f"{part.tone}{used[part.tone] % _SHADES[part.tone]}"
-            used[part.tone] += 1
+            shade = f"{part.tone}{part.shade % _SHADES[part.tone]}"
             tip = f'title="{_attribute(f"{part.name}: {part.time}")}"'
             blocks.append(
                 f'<i class="{shade}" style="flex-grow: {100 * part.share:.2f}" {tip}></i>'

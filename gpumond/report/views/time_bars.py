@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from gpumond.model import units
-from gpumond.report.analyse.job_figures import JobFigures
+from gpumond.report.analyse.job_figures import JobFigures, RankFigures
 from gpumond.report.findings.finding import Finding
 from gpumond.report.views.document import Bar, Segment
 
@@ -21,26 +21,50 @@ class _Part(NamedTuple):
 
 def time_bars(job: JobFigures, findings: Sequence[Finding]) -> list[Bar]:
     bars = [_bar("The run", job.wall.total_s, list(_of_run(job, findings)), units.duration)]
-    if steps := job.steps:
-        regions = list(_of_step(job, steps.mean_ms, findings))
-        bars.append(_bar("A step", steps.mean_ms, regions, units.millis))
-        if job.working_share is not None:
-            on_gpu = any(region.gpu_ms for region in job.regions if region.in_steps)
-            lines = list(_by_line(job, steps.mean_ms, job.working_share, on_gpu))
-            bars.append(
-                _bar("Its GPU" if on_gpu else "By line", steps.mean_ms, lines, units.millis)
-            )
+    if job.steps:
+        bars += _step_bars(job, findings)
     return [bar for bar in bars if bar.segments]
+
+
+def _step_bars(job: JobFigures, findings: Sequence[Finding]) -> Iterator[Bar]:
+    """The lead's step hides what a late rank does, so that one's step is shown too."""
+    ranks = {rank.rank: rank for rank in job.ranks}
+    lead = ranks[job.lead_rank]
+    yield _step_bar(lead, job, findings)
+    if job.working_share is not None and lead.step_ms:
+        on_gpu = any(region.gpu_ms for region in job.regions if region.in_steps)
+        lines = list(_by_line(job, lead.step_ms, job.working_share, on_gpu))
+        yield _bar("Its GPU" if on_gpu else "By line", lead.step_ms, lines, units.millis)
+    late = [finding.rank for finding in findings if finding.kind == "straggler"]
+    for rank in job.ranks:
+        if rank.rank in late[:1] and rank is not lead:
+            yield _step_bar(rank, job, findings)
+
+
+def _step_bar(rank: RankFigures, job: JobFigures, findings: Sequence[Finding]) -> Bar:
+    step_ms = rank.step_ms or 0.0
+    lost = {each.region for each in findings if each.kind == "input_bound"}
+    lost |= {each.region for each in findings if (each.kind, each.rank) == ("straggler", rank.rank)}
+    regions = [
+        _Part(path.rpartition("/")[2], ms, "loss" if path in lost else "work")
+        for path, ms in rank.regions_ms.items()
+    ]
+    parts = list(_largest(regions, _MOST_REGIONS, "other regions"))
+    parts.append(_Part("in no region", step_ms - sum(rank.regions_ms.values()), "plain"))
+    title = f"Rank {rank.rank}'s step" if job.ranks[1:] else "A step"
+    return _bar(title, step_ms, parts, units.millis)
 
 
 def _bar(title: str, total: float, parts: Sequence[_Part], written: Callable[[float], str]) -> Bar:
     """Threads' regions can add up to more than the total, and then share it."""
-    whole = max(total, sum(part.amount for part in parts))
-    segments = [
-        Segment(name, amount / whole, written(amount), tone)
-        for name, amount, tone in parts
-        if amount > _LEAST_SHARE * whole
-    ]
+    whole = max(total, sum(max(part.amount, 0.0) for part in parts))
+    segments = []
+    for number, (name, amount, tone) in enumerate(parts):
+        # A region keeps the colour that it has in the charts.
+        alike = ("work", "loss") if tone == "work" else (tone,)
+        shade = sum(part.tone in alike for part in parts[:number])
+        if amount > _LEAST_SHARE * whole:
+            segments.append(Segment(name, amount / whole, written(amount), tone, shade))
     return Bar(title, written(total), segments)
 
 
@@ -68,21 +92,6 @@ def _of_run(job: JobFigures, findings: Sequence[Finding]) -> Iterator[_Part]:
     yield _Part("hung", hung_later_s + hung_at_start_s, "loss")
 
 
-def _of_step(job: JobFigures, step_ms: float, findings: Sequence[Finding]) -> Iterator[_Part]:
-    awaited = {finding.region for finding in findings if finding.kind == "input_bound"}
-    parts = [
-        _Part(
-            region.path.rpartition("/")[2],
-            (region.share or 0.0) * step_ms,
-            "loss" if region.path in awaited else "work",
-        )
-        for region in job.regions
-        if region.in_steps and region.depth == 1
-    ]
-    yield from _largest(parts, _MOST_REGIONS, "other regions")
-    yield _Part("in no region", step_ms - sum(part.amount for part in parts), "plain")
-
-
 def _by_line(job: JobFigures, step_ms: float, working: float, on_gpu: bool) -> Iterator[_Part]:
     """The lines' times are sampled, so they give way where the daemon measured less idling."""
     idle_ms = (1 - working) * step_ms
@@ -91,7 +100,8 @@ def _by_line(job: JobFigures, step_ms: float, working: float, on_gpu: bool) -> I
         by_line[str(line.location)] += line.idle_ms_per_step
     scale = min(idle_ms / (sum(by_line.values()) or 1.0), 1.0)
     dearest = sorted(by_line, key=lambda line: -by_line[line])[:_MOST_LINES]
-    yield _Part("working" if on_gpu else "in the model", working * step_ms, "work")
+    work = "working" if on_gpu else "in the model"
+    yield _Part(f"{work} or in a collective" if job.ranks[1:] else work, working * step_ms, "work")
     for place in dearest:
         if (ms := by_line[place] * scale) > _LEAST_SHARE * step_ms:
             idle_ms -= ms

@@ -16,8 +16,8 @@ function stepTicks(batches, [since, until], widthPx) {
     steps += last + 1 - first;
     millis += ended - began;
   }
-  const apartMillis = ((until - since) * 55) / widthPx;
-  const rough = Math.max((1.3 * apartMillis * steps) / (millis || 1), 1);
+  const apartMillis = ((until - since) * 50) / widthPx;
+  const rough = Math.max((apartMillis * steps) / (millis || 1), 1);
   const power = 10 ** Math.floor(Math.log10(rough));
   const stride = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
   const ticks = { tickvals: [], ticktext: [] };
@@ -26,7 +26,7 @@ function stepTicks(batches, [since, until], widthPx) {
     const [, , first, last] = batch;
     for (let step = Math.ceil(first / stride) * stride; step <= last; step += stride) {
       const at = timeOfStep(batch, step);
-      if (at < since || at > until || at - before < apartMillis) continue;
+      if (at < since || at > until || at - before < 0.8 * apartMillis) continue;
       ticks.tickvals.push(timeOf(at));
       ticks.ticktext.push(step.toLocaleString("en"));
       before = at;

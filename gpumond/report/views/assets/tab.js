@@ -66,7 +66,8 @@ class Tab {
     try {
       if (isVisible) await this.update(() => round === this.round);
     } catch (error) {
-      if (round === this.round) this.status.textContent = error.message;
+      if (round === this.round) this.status.textContent = error.message ?? error;
+      this.shown = {};
     }
     const pause = Math.max(LEAST_PAUSE_MS, PAUSE_IN_READS * (performance.now() - began));
     setTimeout(() => round === this.round && this.refresh(), isVisible ? pause : 300);

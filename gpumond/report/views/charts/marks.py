@@ -6,9 +6,10 @@ from typing import NamedTuple
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.hangs import hang_of
 from gpumond.report.analyse.ranks import Rank
+from gpumond.report.analyse.series import StepBatch
 from gpumond.report.findings.finding import Finding
 from gpumond.report.period import Period
-from gpumond.report.views.charts.panels import batches_of
+from gpumond.report.views.charts.panels import batches_of, gaps_of
 
 
 class Mark(NamedTuple):
@@ -47,18 +48,25 @@ def _of_rank(finding: Finding, rank: Rank, account: Account) -> list[Period]:
         return [Period(end, end)]
     if finding.cause == "start_up":
         return [Period(rank.period.since, rank.steps.began or end)]
+    if finding.kind == "outside_steps" and rank.steps.steady.count:
+        return [*gaps_of(rank).values(), Period(min(rank.steps.steady.ended, end), end)]
     if finding.kind == "slowdown":
         first, last = figures["from_step"] or 0, figures["until_step"]
         slow = [
             b for b in batches_of(rank) if b.last >= first and (last is None or b.first <= last)
         ]
-        return [Period(slow[0].began, slow[-1].ended)] if slow else []
+        return [Period(_start_of(first, slow[0]), slow[-1].ended)] if slow else []
     if finding.kind == "stall" and rank.profile:
         usual_ms = rank.profile.step.times.percentile(50) or 0.0
         least_ms = usual_ms + (figures.get("pause_ms") or 0.0) / 2
         steady = batches_of(rank)[len(rank.steps.warm_up) :]
         return [Period(b.ended, b.ended) for b in steady if b.slowest_ms >= least_ms]
     return []
+
+
+def _start_of(step: float, batch: StepBatch) -> float:
+    steps_left = min(batch.last + 1 - step, batch.count)
+    return batch.ended - steps_left / batch.count * batch.step.host_ms / 1e3
 
 
 def _whole(finding: Finding, rank: Rank | None, account: Account) -> Period | None:

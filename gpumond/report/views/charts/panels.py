@@ -12,9 +12,11 @@ from gpumond.report.analyse.hardware import Hardware
 from gpumond.report.analyse.ranks import REGIONS_CHARTED, Rank
 from gpumond.report.analyse.series import BATCHES_CHARTED, BatchTime, StepBatch
 from gpumond.report.findings.finding import Finding
+from gpumond.report.period import Period
 
 RANKS_DRAWN, GPUS_DRAWN = 4, 16
 
+GREY = -1
 _FEW_GPUS = 2  # with more, each gets one line in a panel
 _MOST_IN_MEDIANS = 6.0
 _HEADROOM = 1.15
@@ -95,19 +97,35 @@ def _region_lines(rank: Rank) -> list[Line]:
         return Line(site.path, dots, colour)
 
     sites = {s: None for batch in batches_of(rank) for s in batch.regions if s.parent == s.step}
-    return [line(site, colour) for colour, site in enumerate(list(sites)[:REGIONS_CHARTED])]
+    lines = [line(site, colour) for colour, site in enumerate(list(sites)[:REGIONS_CHARTED])]
+    if lines:
+        lines.append(Line("in no region", _step_dots(rank, _in_no_region), GREY, dotted=True))
+    return lines
+
+
+def _in_no_region(batch: StepBatch) -> BatchTime:
+    inside_ms = sum(time.ms for site, time in batch.regions.items() if site.parent == site.step)
+    rest_ms = max(batch.step.ms - inside_ms, 0.0) / batch.count
+    return BatchTime(least_ms=rest_ms, most_ms=rest_ms)
+
+
+def gaps_of(rank: Rank) -> dict[int, Period]:
+    """The times without steps, such as evaluations, by the place of the batch that ends after."""
+    least_s, gaps = _GAP_SHARE_OF_RUN * rank.period.length_s, {}
+    for place, (before, batch) in enumerate(itertools.pairwise(batches_of(rank)), 1):
+        gap = Period(before.ended, batch.ended - batch.step.host_ms / 1e3)
+        step_s = min(before.step_ms, batch.step_ms) / 1e3
+        if gap.length_s > max(_GAP_IN_STEPS * step_s, least_s, batch.step.host_ms / 1e3 / 2):
+            gaps[place] = gap
+    return gaps
 
 
 def _step_dots(rank: Rank, time_in: Callable[[StepBatch], BatchTime]) -> Dots:
-    """A long step is no gap. Time in which no step ran, such as an evaluation, is one."""
     dots: Dots = []
-    least_gap_s = _GAP_SHARE_OF_RUN * rank.period.length_s
-    for before, batch in itertools.pairwise([None, *batches_of(rank)]):
-        assert batch
-        if before and batch.began - before.ended > max(
-            _GAP_IN_STEPS * min(before.step_ms, batch.step_ms) / 1e3, least_gap_s
-        ):
-            dots.append((before.ended, None))
+    gaps = gaps_of(rank)
+    for place, batch in enumerate(batches_of(rank)):
+        if place in gaps:
+            dots.append((gaps[place].since, None))
         time = time_in(batch)
         dots += [(batch.ended, ms) for ms in sorted({time.least_ms, time.most_ms})]
     return dots
@@ -122,8 +140,8 @@ def _top(lines: Sequence[Line], rank: Rank) -> float | None:
         return None
     median = max(map(statistics.median, series))
     mostly = max(times[int(0.95 * (len(times) - 1))] for times in series)
-    highest = max(times[-1] for times in series)
-    return _HEADROOM * min(highest, max(_MOST_IN_MEDIANS * median, mostly))
+    limit = max(_MOST_IN_MEDIANS * median, mostly)
+    return _HEADROOM * max(ms for times in series for ms in times if ms <= limit)
 
 
 def _of_gpus(

@@ -10,6 +10,7 @@ from gpumond.report.findings.report import Report
 from gpumond.report.views.charts.marks import Mark, marks_of
 from gpumond.report.views.charts.panels import (
     GPUS_DRAWN,
+    GREY,
     RANKS_DRAWN,
     Line,
     Panel,
@@ -20,10 +21,17 @@ from gpumond.report.views.charts.panels import (
 Json = dict[str, Any]
 
 _PANEL_PX, _TITLE_PX, _MARK_PX = 112, 36, 20
-_MARGINS_PX = {"t": 30, "b": 44, "l": 56, "r": 170}
-_COLOURS = ("#2f8fdd", "#2aa58d", "#9b82e0", "#e0a010", "#d0609a", "#7cc0ea", "#8fbf5a", "#b0805a")
+_MARGINS_PX = {"t": 6, "b": 44, "l": 56, "r": 170}
+_COLOURS = ("#2f8fdd", "#2aa58d", "#9b82e0", "#7cc0ea", "#8fbf5a", "#e0a010", "#d0609a", "#b0805a")
 _GRID, _BACKGROUND, _CLEAR = "rgba(136,136,136,0.22)", "rgba(136,136,136,0.5)", "rgba(0,0,0,0)"
 _FINDING, _SHADE, _INCIDENT = "#d9600f", "rgba(217,96,15,0.1)", "#e04040"
+_AXIS_PX = 19
+_CLOCK_FORMATS = [  # by the milliseconds between ticks
+    {"dtickrange": [None, 999], "value": "%H:%M:%S.%L"},
+    {"dtickrange": [999, 59e3], "value": "%H:%M:%S"},
+    {"dtickrange": [59e3, 5 * 3600e3], "value": "%H:%M"},
+    {"dtickrange": [5 * 3600e3, None], "value": "%b %-d %H:%M"},
+]
 _MOMENTS_RULED = 12  # more would hide the lines
 _DOTTED_UP_TO = 60
 _LONGEST_NAME = 60
@@ -41,7 +49,10 @@ def figure(report: Report, account: Account) -> Json | None:
     layout = _layout(panels, marks)
     layout["shapes"] = list(_shapes(marks, report))
     if batches:
-        _add_step_axis(data, layout)
+        _add_upper_axis(data, layout, "step", 2, {"tickmode": "array", "tickvals": []})
+    _add_upper_axis(
+        data, layout, "time", 3, {"tickmode": "auto", "tickformatstops": _CLOCK_FORMATS}
+    )
     steps = [(_local(b.began), _local(b.ended), b.first, b.last) for b in batches]
     return {"data": data, "layout": layout, "steps": steps, "note": _note(data, report, account)}
 
@@ -61,7 +72,8 @@ def _traces(panel: Panel, number: int) -> Iterator[Json]:
     place = {"yaxis": f"y{_suffix(number)}", "legend": f"legend{_suffix(number)}"}
     background = [line for line in panel.lines if line.colour is None]
     for line in background:  # first, to lie beneath
-        yield _line_trace(line) | place | {"showlegend": False, "hoverinfo": "skip"}
+        as_one = {"name": "the others", "legendgroup": f"others{number}", "hoverinfo": "skip"}
+        yield _line_trace(line) | place | as_one | {"showlegend": line is background[0]}
     for line in (line for line in panel.lines if line.colour is not None):
         yield _line_trace(line) | place
         if beyond := [(at, y) for at, y in line.dots if y and panel.top and y > panel.top]:
@@ -99,7 +111,9 @@ def _line_trace(line: Line) -> Json:
 
 
 def _colour(line: Line) -> str:
-    return _BACKGROUND if line.colour is None else _COLOURS[line.colour % len(_COLOURS)]
+    if line.colour is None:
+        return _BACKGROUND
+    return "#888" if line.colour == GREY else _COLOURS[line.colour % len(_COLOURS)]
 
 
 def _mark_trace(mark: Mark, axis: int) -> Json:
@@ -143,7 +157,7 @@ def _layout(panels: Sequence[Panel], marks: Sequence[Mark]) -> Json:
     plot_px = marks_px + len(panels) * (_TITLE_PX + _PANEL_PX)
     layout: Json = {
         "height": plot_px + _MARGINS_PX["t"] + _MARGINS_PX["b"],
-        "margin": _MARGINS_PX,
+        "margin": dict(_MARGINS_PX),
         "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#888"},
         "paper_bgcolor": _CLEAR,
         "plot_bgcolor": _CLEAR,
@@ -155,6 +169,7 @@ def _layout(panels: Sequence[Panel], marks: Sequence[Mark]) -> Json:
             "anchor": f"y{_suffix(len(panels))}",
             "gridcolor": _GRID,
             "tickangle": 0,
+            "nticks": 6,
             "spikecolor": _BACKGROUND,
             "spikethickness": -1,  # below 0 it has no white border
         },
@@ -164,15 +179,14 @@ def _layout(panels: Sequence[Panel], marks: Sequence[Mark]) -> Json:
         top = 1 - (marks_px + number * _TITLE_PX + (number - 1) * _PANEL_PX) / plot_px
         layout[f"yaxis{_suffix(number)}"] = {
             "domain": [max(top - _PANEL_PX / plot_px, 0), top],
-            "range": panel.top and [0, panel.top],
-            "rangemode": "tozero",
+            **({"range": [0, panel.top]} if panel.top else {"rangemode": "tozero"}),
             "nticks": 5,
             "tickformat": ",~g",
             "gridcolor": _GRID,
             "zerolinecolor": _BACKGROUND,
         }
         legend = {"y": top, "yanchor": "top", "maxheight": _PANEL_PX + _TITLE_PX / 2}
-        layout[f"legend{_suffix(number)}"] = legend
+        layout[f"legend{_suffix(number)}"] = legend | {"tracegroupgap": 0}
         title = _label(f"<b>{panel.title}</b>", x=0, y=top, yanchor="bottom", yshift=4)
         layout["annotations"].append(title)
     if marks:
@@ -184,15 +198,18 @@ def _layout(panels: Sequence[Panel], marks: Sequence[Mark]) -> Json:
         }
     for mark in marks:
         text = f"<b>{mark.number}</b> {mark.finding.kind}"
-        place = {"yref": f"y{len(panels) + 1}", "y": mark.number, "xanchor": "left", "xshift": 14}
+        place = {"yref": f"y{len(panels) + 1}", "y": mark.number, "xanchor": "left", "xshift": 24}
         layout["annotations"].append(_label(text, x=1, **place))
     return layout
 
 
-def _add_step_axis(data: list[Json], layout: Json) -> None:
-    """plotly draws an axis only if some trace is on it."""
-    data.append({"x": [], "y": [], "xaxis": "x2", "showlegend": False, "name": "step"})
-    layout["xaxis2"] = {
+def _add_upper_axis(data: list[Json], layout: Json, name: str, number: int, ticks: Json) -> None:
+    """Above those that are there. plotly draws an axis only if some trace is on it."""
+    data.append({"x": [], "y": [], "xaxis": f"x{number}", "showlegend": False, "name": name})
+    above_px = layout["margin"]["t"] - _MARGINS_PX["t"]
+    layout["margin"]["t"] += _AXIS_PX
+    layout["height"] += _AXIS_PX
+    layout[f"xaxis{number}"] = ticks | {
         "type": "date",
         "overlaying": "x",
         "matches": "x",
@@ -201,14 +218,13 @@ def _add_step_axis(data: list[Json], layout: Json) -> None:
         "position": 1,
         "showgrid": False,
         "ticks": "outside",
-        "tickcolor": _BACKGROUND,
+        "ticklen": 3 + above_px,
+        "tickcolor": _CLEAR if above_px else _BACKGROUND,
         "tickangle": 0,
-        "tickmode": "array",
-        "tickvals": [],
-        "ticktext": [],
+        "nticks": 6,
     }
-    label = _label("step", x=0, y=1, xanchor="right", yanchor="bottom", xshift=-14, yshift=5)
-    layout["annotations"].append(label)
+    place = {"xanchor": "left", "yanchor": "bottom", "xshift": 24, "yshift": 2 + above_px}
+    layout["annotations"].append(_label(name, x=1, y=1, **place))
 
 
 def _label(text: str, **place: object) -> Json:
