@@ -71,6 +71,10 @@ def test_with_the_fast_loader_under_a_prefix_names_stay_text(browser, job, logdi
 
         choose(frame, "The GPUs", "1 GPU on node")
         assert "GPU 0" in frame.locator(".legendtext").all_text_contents()
+        charts, tables = (
+            frame.locator(each).first.bounding_box() for each in (".main-svg", ".table")
+        )
+        assert charts["y"] + charts["height"] < tables["y"]
         assert first_screen(page) == FIRST_SCREEN
 
 

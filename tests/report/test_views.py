@@ -2,13 +2,14 @@
 
 import io
 import json
+from dataclasses import replace
 from datetime import datetime
 
 import pytest
 
 import gpumond as package
 from gpumond.report.build import Request, build_report
-from gpumond.report.views import charts, terminal
+from gpumond.report.views import charts, page, terminal
 from gpumond.report.views.sections import report_document
 from tests.report.simulation import EPOCH, log_gpu, running, watch
 from tests.report.test_commands import gpumond, nasty, train  # noqa: F401
@@ -127,6 +128,14 @@ def test_in_a_notebook_it_has_tables_and_names_stay_text(nasty):  # noqa: F811
     assert "&lt;img src=x" in html
     assert "<img" not in html
     assert "<script" not in html
+
+
+def test_the_page_quotes_a_findings_line_as_text(job, report):  # noqa: F811
+    job(1, stands(IN_CODE))
+    found = report()
+    quoted = replace(found, findings=[replace(found.findings[0], source="if a <b> c:")])
+    html = page.render(report_document(quoted), None)
+    assert "data.py:88, in load_shard</cite>\n<code>if a &lt;b&gt; c:</code>" in html
 
 
 @pytest.fixture

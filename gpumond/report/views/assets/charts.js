@@ -42,6 +42,7 @@ async function drawCharts(element, figure, view) {
     displaylogo: false,
     modeBarButtons: [["zoom2d", "pan2d", "autoScale2d", "resetScale2d", "toImage"]], // none leads to a web site
   };
+  element.style.height = `${figure.layout.height}px`; // or it may collapse when drawn again
   await Plotly.react(element, figure.data, { ...figure.layout, uirevision: view }, config);
   element.removeAllListeners("plotly_relayout");
   if (!figure.steps.length) return;

@@ -44,7 +44,8 @@ def _of_rank(finding: Finding, rank: Rank, account: Account) -> list[Period]:
     figures, end = finding.figures, rank.period.until
     if finding.kind == "hang" and (found := hang_of(account.ranks)):
         return [Period(found.at - found.hang.lasted_s, found.at)]
-    if finding.kind == "crash":
+    has_failed = rank.ending is not None and rank.ending.error is not None
+    if finding.kind == "crash" or (has_failed and figures.get("out_of_memory_errors") == 1):
         return [Period(end, end)]
     if finding.cause == "start_up":
         return [Period(rank.period.since, rank.steps.began or end)]

@@ -161,7 +161,12 @@ def _layout(panels: Sequence[Panel], marks: Sequence[Mark]) -> Json:
         "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#888"},
         "paper_bgcolor": _CLEAR,
         "plot_bgcolor": _CLEAR,
-        "modebar": {"bgcolor": _CLEAR, "color": _BACKGROUND, "activecolor": _COLOURS[0]},
+        "modebar": {
+            "orientation": "v",
+            "bgcolor": _CLEAR,
+            "color": _BACKGROUND,
+            "activecolor": _COLOURS[0],
+        },
         "showlegend": True,
         "hovermode": "x unified",
         "xaxis": {
