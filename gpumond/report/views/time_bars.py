@@ -84,7 +84,8 @@ def _of_run(job: JobFigures, findings: Sequence[Finding]) -> Iterator[_Part]:
     hung_at_start_s = 0.0 if job.regions else min(hung_s - hung_later_s, wall.startup_s)
     yield _Part("start-up", wall.startup_s - hung_at_start_s, "plain")
     yield _Part("warm-up", wall.warm_up_s, "plain")
-    yield _Part("training", wall.training_s - wall.warm_up_s, "work")
+    yield _Part("training", wall.training_s - wall.warm_up_s - wall.captured_s, "work")
+    yield _Part("captures", wall.captured_s, "plain")
     phases = [_Part(path, seconds, "work") for path, seconds in wall.phases_s.items()]
     yield from _largest(phases, _MOST_PHASES, "other phases")
     yield _Part("other regions" if job.steps else "regions", wall.other_regions_s, "work")
