@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from gpumond.client.aggregate.finished import FinishedRegion
 from gpumond.client.aggregate.totals import Totals, regrouped
 from gpumond.model.client_tags import rates
+from gpumond.model.displays import regions_as_html, regions_as_text
 from gpumond.model.region_summary import RegionSummary, Times, summarize
 
 
@@ -76,7 +77,10 @@ class Summary(Mapping[str, RegionSummary]):
         return len(self._regions)
 
     def __repr__(self) -> str:
-        return f"Summary({self._regions!r})"
+        return regions_as_text(self)
+
+    def _repr_html_(self) -> str:
+        return regions_as_html(self)
 
 
 def _total(times: list[Times | None]) -> float | None:

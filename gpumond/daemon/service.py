@@ -14,7 +14,7 @@ from gpumond.daemon.systemd import SystemdNotifier
 from gpumond.logs.directories import make_directory
 from gpumond.logs.layout import STATE
 from gpumond.model.samples import SOURCE_TITLES
-from gpumond.model.text import counted, printable
+from gpumond.model.text import counted, how_to_view, printable
 from gpumond.model.units import clock, exact_seconds
 from gpumond.sinks.console import ConsoleSink
 from gpumond.sinks.printer import Printer
@@ -59,7 +59,8 @@ class Service(Observer):
             title = f"{gpu.name or 'unnamed'}  {gpu.uuid}" if gpu.uuid else "does not answer"
             self._out(f"  GPU {gpu.index}  {printable(title)}")
         self._out(f"Writing to {printable(str(self._logdir))}")
-        self._out(f"View with: tensorboard --logdir {self._quoted_logdir()}")
+        for line in how_to_view(self._quoted_logdir()):
+            self._out(line)
         self._notifier.send(f"STATUS=Watching {what}")
 
     def serving(self, metrics_url: str) -> None:

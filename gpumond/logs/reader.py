@@ -16,6 +16,7 @@ from gpumond.logs import layout
 from gpumond.logs.entries import FORMAT_VERSION, Entry, Header
 from gpumond.logs.events import HEADER_KIND, RECORD_PREFIX, OversizedError, unpack
 from gpumond.logs.framing import Skipped, unframe
+from gpumond.model.catalogue import FIRST_SCREEN
 from gpumond.model.errors import GpumondError
 from gpumond.model.parsing import from_fields
 
@@ -100,7 +101,9 @@ def read_between(
 
 
 def _scalars(event: Any) -> dict[str, float]:
-    return {v.tag: v.simple_value for v in event.summary.value if v.HasField("simple_value")}
+    """Without the copies for TensorBoard's first screen."""
+    scalars = (value for value in event.summary.value if value.HasField("simple_value"))
+    return {tag: v.simple_value for v in scalars if not (tag := v.tag).startswith(FIRST_SCREEN)}
 
 
 def packed_records(event: Any) -> list[tuple[str, bytes]]:

@@ -30,6 +30,7 @@ class Launch:
     cpus: int | None = None
     ram_mib: float | None = None
     rendezvous: str | None = None  # where its ranks meet: HOST:PORT, or a digest of an MPI job
+    commit: str | None = None  # of the git checkout that the program runs from
 
 
 @dataclass(frozen=True)

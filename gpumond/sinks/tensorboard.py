@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from gpumond.logs import samples
 from gpumond.logs.entries import Entry, Note, Record, Run
 from gpumond.logs.spool import Spool
+from gpumond.model.catalogue import with_first_screen
 from gpumond.model.samples import Gpu, Incident, Sample
 from gpumond.sinks.tensorboard_tabs import OVERVIEW, event_texts, gpu_text
 
@@ -70,7 +71,8 @@ class TensorBoardSink:
         if sample.gpu:
             state.update(sample)
         notes: list[Note] = [*samples.records_of(sample), *event_texts(sample)]
-        entry = Entry(sample.step, sample.wall_time, sample.values, notes, state.standing)
+        scalars = with_first_screen(sample.values)
+        entry = Entry(sample.step, sample.wall_time, scalars, notes, state.standing)
         self._spool.put(state.run, entry)
         if sample.removed:
             self._spool.release(self._states.pop(key).run)

@@ -23,7 +23,7 @@ from gpumond.logs.layout import COMMAND_RUN, host_name
 from gpumond.logs.reader import find_runs
 from gpumond.model.errors import GpumondError, NoDriverError
 from gpumond.model.points import Ending
-from gpumond.model.text import printable
+from gpumond.model.text import how_to_view, printable
 from gpumond.sinks.printer import Printer
 from gpumond.startup.sitecustomize import is_wanted
 from gpumond.workflows.forwarding import SignalForwarder
@@ -167,6 +167,6 @@ def _print_report(directory: Path, command_error: str | None, say: Printer) -> N
         if report.job is None:
             print(f"  - {_TIMER_HINT}", file=sys.stderr)
         where = printable(shlex.quote(str(directory)))
-        print(f"\nView with: tensorboard --logdir {where}", file=sys.stderr, flush=True)
+        print(*how_to_view(where), sep="\n", file=sys.stderr, flush=True)
     except Exception as error:  # noqa: BLE001 - the exit status has to stay the command's
         say(printable(f"No report: {error if isinstance(error, GpumondError) else repr(error)}"))

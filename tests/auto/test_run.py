@@ -36,7 +36,7 @@ def test_an_unedited_module_behind_a_shell_script(driver):
     write("trainer/__main__.py", TRAINING)
     done = run("run", "--", "sh", "-c", f"{sys.executable} -m trainer")
     assert done.returncode == 0
-    assert "A step is an update by the optimizer." in " ".join(done.stderr.split())
+    assert "A step is an update by the optimizer." in run("report", "--full").stdout
     report = json.loads(run("report", "--json").stdout)
     job = report["job"]
     assert (job["ranks"][0]["steps"], job["steps_found_by"]) == (20, "optimizer")

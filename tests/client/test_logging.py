@@ -43,7 +43,8 @@ def test_tensorboard_reads_every_tag(cuda, timer, logdir):
     groups |= {"memory_cuda_delta_mib", "memory_cuda_peak_mib"}
     levels = {"cuda/allocated_mib", "cuda/reserved_mib", "cuda/retries"}
     levels |= {"process/rss_mib", "process/gc_ms"}
-    assert set(last) == levels | {f"{g}/{p}" for g in groups for p in ("step", "data", "forward")}
+    regions = {f"{g}/{p}" for g in groups for p in ("step", "data", "forward")}
+    assert set(last) == levels | regions | {"0_overview/step_ms"}
     assert last["memory_cuda_delta_mib/forward"] == (3, 2)
     assert run == logdir / "jobs/job/rank0-gpu_0"
     assert (header_of(run).job, header_of(run).rank) == ("job", 0)

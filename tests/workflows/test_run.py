@@ -52,7 +52,7 @@ def test_it_monitors_a_command_and_then_reports(driver):
     assert (done.returncode, done.stdout) == (0, "out ['--json', '--', '-x']\n")
     (directory,) = own_directories()
     assert {"gpu_0", "gpu_1", "host", "jobs"} <= {path.name for path in directory.iterdir()}
-    assert "\nThe training step\n" in done.stderr
+    assert "\nWhere the time went\n" in done.stderr
     assert done.stderr.endswith(f"View with: tensorboard --logdir {directory.absolute()}\n")
     assert json.loads(run("report", "--json").stdout)["job"]["ranks"][0]["steps"] == 20
 
@@ -146,7 +146,7 @@ def test_a_fault_of_the_monitor_never_stops_the_command(driver, fault):
     done = run("run", "--", *python(TRAINING), env=variables)
     assert (done.returncode, done.stdout) == (0, "out []\n")
     assert done.stderr.startswith(("gpumond: No GPU is monitored.", "gpumond: The monitor is slow"))
-    assert ("The training step" in done.stderr) == (fault != "no directory")
+    assert ("  A step  " in done.stderr) == (fault != "no directory")
 
 
 def test_with_nothing_to_log_it_leaves_nothing(driver):

@@ -189,6 +189,7 @@ class JobRuns:
                 gpu_memory_mib=device.memory_mib if device else None,
                 cpus=self._process.cpus,
                 ram_mib=self._process.ram_mib,
+                commit=self._process.commit,
             )
             record = job_records.encode(launch, self.now)
             self._runs[device] = _OpenRun(

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from gpumond.client.process.checkout import program_commit
 from gpumond.logs.descriptors import HeldFile
 from gpumond.logs.layout import host_name
 
@@ -17,6 +18,7 @@ class ProcessFacts(NamedTuple):
     began: float  # Unix time
     cpus: int | None
     ram_mib: int
+    commit: str | None = None
 
 
 class Rss(NamedTuple):
@@ -34,7 +36,8 @@ def read_facts() -> ProcessFacts:
         cpus = len(os.sched_getaffinity(0))
         # psutil counts from a boot time in whole seconds.
         began += time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) - psutil.boot_time()
-    return ProcessFacts(host_name(), os.getpid(), began, cpus, psutil.virtual_memory().total >> 20)
+    ram_mib = psutil.virtual_memory().total >> 20
+    return ProcessFacts(host_name(), os.getpid(), began, cpus, ram_mib, program_commit())
 
 
 def read_rss() -> Rss:

@@ -10,6 +10,7 @@ from gpumond.client.results import Summary
 from gpumond.client.session import Session
 from gpumond.client.settings import Configuration
 from gpumond.client.system import SYSTEM
+from gpumond.model.displays import regions_as_html, regions_as_text
 from gpumond.model.region_stats import Site
 
 
@@ -34,6 +35,12 @@ class Profile:
 
     def print_report(self, unit: tables.Unit = "auto", file: IO[str] | None = None) -> None:
         tables.print_summary(self.summary(), unit, file, ranked=self._ranked)
+
+    def __repr__(self) -> str:
+        return regions_as_text(self.summary(), ranked=self._ranked)
+
+    def _repr_html_(self) -> str:
+        return regions_as_html(self.summary(), ranked=self._ranked)
 
     def _node(self, path: str, parent: str | None) -> Node:
         if (path, parent) not in self._nodes:

@@ -12,6 +12,7 @@ from typing import IO, Any
 from gpumond.client.cuda.streams import HOST, Place, Stream, Streams, device_index
 from gpumond.client.cuda.torch_calls import distributed_rank, loaded_torch
 from gpumond.client.output import tables
+from gpumond.client.profile import benchmark_display
 from gpumond.client.settings import require_count
 from gpumond.client.system import SYSTEM
 from gpumond.model.errors import SettingError
@@ -45,6 +46,12 @@ class Benchmark:
     host_ms: Spread
     extra: Mapping[str, object]
     value: Any = field(repr=False, compare=False)  # what the last call returned
+
+    def __repr__(self) -> str:
+        return benchmark_display.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return benchmark_display.as_html(self)
 
 
 def spread_of(times_ms: Sequence[float]) -> Spread:
