@@ -238,7 +238,9 @@ def test_where_the_daemons_files_crowd_the_fix_is_retention(logdir):
 
 def test_doctor_says_when_to_prune(driver, logdir):
     fill(logdir / "jobs/a/rank0-cpu")
-    assert re.search(r"limited +Old logs: .*\n +Fix: .*gpumond prune", run("doctor").stdout)
+    assert re.search(
+        r"limited Old logs: .* Fix: .*gpumond prune", " ".join(run("doctor").stdout.split())
+    )
 
 
 def fill(directory):

@@ -50,7 +50,11 @@ class Folder:
 def _folded(frames: Sequence[Frame]) -> Stack:
     if len(frames) > 1 and is_entering(frames[0].f_code, frames[0].f_lasti):
         frames = frames[1:]  # it only let go of the GIL there
-    own = list(filter(is_own, frames))
+    # A lambda or a comprehension is on the line of the function that holds it.
+    lines = itertools.groupby(
+        map(_location_of, filter(is_own, frames)), lambda at: (at.file, at.line)
+    )
+    own = [list(same)[-1] for _, same in lines]
     beneath = itertools.takewhile(lambda frame: not is_own(frame), frames)
     library = [name for name in map(_name_of, beneath) if not name.startswith("gpumond.")] or [""]
     if len(own) > 2 * _OWN_FRAMES_KEPT:
@@ -61,7 +65,7 @@ def _folded(frames: Sequence[Frame]) -> Stack:
         region="",
         activity=_activity_in(frames),
         is_queue_empty=None,
-        own=tuple(map(_location_of, own)),
+        own=tuple(own),
         library=library[-1],
         innermost="gpumond" if is_ours else library[0],
         call="" if is_ours else called_at(frames[0].f_code, frames[0].f_lasti),
