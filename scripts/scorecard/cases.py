@@ -60,7 +60,7 @@ CASES = {
     ".item() before data": _on_gpu("host_sync.py --read loss", "host_sync", "sync", "planted: loss", _healthy("cnn", "hidden-wait")),
     ".item() for each parameter": _on_gpu("host_sync.py --read gradients", "host_sync", "sync", "planted: gradients", GPT),
     "a check in each layer": _on_gpu("host_sync.py --read layers", "host_sync", "sync", "planted: layers", FIXED),
-    "the Trainer's NaN filter": _on_gpu("hugging_face.py", "host_sync", "sync", ").train()", None),
+    "the Trainer's NaN filter": _on_gpu("hugging_face.py", "host_sync", "sync", ").train()", FIXED),
     "pageable batch": _on_gpu("copies.py --what batch", "host_sync", "pageable_copy", "planted: batch", FIXED),
     "weights to the CPU": _on_gpu("copies.py --what weights", "host_sync", "blocking_copy", "planted: weights", GPT),
     "empty_cache": _on_gpu("empty_cache.py", "host_sync", "empty_cache", "planted", VIT),

@@ -190,8 +190,9 @@ def test_workers_are_sampled_while_the_loop_waits_and_their_resources_are_the_jo
     assert probes.resources.cpus == len(os.sched_getaffinity(0))
 
 
-@pytest.mark.parametrize("autocast", ["bfloat16", "off"])
-def test_the_setup_is_read_from_the_frames_objects(monkeypatch, autocast):
+@pytest.mark.parametrize(("autocast", "frozen"), [("bfloat16", 0), ("off", 375), (None, 170_000)])
+def test_the_setup_is_read_from_the_frames_objects(monkeypatch, autocast, frozen):
+    monkeypatch.setattr(gc, "get_freeze_count", lambda: frozen)  # Python 3.12 starts with 375
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     watch = SetupWatch()
 
@@ -205,7 +206,7 @@ def test_the_setup_is_read_from_the_frames_objects(monkeypatch, autocast):
     gc.collect()  # other tests' autocast objects
     for _ in range(4):
         with (
-            torch.autocast("cpu", enabled=autocast != "off"),
+            torch.autocast("cpu", enabled=autocast == "bfloat16"),
             torch.autograd.set_detect_anomaly(True),
         ):
             model(torch.ones(2, 2))

@@ -143,7 +143,7 @@ def test_times_as_people_type_them(typed, expected):
     assert parse_period(typed, None).since == pytest.approx(expected(), abs=60)
 
 
-@pytest.mark.parametrize("times", [("soon", None), ("", None), ("5", None), ("1h", "2h")])
+@pytest.mark.parametrize("times", [("soon", None), ("", None), ("5x", None), ("1h", "2h")])
 def test_what_is_no_period_is_refused(times):
     with pytest.raises(GpumondError, match="--since"):
         parse_period(*times)

@@ -195,6 +195,7 @@ def test_a_debug_switch_takes_the_idling_that_is_spread_over_the_model(train, sw
         ({"convolution_share": 0.9}, {}, False),
         ({"autocast": "bfloat16"}, {"utilization/tensor": 3}, False),
         ({"autocast": None}, {}, False),
+        ({"autocast": None}, {"utilization/tensor": 3}, True),
         ({"tf32": True}, {}, False),
         ({"capability": 6}, {}, False),
         ({"parameters": {"bfloat16": 100, "float32": 1}}, {}, False),

@@ -26,6 +26,7 @@ _UPDATES = {"_fused_": "fused", "_multi_tensor_": "foreach", "_single_tensor_": 
 _FORWARD_LOOKS = 16
 _SEARCHES = 3  # a loss or a frozen encoder may lie outside autocast
 _LONG_SEARCH_S = 0.25
+_FROZEN_BY_PYTHON = 2000  # 3.12 starts with some hundreds
 _CHANGED_MEANWHILE = AttributeError, RuntimeError, LookupError, TypeError  # or in another torch
 
 Frames = Sequence[Frame]
@@ -129,9 +130,8 @@ class SetupWatch:
         self._searches += 1
         if self._searches == _SEARCHES or time.perf_counter() - began > _LONG_SEARCH_S:
             self._searches = _SEARCHES
-            self._set(
-                autocast=None if gc.get_freeze_count() else "off"
-            )  # it passes frozen ones over
+            if gc.get_freeze_count() < _FROZEN_BY_PYTHON:  # the search passes frozen objects over
+                self._set(autocast="off")
 
 
 def loader_iterator(thread: int, frames: Frames) -> Any:

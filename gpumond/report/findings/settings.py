@@ -66,7 +66,8 @@ def fp32(account: Account, rank: Rank, profile: StepProfile) -> Finding | None:
     setup, busy = rank.probes.setup, account.working_share(rank)
     if setup is None or not _is_set_to_fp32(setup) or (busy or 0.0) < _MOSTLY:
         return None
-    evidence = ["The weights are float32, autocast is off, and so is TF32 for matrix products."]
+    autocast = "autocast is off" if setup.autocast else "no autocast was seen"
+    evidence = [f"The weights are float32, {autocast}, and matrix products may not use TF32."]
     samples = [gpu.training for gpu in account.gpus_of(rank)]
     tensor = samples[0].mean("utilization/tensor") if samples else None
     sm = samples[0].mean("utilization/sm") if samples else None
@@ -74,8 +75,8 @@ def fp32(account: Account, rank: Rank, profile: StepProfile) -> Finding | None:
         if tensor > _UNUSED_TENSOR_SHARE * sm:
             return None
         evidence.append(f"The tensor cores work {tensor:.1f}% of the time, and the SMs {sm:.0f}%.")
-    elif (setup.convolution_share or 0.0) > _MOSTLY:  # those have TF32 by default
-        return None
+    elif setup.autocast is None or (setup.convolution_share or 0.0) > _MOSTLY:
+        return None  # convolutions have TF32 by default
     advice = "Run the forward pass under torch.autocast, in float16 and with a GradScaler."
     if (setup.capability or 0) >= _BF16_FROM:
         advice = (
@@ -110,7 +111,7 @@ def _is_set_to_fp32(setup: Setup) -> bool:
     return (
         (setup.capability or 0) >= _TENSOR_CORES_FROM
         and parameters.get("float32", 0) > _MOSTLY * sum(parameters.values())
-        and setup.autocast == "off"
+        and setup.autocast in ("off", None)
         and not setup.tf32
     )
 
