@@ -65,12 +65,26 @@ def test_compare_shows_which_operators_changed():
     assert "Operators that changed" in gpumond("compare", ODD, MENDED)
 
 
-def test_an_edit_that_moves_lines_changes_no_operator():
-    def trace(line):
-        made = MadeTrace().frame(f"net.py({line}): forward", 0, 9).work("aten::mm", GEMM, 1, 900)
-        return made.write(f"{line}.json")
+@pytest.mark.parametrize(
+    "frames",
+    [["nn.Module: Net_0", "net.py(8): forward"], ["nn.Module: Net_0", "net_v2.py(3): forward"],
+     ["net.py(3): forward"]],
+    ids=["moved lines", "a copied file", "no modules"],
+)  # fmt: skip
+def test_what_changes_no_operator(frames):
+    def trace(name, frames):
+        made = MadeTrace()
+        for depth, frame in enumerate(frames):
+            made.frame(frame, depth, 20 - 2 * depth)
+        return made.work("aten::mm", GEMM, 5, 900).write(name)
 
-    assert json.loads(gpumond("compare", trace(3), trace(8), "--json"))["operators"] == []
+    a, b = trace("a.json", ["nn.Module: Net_0", "net.py(3): forward"]), trace("b.json", frames)
+    assert json.loads(gpumond("compare", a, b, "--json"))["operators"] == []
+
+
+def test_operators_on_the_cpu_are_not_said_to_equal_a_gpus():
+    on_cpu = MadeTrace().step(0, 10).operator("aten::mm", 1, 8).write()
+    assert "Operators that changed" not in gpumond("compare", ODD, on_cpu)
 
 
 def test_compare_takes_the_captures_of_two_jobs(logdir):

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
-from pathlib import PurePath
 
 from gpumond.model.captures import Capture, Operator
 from gpumond.model.locations import Location
@@ -23,12 +22,13 @@ class OperatorChange:
     b_ms: float
 
 
-def operator_changes(a: Capture, b: Capture) -> list[OperatorChange]:
-    """The largest first. The CPU's times are not set against a GPU's."""
+def operator_changes(a: Capture, b: Capture) -> list[OperatorChange] | None:
+    """The largest first. None if one has the CPU's times and the other a GPU's."""
     if a.device != b.device:
-        return []
-    has_places = "none" not in (a.lines_known, b.lines_known)
-    before, after = _by_identity(a, has_places), _by_identity(b, has_places)
+        return None
+    has_lines = "none" not in (a.lines_known, b.lines_known)
+    has_modules = all(any(op.location and op.module for op in each.operators) for each in (a, b))
+    before, after = (_by_identity(each, has_lines, has_modules) for each in (a, b))
     least_ms = _LEAST_SHARE * max(a.per_step(a.work_ms), b.per_step(b.work_ms))
     changes = []
     for key, (dearest, *_) in (before | after).items():
@@ -42,13 +42,12 @@ def operator_changes(a: Capture, b: Capture) -> list[OperatorChange]:
     return changes[:_MOST_CHANGES]
 
 
-def _by_identity(capture: Capture, has_places: bool) -> dict[Hashable, list[Operator]]:
-    """An edit moves lines and changes shapes, so an operator is known by function and module."""
+def _by_identity(
+    capture: Capture, has_lines: bool, has_modules: bool
+) -> dict[Hashable, list[Operator]]:
+    """By function and module: an edit moves lines, changes shapes, and may be in a copied file."""
     groups: dict[Hashable, list[Operator]] = defaultdict(list)
     for operator in capture.operators:
-        place: Hashable = None
-        if has_places:
-            at = operator.location
-            place = operator.module, at and (PurePath(at.file).name, at.function)
-        groups[operator.name, place].append(operator)
+        function = operator.location.function if has_lines and operator.location else None
+        groups[operator.name, function, operator.module if has_modules else None].append(operator)
     return groups
