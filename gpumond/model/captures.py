@@ -192,13 +192,15 @@ class CaptureNote:
     pause_ms: float | None = None
     memory: tuple[LineMemory, ...] = ()
     summary: Capture | None = None
+    cut_by: str | None = None  # why it has fewer steps than were asked for
 
     @property
     def which_steps(self) -> str:
         first = self.first_step or 0
+        why = f" (no more, since {self.cut_by})" if self.cut_by else ""
         if self.steps == 1:
-            return f"step {first:,}"
-        return f"steps {first:,} to {first + self.steps - 1:,}"
+            return f"step {first:,}{why}"
+        return f"steps {first:,} to {first + self.steps - 1:,}{why}"
 
 
 def capture_of(captures: Sequence[Capture], rank: int | None) -> Capture:

@@ -200,6 +200,7 @@ def test_a_step_that_does_not_end_is_not_profiled_for_ever(timer, logdir, monkey
 
     train(timer, 12, also=stay)
     assert captured_steps(logdir) == [(4, 1)]
+    assert notes_in(logdir)[0].which_steps.startswith("step 4 (no more, since a step took far")
 
 
 def test_a_hot_loop_does_not_flood_the_trace(timer, logdir):
@@ -210,6 +211,28 @@ def test_a_hot_loop_does_not_flood_the_trace(timer, logdir):
     train(timer, 8, also=count)
     events = events_of(report_on(logdir).captures[0].trace)
     assert sum(event["name"].startswith("line ") for event in events) < 7_000
+
+
+@pytest.mark.parametrize(("asked", "recorded"), [(3, 2), (2, 2), (4, 4)])
+def test_a_large_model_gets_fewer_steps_unless_many_are_asked_for(
+    timer, logdir, monkeypatch, capsys, asked, recorded
+):
+    monkeypatch.setattr(recording, "_MOST_NODES", 25)
+    for step in timer.steps(range(9)):
+        if step == 0:
+            timer.capture(asked)
+        sum(torch.ones(1, requires_grad=True) for _ in range(10)).backward()
+    timer.close()
+    assert captured_steps(logdir) == [(2, recorded)]
+    assert ("the pause would have been too long" in capsys.readouterr().err) is (recorded < asked)
+
+
+@pytest.mark.parametrize(("calls", "module"), [(0, "Linear"), (5_000, None)])
+def test_a_step_with_much_python_keeps_its_lines_but_no_stacks(timer, logdir, calls, module):
+    train(timer, 8, also=lambda step: sorted(range(calls), key=lambda n: -n))
+    (capture,) = report_on(logdir).captures
+    product = next(each for each in capture.operators if each.name == "aten::addmm")
+    assert (product.location.line, product.module) == (line_of(train_step, "the product"), module)
 
 
 @pytest.mark.parametrize("warmup", [0, 100])

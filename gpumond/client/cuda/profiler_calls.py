@@ -12,7 +12,7 @@ from gpumond.client.cuda.torch_calls import loaded_torch, private_call
 
 def new_profile(*, on_gpu: bool) -> Any:
     """That of torch.profiler wraps this one, and takes seconds to import the compiler."""
-    torch, options = loaded_torch(), {"record_shapes": True, "with_stack": True, "use_kineto": True}
+    torch, options = loaded_torch(), {"record_shapes": True, "use_kineto": True}
     if on_gpu and torch.__version__ < "2.4":
         return torch.autograd.profiler.profile(use_cuda=True, **options)
     return torch.autograd.profiler.profile(use_device="cuda" if on_gpu else None, **options)
@@ -22,8 +22,14 @@ def prepare(profile: Any) -> None:
     profile._prepare_trace()
 
 
-def start(profile: Any) -> None:
+def start(profile: Any, *, with_stacks: bool) -> None:
+    profile.with_stack = with_stacks
     profile._start_trace()
+
+
+def autograd_nodes() -> int:
+    """How many this thread has made. Where torch does not tell, 0."""
+    return int(getattr(loaded_torch()._C._autograd, "_get_sequence_nr", lambda: 0)())
 
 
 def add_metadata(key: str, value_as_json: str) -> None:

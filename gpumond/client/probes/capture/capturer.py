@@ -179,6 +179,7 @@ class Capturer:
                 steps=recorded.steps,
                 pause_ms=recorded.pause_ms,
                 memory=recorded.memory,
+                cut_by=recorded.cut_by,
             )
             self._keeper.keep(note, recorded.trace)
         elif self._tries < _MOST_TRIES:

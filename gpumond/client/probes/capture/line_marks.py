@@ -27,6 +27,7 @@ class LineMarks:
         self, warnings: Warnings | None = None, at_each_line: Callable[[], None] = lambda: None
     ) -> None:
         self.own_files: set[str] = set()
+        self.events = 0  # of this step: all Python calls, and the lines of the user's code
         self._warnings = warnings or Warnings()
         self._at_each_line = at_each_line
         self._is_on = False
@@ -40,7 +41,7 @@ class LineMarks:
         """Again at each step."""
         if sys.gettrace() not in (None, self._tracer):
             return
-        self._is_on = True
+        self._is_on, self.events = True, 0
         self._counts.clear()
         here = inspect.currentframe()
         for frame in filter(frames.is_own, frames.outwards(here)):
@@ -57,6 +58,7 @@ class LineMarks:
                 frame.f_trace = None
 
     def _trace(self, frame: FrameType, event: str, arg: object) -> Any:
+        self.events += 1
         try:
             if self._is_on and (event != "call" or frames.is_own(frame)):
                 self._follow(frame, event)

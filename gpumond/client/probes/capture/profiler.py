@@ -42,10 +42,10 @@ class Profiler:
         for device in self._devices:
             device.api.torch_cuda.synchronize(device.index)
 
-    def start(self) -> None:
+    def start(self, *, with_stacks: bool) -> None:
         self._is_started = True
         with self._on_own_device():
-            profiler_calls.start(self._profile)
+            profiler_calls.start(self._profile, with_stacks=with_stacks)
         if ranks := distributed_rank():
             fields = {"rank": ranks[0], "world_size": ranks[1]}
             profiler_calls.add_metadata("distributedInfo", json.dumps(fields))
@@ -53,7 +53,7 @@ class Profiler:
     def stop(self) -> None:
         try:
             if not self._is_started:  # torch has no other way to take `prepare` back
-                self.start()
+                self.start(with_stacks=False)
             threads = _thread_ids()
             with self._on_own_device():
                 self._profile.__exit__(None, None, None)

@@ -21,12 +21,17 @@ from gpumond.client.probes.capture.profiler import Profiler
 from gpumond.client.probes.capture.regions import Annotations, annotating
 from gpumond.client.record.recorder import Recorder
 from gpumond.client.warnings import Warnings
-from gpumond.model.captures import LineMemory
+from gpumond.model.captures import DEFAULT_STEPS, LineMemory
 from gpumond.model.region_stats import Site
 from gpumond.model.trace_marks import STEP_PREFIX
 
 # A step that takes both this long and so many times as long as the ones before is given up.
 _LONG_STEP_S, _LONG_STEP_TIMES = 5.0, 20
+# torch takes up to a second to hand over and write the events of so many autograd nodes. It holds
+# the GIL meanwhile, so another thread would not help.
+_MOST_NODES = 2_000
+_MOST_PYTHON_PER_NODE = 20  # Hugging Face's Llama has 17 events, with checkpointing
+_TOO_LONG_A_PAUSE = "the pause would have been too long"
 _STEP = object()
 
 
@@ -75,6 +80,8 @@ class Recording:
         self._patches = Patches()
         self._first_step: int | None = None  # None during the warm-up
         self._steps = 0
+        self._nodes_before = profiler_calls.autograd_nodes()
+        self._is_shortened = False
         self._pause_s = self._longest_step_s = self._deadline = 0.0
         self._cut_by: str | None = None
 
@@ -141,13 +148,26 @@ class Recording:
 
     def _start(self, first_step: int) -> None:
         self._lines.stop()
+        nodes = profiler_calls.autograd_nodes() - self._nodes_before
+        self._shorten_to_fit(nodes)
         self._profiler.wait_for_gpu()
         with self._pausing():
             if self._allocations is not None:
                 with self._warnings.isolating("record the allocator's stacks"):
                     self._allocations.note_first_step()
-            self._profiler.start()
+            self._profiler.start(with_stacks=self._can_afford_stacks(nodes))
         self._first_step, self._annotations.is_on = first_step, True
+
+    def _shorten_to_fit(self, nodes: int) -> None:
+        """By the warm-up step's nodes, on which the replicas of a model agree without talking."""
+        fitting = max(_MOST_NODES // max(nodes, 1), 1)
+        if fitting < self._wanted <= DEFAULT_STEPS:
+            self._wanted, self._is_shortened = fitting, True
+
+    def _can_afford_stacks(self, nodes: int) -> bool:
+        """torch would record each call of a tokenizer, say. The line marks need no stacks."""
+        steps = min(self._wanted, DEFAULT_STEPS)
+        return self._lines.events <= _MOST_PYTHON_PER_NODE * max(nodes, _MOST_NODES / steps)
 
     def _at_each_line(self) -> None:
         if self._cut_by is not None or time.monotonic() > self._deadline:
@@ -178,7 +198,8 @@ class Recording:
             with self._warnings.isolating("record the allocator's stacks"):
                 memory = self._end_allocations()
         pause_ms, steps = round(self._pause_s * 1e3, 1), self._steps if trace else 0
-        self._on_end(Recorded(self._first_step, steps, trace, pause_ms, memory, self._cut_by))
+        cut_by = self._cut_by or (_TOO_LONG_A_PAUSE if self._is_shortened else None)
+        self._on_end(Recorded(self._first_step, steps, trace, pause_ms, memory, cut_by))
 
     def _stop_profiler(self) -> Path | None:
         """The trace goes to a local disk first, since the log's may stall."""
