@@ -14,6 +14,7 @@ HangCause = Literal[
 
 _SILENT_AFTER_BEATS = 2.5
 _AHEAD_FROM_STEPS = 3  # the host runs ahead of its collectives
+_OF_ANY_SIZE = ("all_to_all", "scatter", "send", "recv")  # on each rank
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Hang:
         """The one to look at first. None where several stand alike, and no other stands apart."""
         if self.cause == "missing_rank":
             return self.missing[0]
+        if self.cause == "stuck_collective" and self.suspects[1:]:
+            return None
         return self.suspects[0].rank if self.others or not self.suspects[1:] else None
 
 
@@ -121,11 +124,19 @@ def _blame(
         return "ended_rank", sorted(ended, key=lambda rank: rank.heard_at)
     if some_train and (left := list(filter(_has_left, still))):
         return _left_or_overran(left, [rank for rank in still if not _has_left(rank)])
-    if (groups := by_place(still))[1:]:
+    groups = by_place(still)
+    if whole := next(filter(_has_all_its_ranks, groups), None):  # other groups wait for this one
+        return _by_size(whole) or ("stuck_collective", whole)
+    if groups[1:]:
         return "collective_mismatch", groups[0]
     if lacks_logs:
         return "missing_rank", []
     return _by_size(still) or ("stuck_collective", still)
+
+
+def _has_all_its_ranks(group: Sequence[RankState]) -> bool:
+    pending = group[0].stand.collective
+    return pending is not None and pending.ranks == len(group)
 
 
 def _has_left(rank: RankState) -> bool:
@@ -145,7 +156,9 @@ def _by_size(still: list[RankState]) -> tuple[HangCause, Sequence[RankState]] | 
     """All are in the same collective. Its tensors may differ."""
     groups = defaultdict(list)
     for rank in still:
-        groups[rank.stand.collective and rank.stand.collective.elements].append(rank)
+        pending = rank.stand.collective
+        must_agree = pending and not pending.name.startswith(_OF_ANY_SIZE)
+        groups[pending.elements if pending and must_agree else None].append(rank)
     if len(groups) == 1:
         return None
     odd = min(groups.values(), key=lambda group: (len(group), not group[0].stand.is_unusual))

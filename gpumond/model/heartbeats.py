@@ -26,6 +26,7 @@ class Collective:
     group: str
     elements: int = 0
     is_done: bool = False
+    ranks: int = 0  # that take part; 0 where that is not known
 
     def __str__(self) -> str:
         return f"{self.name} {self.number:,}"

@@ -132,6 +132,21 @@ def test_no_rank_is_blamed_where_all_stand_alike(job, report):
     assert "Its GPU's queue does not drain." in report().findings[0].evidence
 
 
+def test_a_process_group_that_is_stuck_is_no_mismatch_with_those_that_wait_for_it(job, report):
+    def in_group(name):
+        return stands(in_collective(collective=Collective("all_reduce", 7, name, ranks=2)))
+
+    job(4, in_group("data"), {1: in_group("tensor0"), 3: in_group("tensor1")})
+    assert named(report) == ("hang", "stuck_collective", None)
+    assert report().verdict.startswith("Ranks 0 and 2 have been in all_reduce 7")
+
+
+def test_the_ranks_of_an_all_to_all_may_send_different_amounts(job, report):
+    odd = stands(in_collective("all_to_all", elements=5))
+    job(4, stands(in_collective("all_to_all")), {1: odd})
+    assert named(report) == ("hang", "stuck_collective", None)
+
+
 def test_a_hang_before_the_first_step(job, report):
     waits = Stand(BACKWARD, "init_process_group", "rendezvous")
     odd = {2: stands(Stand(SHARD, is_idle=True), step=None)}
@@ -220,6 +235,8 @@ def test_a_crash_comes_before_the_hang_that_it_causes(job, report):
         (fails(Failure("RuntimeError", reason="peer", oom_kill_ago_s=0)), [], None, "oom_killer"),
         (fails(VICTIM), [(20.5, Ending())], Exits(((1000, 1), (1002, 3))), "exit_status"),
         (fails(Failure("RuntimeError", reason="timeout"), 90), moves(), None, "collective_timeout"),
+        (stands(in_collective()), moves(), Exits(((1000, -6), (1002, -15))), "collective_timeout"),
+        ([], [], Exits(((1000, -15), (1002, -6))), "signal"),
     ],
 )
 def test_a_rank_that_went_without_an_exception(job, report, usual, odd, exits, cause):

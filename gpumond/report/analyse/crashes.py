@@ -12,6 +12,7 @@ from gpumond.report.analyse.ranks import Rank
 Manner = Literal["raised", "exited", "vanished", "finished", "never_came"]
 
 _SENT_TO_STOP = (signal.SIGTERM, signal.SIGINT, 1)  # the last is SIGHUP, which Windows lacks
+_SIGABRT = 6
 _INTERRUPT = "KeyboardInterrupt"
 _OF_SHELLS = 128  # added to a signal's number
 _HIGHEST_SIGNAL = 31
@@ -46,14 +47,21 @@ def crash_of(ranks: Sequence[Rank], command_error: str | None) -> Crash | None:
         if rank not in victims and errors[rank] != _INTERRUPT:
             return Crash(rank, "raised", victims)
     statuses = _statuses(ranks, command_error)
-    for rank in sorted(statuses, key=lambda rank: rank.vitals.state.heard_at):
-        if rank not in errors and -statuses[rank] not in _SENT_TO_STOP:
+    victims += [rank for rank in statuses if _has_timed_out(rank) and rank not in errors]
+    rest = [rank for rank in ranks if rank not in errors and rank not in victims]
+    for rank in sorted(rest, key=lambda rank: rank.vitals.state.heard_at):
+        if rank in statuses and -statuses[rank] not in _SENT_TO_STOP:
             return Crash(
                 rank, "exited" if statuses[rank] > 0 else "vanished", victims, statuses[rank]
             )
     if not victims or _INTERRUPT in errors.values() or _signal_in(command_error) in _SENT_TO_STOP:
         return None
-    return _behind(victims, [rank for rank in ranks if rank not in errors], statuses)
+    return _behind(victims, rest, statuses)
+
+
+def _has_timed_out(rank: Rank) -> bool:
+    """NCCL's watchdog raises nothing in Python: it aborts the process."""
+    return bool(rank.exit and rank.exit.status == -_SIGABRT) and rank.vitals.state.waits_for_others
 
 
 def _statuses(ranks: Sequence[Rank], command_error: str | None) -> dict[Rank, int]:
@@ -75,14 +83,17 @@ def _signal_in(command_error: str | None) -> int | None:
 def _behind(victims: list[Rank], rest: list[Rank], statuses: dict[Rank, int]) -> Crash | None:
     """Only collectives have failed. Some rank was gone by then, or did not come."""
     first = victims[0].vitals
-    if finished := [r for r in rest if r.ending and r.vitals.ended_at <= first.failed_at + 1]:
+    failed_at = first.failed_at if first.failure else first.state.heard_at
+    if finished := [r for r in rest if r.ending and r.vitals.ended_at <= failed_at + 1]:
         return Crash(min(finished, key=lambda rank: rank.vitals.ended_at), "finished", victims)
     unended = sorted((r for r in rest if not r.ending), key=lambda r: r.vitals.state.heard_at)
-    if first.failure and first.failure.reason == "timeout":
+    if first.failure is None or first.failure.reason == "timeout":
         if late := [rank for rank in unended if not rank.vitals.state.waits_for_others]:
             return Crash(late[0], "never_came", victims)
-    elif gone := [r for r in unended if r.vitals.state.heard_at <= first.failed_at + 1]:
+    elif gone := [r for r in unended if r.vitals.state.heard_at <= failed_at + 1]:
         heard_at = gone[0].vitals.state.heard_at
         rivals = [r for r in gone[1:] if r.vitals.state.heard_at < heard_at + LONGEST_BEAT_S]
         return Crash(gone[0], "vanished", victims, statuses.get(gone[0]), rivals)
+    if first.failure is None:
+        return Crash(victims[0], "vanished", victims[1:], statuses[victims[0]])
     return Crash(victims[0], "raised", victims[1:])

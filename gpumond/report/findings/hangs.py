@@ -21,7 +21,7 @@ _ADVICE: dict[HangCause, str] = {
         "with CUDA_LAUNCH_BLOCKING=1."
     ),
     "stuck_collective": (
-        "Every rank has come to the same collective, so look at the network and the GPUs: "
+        "All its ranks have come to that collective, so look at the network and the GPUs: "
         "NCCL_DEBUG=INFO, and the kernel log (dmesg)."
     ),
     "collective_mismatch": (
