@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from gpumond.model import units
 from gpumond.model.hangs import Hang, RankState, by_place
-from gpumond.model.heartbeats import Stand
+from gpumond.model.heartbeats import Failure, Stand
 from gpumond.model.locations import Location
 
 _GROUPS_TOLD = 4
@@ -30,6 +30,9 @@ def headline(hang: Hang, *, is_alone: bool = False, has_ended: bool = False) -> 
         text = f"{who} {verb} silent for {lasted} ({why})"
     elif first.has_ended:
         text = f"{who} ended{_at_step(first)}, and nothing has moved for {lasted}"
+    elif hang.cause == "exception" and (failure := first.stand.handling):
+        since = where(first) if first.stand.location else "unable to exit"
+        text = f"{who} raised {_raised(failure)}{_at_step(first)}, and {verb} {since} for {lasted}"
     elif hang.cause == "left_loop":
         text = f"{who} left the loop{_at_step(first)}, and {verb} {where(first)} for {lasted}"
     else:
@@ -50,6 +53,8 @@ def details(hang: Hang) -> Iterator[str]:
         if first.has_ended or hang.cause == "silent_rank":
             seen = f"{_at_step(first)}{_in_region(first)}"
             yield f"It was last heard from at {units.clock(first.heard_at, date=False)}{seen}."
+        elif hang.cause == "exception":
+            yield "Its exception has left the training loop, and has yet to end the process."
         else:
             yield from _of_stand(first)
     groups = by_place(hang.others)[::-1]
@@ -84,6 +89,10 @@ def where(rank: RankState) -> str:
     return in_function(stand.location) if stand.location else f"in {stand.call or 'a library'}"
 
 
+def _raised(failure: Failure) -> str:
+    return f"{failure.error} {in_function(failure.location)}" if failure.location else failure.error
+
+
 def _collective(stand: Stand) -> str:
     return str(stand.collective or stand.call or "a collective")
 
@@ -113,7 +122,7 @@ def _of_stand(rank: RankState) -> Iterator[str]:
     if (pending := stand.collective) and pending.elements:
         yield f"Its {pending} is of {pending.elements:,} elements."
     if stand.handling:
-        yield f"It is handling an exception: {stand.handling}."
+        yield f"It is handling an exception: {_raised(stand.handling)}."
     if stand.gpu_drained is not None:
         yield f"Its GPU's queue {'is empty' if stand.gpu_drained else 'does not drain'}."
 

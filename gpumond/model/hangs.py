@@ -9,7 +9,7 @@ from gpumond.model.heartbeats import Heartbeat, ProcessState, Stand, beat_interv
 
 HangCause = Literal[
     "stuck_loader", "stuck_code", "stuck_gpu", "stuck_collective", "collective_mismatch",
-    "left_loop", "ended_rank", "before_first_step", "silent_rank", "missing_rank",
+    "left_loop", "ended_rank", "before_first_step", "silent_rank", "missing_rank", "exception",
 ]  # fmt: skip
 
 _SILENT_AFTER_BEATS = 2.5
@@ -99,11 +99,16 @@ def place_of(rank: RankState) -> object:
 
 
 def by_place(ranks: Sequence[RankState]) -> list[list[RankState]]:
-    """The smallest group first. Of two alike in size, that whose collective is an unusual one."""
+    """The odd ones out come first."""
     groups = defaultdict(list)
     for rank in ranks:
         groups[place_of(rank)].append(rank)
-    return sorted(groups.values(), key=lambda group: (len(group), not group[0].stand.is_unusual))
+    return sorted(groups.values(), key=_oddness)
+
+
+def _oddness(group: Sequence[RankState]) -> tuple[int, bool, int]:
+    """The smallest group, then one whose collective is an unusual one, then one that is behind."""
+    return len(group), not group[0].stand.is_unusual, group[0].heartbeat.step or 0
 
 
 def _blame(
@@ -111,6 +116,8 @@ def _blame(
 ) -> tuple[HangCause, Sequence[RankState]]:
     if silent:
         return "silent_rank", sorted(silent, key=lambda rank: rank.heard_at)
+    if raised := [rank for rank in still if _has_raised(rank)]:
+        return "exception", by_place(raised)[0]
     some_train = any(rank.stand.in_loop for rank in still)
     if apart := [rank for rank in still if not rank.waits_for_others]:
         # A GPU that waits in a collective that is not recorded does not drain either.
@@ -139,6 +146,12 @@ def _has_all_its_ranks(group: Sequence[RankState]) -> bool:
     return pending is not None and pending.ranks == len(group)
 
 
+def _has_raised(rank: RankState) -> bool:
+    """An error of its own has carried it out of its loop."""
+    failure = rank.stand.handling
+    return failure is not None and failure.reason is None and _has_left(rank)
+
+
 def _has_left(rank: RankState) -> bool:
     return not rank.stand.in_loop and rank.heartbeat.step is not None
 
@@ -161,8 +174,7 @@ def _by_size(still: list[RankState]) -> tuple[HangCause, Sequence[RankState]] | 
         groups[pending.elements if pending and must_agree else None].append(rank)
     if len(groups) == 1:
         return None
-    odd = min(groups.values(), key=lambda group: (len(group), not group[0].stand.is_unusual))
-    return "collective_mismatch", odd
+    return "collective_mismatch", min(groups.values(), key=_oddness)
 
 
 def _longest_silence_s(rank: RankState, limit_s: float) -> float:

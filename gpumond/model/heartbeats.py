@@ -33,6 +33,21 @@ class Collective:
 
 
 @dataclass(frozen=True)
+class Failure:
+    """An exception, mostly the one that ended a process."""
+
+    error: str  # as in `Ending`
+    message: str | None = None  # its first line
+    step: int | None = None
+    region: str | None = None
+    location: Location | None = None
+    worker: int | None = None  # the DataLoader worker that raised it
+    reason: FailureReason | None = None  # where another rank may be behind it
+    oom_kill_ago_s: float | None = None  # since the host's OOM killer last struck
+    worker_died: str | None = None  # a DataLoader worker's signal in words, or "exited"
+
+
+@dataclass(frozen=True)
 class Stand:
     """Where a rank stands that has made no progress for a while."""
 
@@ -46,7 +61,7 @@ class Stand:
     gpu_drained: bool | None = None
     worker: int | None = None  # the DataLoader worker that holds it up
     worker_state: ProcessState | None = None  # of one that does not answer
-    handling: str | None = None  # the type of an exception that is under way
+    handling: Failure | None = None  # an exception that is under way, without its message
 
 
 @dataclass(frozen=True)
@@ -98,20 +113,6 @@ class HangEnded:
     """Progress has come back after `Stacks`."""
 
     lasted_s: float
-
-
-@dataclass(frozen=True)
-class Failure:
-    """The exception that ended a process."""
-
-    error: str  # as in `Ending`
-    message: str | None = None  # its first line
-    step: int | None = None
-    region: str | None = None
-    location: Location | None = None
-    worker: int | None = None  # the DataLoader worker that raised it
-    reason: FailureReason | None = None  # where another rank may be behind it
-    oom_kill_ago_s: float | None = None  # since the host's OOM killer last struck
 
 
 @dataclass(frozen=True)

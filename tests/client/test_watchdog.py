@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from gpumond.client import Timer
-from gpumond.client.probes.failures import exit_statuses
+from gpumond.client.probes.failures import exit_statuses, failure_of
 from gpumond.model.errors import SettingError
 from gpumond.model.heartbeats import Failure, HangEnded, Heartbeat, Stacks
-from tests.client.support import logged, only_run, timer_on
+from tests.client.support import logged, only_run, run_program, timer_on
 from tests.standins.cuda import Cuda, Stream
 
 
@@ -186,6 +186,32 @@ def test_a_failure_has_the_dataset_s_line_and_a_message_if_private(logdir, worke
     assert (failure.error, failure.message) == ("ValueError", message)
     assert (failure.step, failure.region, failure.worker) == (2, "data", 0 if workers else None)
     assert (failure.location.file, failure.location.function) == (__file__, "__getitem__")
+
+
+def test_a_dead_worker_has_its_signal_and_no_line():
+    killed = RuntimeError("DataLoader worker (pid 7) is killed by signal: Bus error. It is ...")
+    with pytest.raises(RuntimeError) as caught:
+        raise RuntimeError("DataLoader worker (pid(s) 7) exited unexpectedly") from killed
+    for error in (killed, caught.value):
+        assert (failure_of(error).worker_died, failure_of(error).location) == ("Bus error", None)
+
+
+def test_a_program_that_raised_and_cannot_exit_hangs_with_the_line_that_raised():
+    source = """
+        import concurrent.futures, time
+        from gpumond.client import timer
+
+        def outlive():
+            while not ((stand := timer.session.watchdog.progress.stand()) and stand.handling):
+                time.sleep(0.01)
+            print(stand.is_idle, stand.handling.location, stand.handling.message)
+
+        timer.configure(hang_after=0.2)
+        concurrent.futures.ThreadPoolExecutor().submit(outlive)
+        for step in timer.steps(range(5)):
+            1 / (3 - step)
+        """
+    assert run_program(source, status=1)[0] == "False train.py:13 None\n"
 
 
 def test_the_signal_of_a_process_of_mp_spawn_is_known():

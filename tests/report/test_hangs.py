@@ -33,6 +33,7 @@ def in_collective(name="all_reduce", number=1204, elements=72, **fields):
 
 IN_LOADER = Stand(SHARD, wait="loader", in_loop=True, worker=1)
 IN_CODE = Stand(SHARD, in_loop=True)
+RAISED = Failure("ValueError", "shard 42 is corrupt", 100, "data", SHARD)
 VICTIM = Failure("RuntimeError", "Connection closed by peer", 100, reason="peer")
 
 
@@ -111,6 +112,8 @@ def test_the_odd_one_out_is_named_with_its_line(job, report):
         (stands(in_collective(elements=5, is_unusual=True)), "collective_mismatch"),
         (stands(in_collective("barrier", in_loop=False)), "left_loop"),
         (stands(Stand(SHARD, is_idle=True)), "left_loop"),
+        (stands(in_collective("barrier", in_loop=False, handling=RAISED)), "exception"),
+        (stands(Stand(BACKWARD, "recv", "collective", True), step=99), "collective_mismatch"),
         ([(21, Ending())], "ended_rank"),
         ([], "silent_rank"),
         (None, "missing_rank"),
@@ -119,6 +122,14 @@ def test_the_odd_one_out_is_named_with_its_line(job, report):
 def test_causes_are_told_apart(job, report, size, odd, cause):
     job(size, stands(in_collective()), {1: odd})
     assert named(report) == ("hang", cause, 1)
+
+
+def test_a_rank_that_raised_and_cannot_exit_is_named_with_the_line_that_raised(job, report):
+    job(4, stands(Stand(handling=VICTIM)), {3: stands(Stand(handling=RAISED))})
+    assert report().findings[0].location == SHARD
+    assert report().verdict.startswith(
+        "Rank 3 raised ValueError in load_shard (data.py:88) at step 100, and has been unable to"
+    )
 
 
 def test_a_rank_with_a_batch_too_many_is_the_odd_one(job, report):
@@ -208,9 +219,6 @@ def test_a_process_that_lives_and_is_silent_hangs(logdir, report):
     assert named(report) == ("hang", "silent_rank", 0)
 
 
-RAISED = Failure("ValueError", "shard 42 is corrupt", 100, "data", SHARD)
-
-
 def test_the_first_failure_is_named_though_its_victims_logged_sooner(job, report):
     job(4, fails(VICTIM), {3: fails(RAISED, 23)})
     (finding,) = (found := report()).findings
@@ -249,6 +257,13 @@ def test_a_single_process_has_its_command_s_signal(job, report, exits, cause):
     job(1, [], exits=exits)
     (finding,) = report(command_error="signal 9 (Killed)").findings
     assert (finding.kind, finding.cause, finding.figures["signal"]) == ("crash", cause, 9)
+
+
+@pytest.mark.parametrize(("ago_s", "cause"), [(None, "worker_died"), (1.0, "oom_killer")])
+def test_a_killed_worker_is_told_without_the_message(job, report, ago_s, cause):
+    job(1, fails(Failure("RuntimeError", step=100, oom_kill_ago_s=ago_s, worker_died="Killed")))
+    assert named(report) == ("crash", cause, 0)
+    assert report().verdict.startswith("The run lost a DataLoader worker (Killed), at step 100")
 
 
 def test_an_xid_is_a_vanished_rank_s_evidence(job, logdir, report):

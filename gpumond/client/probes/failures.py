@@ -13,6 +13,7 @@ from gpumond.model.locations import Location
 
 _MAX_MESSAGE_LENGTH = 300
 _FROM_WORKER = re.compile(r"Caught (\w+) in DataLoader worker process (\d+)")
+_WORKER_DIED = re.compile(r"DataLoader worker \(pid.*?\) (?:is killed by signal: ([^.]+)|exited)")
 _FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 _AFTER_FRAMES = re.compile(r"^[\w.<>]+(?:: (.*))?$", re.MULTILINE)
 _DISTRIBUTED_ERRORS = ("DistBackendError", "DistNetworkError", "DistStoreError")
@@ -36,10 +37,10 @@ class Failures:
             self._seen, self._region = SeenError(error), start.node.site.path
 
     def describe(self, error: BaseException, step: int | None) -> Failure:
-        return _failure_of(error, step, self._region if self._seen.matches(error) else None)
+        return failure_of(error, step, self._region if self._seen.matches(error) else None)
 
 
-def _failure_of(error: BaseException, step: int | None, region: str | None) -> Failure:
+def failure_of(error: BaseException, step: int | None = None, region: str | None = None) -> Failure:
     calls, text = calls_in(error), _text_of(error)
     name, location, worker = ending_of(error).error or "", calls.own_location, None
     reason = _reason_for(error, text)
@@ -50,8 +51,11 @@ def _failure_of(error: BaseException, step: int | None, region: str | None) -> F
         location = own[-1] if own else location
         raised = _AFTER_FRAMES.search(text, frames[-1].end()) if frames else None
         text = (raised and raised[1]) or ""
-    message = text.strip().partition("\n")[0][:_MAX_MESSAGE_LENGTH]
-    return Failure(name, message or None, step, region or calls.region, location, worker, reason)
+    message = text.strip().partition("\n")[0][:_MAX_MESSAGE_LENGTH] or None
+    if died := _WORKER_DIED.match(text):  # a signal handler raises it, wherever the loop is
+        died = _WORKER_DIED.match(_text_of(error.__cause__ or error)) or died
+        return Failure(name, message, step, worker_died=died[1] or "exited")
+    return Failure(name, message, step, region or calls.region, location, worker, reason)
 
 
 def exit_statuses(error: BaseException) -> tuple[tuple[int, int], ...]:

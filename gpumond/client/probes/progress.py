@@ -10,6 +10,7 @@ from gpumond.client.probes.activity import ActivityProbe
 from gpumond.client.probes.calls import Calls
 from gpumond.client.probes.loop import TrainingLoop
 from gpumond.client.probes.stands import stacks_of, stand_of
+from gpumond.client.process.endings import uncaught_error
 from gpumond.client.record.marks import Start
 from gpumond.model.heartbeats import Stacks, Stand
 
@@ -76,7 +77,8 @@ class Progress:
         calls = activity.calls
         in_loop = self.step is not None and self.loop.holds(calls)
         stand = stand_of(self.probe, activity, self.thread, in_loop=in_loop)
-        should_move = in_loop or stand.wait is not None or self._is_at_work(calls)
+        cannot_exit = stand.handling is not None and uncaught_error() is not None
+        should_move = in_loop or cannot_exit or stand.wait is not None or self._is_at_work(calls)
         return replace(stand, is_idle=not should_move or calls.is_in(*_DEBUGGERS))
 
     def stacks(self) -> Stacks | None:

@@ -2,13 +2,16 @@
 
 import contextlib
 import sys
+import threading
 from dataclasses import replace
 
 from gpumond.client.probes.activity import Activity, ActivityProbe
 from gpumond.client.probes.calls import calls_of, program_threads
+from gpumond.client.probes.failures import failure_of
 from gpumond.client.probes.workers import WorkerStack, worker_stacks
+from gpumond.client.process.endings import uncaught_error
 from gpumond.logs.processes import process_state
-from gpumond.model.heartbeats import ProcessState, Stack, Stacks, Stand
+from gpumond.model.heartbeats import Failure, ProcessState, Stack, Stacks, Stand
 
 _WORKERS_ANSWER_S = 0.5
 _COLLECTIVES_LOGGED = 8
@@ -75,13 +78,16 @@ def _worker_stack(worker: WorkerStack) -> Stack:
     return Stack(f"worker {worker.worker}", tuple(location for location, _ in frames))
 
 
-def _exception_in(thread: int) -> str | None:
-    """A rank that has raised may hang in its `finally`, in a barrier for one."""
+def _exception_in(thread: int) -> Failure | None:
+    """A rank that has raised may hang in its `finally`, or as Python waits for its threads."""
     error: object = sys._current_exceptions().get(thread)  # noqa: SLF001
     if isinstance(error, tuple):  # before Python 3.12
         error = error[1]
-    is_failure = isinstance(error, Exception) and not isinstance(error, StopIteration)
-    return type(error).__name__ if is_failure else None
+    if thread == threading.main_thread().ident:
+        error = uncaught_error() or error
+    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        return replace(failure_of(error), message=None)
+    return None
 
 
 def _siblings() -> tuple[tuple[int, ProcessState], ...]:

@@ -47,6 +47,11 @@ def fatal_failure() -> BaseException | None:
     """What has brought this process down, once that is certain."""
     if _child_frame is not None:
         return failure_in(SystemExit(_child_frame.f_locals.get("exitcode")))
+    return uncaught_error()
+
+
+def uncaught_error() -> BaseException | None:
+    """What has ended the main thread. Any thread may ask."""
     trace = getattr(sys, "last_traceback", None)
     # A prompt goes on after an error, and pytest leaves here those that it has caught.
     is_uncaught = trace is not None and trace.tb_frame.f_back is None and not hasattr(sys, "ps1")

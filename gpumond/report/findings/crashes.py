@@ -21,6 +21,10 @@ _SIGKILL = 9
 _ADVICE = {
     "exception": "Fix that line. Its traceback is in the program's output.",
     "worker_exception": "Fix the dataset there. With num_workers=0, a debugger can stop at it.",
+    "worker_died": (
+        "For a bus error, give /dev/shm more room (docker run --shm-size). For a kill, see the "
+        "kernel log (dmesg). For a fault in native code, PYTHONFAULTHANDLER=1 prints the line."
+    ),
     "out_of_memory": "Use a smaller batch with gradient accumulation, or activation checkpointing.",
     "collective_failed": (
         "No rank here failed before it, so look at the ranks whose logs are elsewhere, and at "
@@ -86,6 +90,8 @@ def _led_to(found: Crash, hang: Hang) -> bool:
 
 def _what_happened(found: Crash, cause: str) -> str:
     if failure := found.rank.vitals.failure:
+        if failure.worker_died:
+            return f"lost a DataLoader worker ({failure.worker_died})"
         line = f" {in_function(failure.location)}" if failure.location else ""
         return f"ended with {failure.error}{line}"
     if found.manner == "finished":
@@ -117,13 +123,15 @@ def _cause(account: Account, found: Crash) -> tuple[str, list[str]]:
     vitals, failure = found.rank.vitals, found.rank.vitals.failure
     if failure and found.rank.oom and "outofmemory" in _letters_of(failure):
         return "out_of_memory", []
-    is_lost_worker = failure and "killed by signal: Killed" in (failure.message or "")
+    is_lost_worker = failure and failure.worker_died == "Killed"
     may_be_killed = found.manner == "vanished" and found.status in (None, -_SIGKILL)
     if (may_be_killed or is_lost_worker) and _saw_oom_kill(account, found):
         return "oom_killer", ["The kernel's count of OOM kills on its host rose at that time."]
     for gpu in account.gpus_of(found.rank):
         if xid := _xid_near(gpu, vitals.failed_at if failure else vitals.state.heard_at):
             return "xid", [f"{gpu.name} at {units.clock(xid.wall_time, date=False)}: {xid.message}"]
+    if failure and failure.worker_died:
+        return "worker_died", []
     if failure and failure.worker is not None:
         return "worker_exception", []
     if failure:
@@ -169,7 +177,9 @@ def _of_failure(failure: Failure | None) -> Iterator[str]:
         yield f"It was raised in DataLoader worker {failure.worker}."
     elif failure.region:
         yield f"It was raised in {quoted(failure.region)}."
-    if not failure.message and failure.worker is None and not failure.region:
+    elif failure.worker_died:
+        yield "The loop's line says nothing of that: torch raises the error wherever the loop is."
+    elif not failure.message:
         yield f"It was a {failure.error}, outside any region."
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from gpumond.model import hang_words, units
 from gpumond.model.hangs import Hang, HangCause
+from gpumond.model.locations import Location
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.hangs import hang_of
 from gpumond.report.findings.finding import Cost, Finding
@@ -44,6 +45,10 @@ _ADVICE: dict[HangCause, str] = {
         "Look at its process with ps. Continue one that is stopped with kill -CONT. For one that "
         "runs, py-spy dump shows the call that keeps the GIL. A full disk silences a rank too."
     ),
+    "exception": (
+        "Fix that line. So that a failure ends the job, make no barrier or destroy_process_group() "
+        "in a finally or except clause, and start threads with daemon=True."
+    ),
     "missing_rank": "Name the other hosts' log directories too, or see why it did not start.",
 }
 
@@ -62,7 +67,6 @@ def hang(account: Account) -> Iterator[Finding]:
         cost = Cost(f"{lasted} ({units.percent(weight)} of the run)", share=weight)
     else:
         evidence += _stack(account, hung)
-    is_seen = first is not None and hung.cause != "silent_rank" and not first.has_ended
     yield Finding(
         "hang",
         hang_words.headline(hung, is_alone=is_alone, has_ended=found.has_ended),
@@ -71,7 +75,7 @@ def hang(account: Account) -> Iterator[Finding]:
         _ADVICE[hung.cause],
         region=first.heartbeat.region if first else None,
         rank=hung.rank,
-        location=first.stand.location if first and is_seen else None,
+        location=_line(hung),
         cause=hung.cause,
         figures={
             "seconds": hung.lasted_s,
@@ -81,6 +85,15 @@ def hang(account: Account) -> Iterator[Finding]:
         },
         weight=weight,
     )
+
+
+def _line(hung: Hang) -> Location | None:
+    if not hung.suspects or hung.cause == "silent_rank" or hung.suspects[0].has_ended:
+        return None
+    stand = hung.suspects[0].stand
+    if hung.cause == "exception" and stand.handling:
+        return stand.handling.location
+    return stand.location
 
 
 def _faults(account: Account) -> list[str]:
