@@ -1,18 +1,21 @@
 """The watchdog, on a clock of the test's own. It looks when the test says, from a second thread."""
 
 import contextlib
+import signal
+import sys
 import threading
-import time
 
 import pytest
 import torch
 
 from gpumond.client import Timer
+from gpumond.client.probes import activity
 from gpumond.client.probes.failures import exit_statuses, failure_of
 from gpumond.model.errors import SettingError
 from gpumond.model.heartbeats import Failure, HangEnded, Heartbeat, Stacks
 from tests.client.support import logged, only_run, run_program, timer_on
 from tests.standins.cuda import Cuda, Stream
+from tests.support.waiting import wait_until
 
 
 class Watched:
@@ -23,12 +26,11 @@ class Watched:
 
     def stand_still(self, seconds, each_second=lambda: None, tick_s=1.0):
         """This thread waits, while the clock runs and the watchdog looks."""
-        may_begin, is_over = threading.Event(), threading.Lock()
+        frame, is_over, waits_at = sys._getframe(), threading.Lock(), None
 
         def watch():
-            may_begin.wait()
-            time.sleep(0.02)  # for the other thread to fall asleep
             try:
+                wait_until(lambda: frame.f_lineno == waits_at)
                 for _ in range(round(seconds / tick_s)):
                     self.now += tick_s
                     each_second()
@@ -39,7 +41,7 @@ class Watched:
 
         is_over.acquire()
         threading.Thread(target=watch, name="gpumond-test").start()
-        may_begin.set()
+        waits_at = frame.f_lineno + 1
         is_over.acquire()
 
     def logged(self, kind):
@@ -48,7 +50,10 @@ class Watched:
 
 
 @pytest.fixture
-def watched(logdir):
+def watched(logdir, monkeypatch):
+    """Real CPU time would not fit the clock."""
+    monkeypatch.setattr(activity, "_cpu_s", lambda thread: 0.0)
+    monkeypatch.setattr(activity, "_use_by_children", lambda: (0.0, 0))
     with contextlib.ExitStack() as stack:
 
         def watched(**options):
@@ -129,6 +134,16 @@ def test_a_save_is_a_hang_only_if_it_writes_nothing(watched, tmp_path, megabytes
         with run.timer.phase("save"):
             run.stand_still(40, write)
     assert len(run.logged(Stacks)) == 1 - megabytes
+
+
+@pytest.mark.parametrize(("in_phase", "hangs"), [(True, 0), (False, 1)])
+def test_using_the_cpu_in_one_function_hangs_only_a_step(watched, monkeypatch, in_phase, hangs):
+    run = watched(hang_after=20)
+    monkeypatch.setattr(activity, "_cpu_s", lambda thread: run.now)
+    for _ in run.timer.steps(range(1)):
+        with run.timer.phase("eval") if in_phase else run.timer("log"):
+            run.stand_still(40)
+    assert len(run.logged(Stacks)) == hangs
 
 
 @pytest.mark.parametrize("is_at_work", [True, False])
@@ -212,6 +227,46 @@ def test_a_program_that_raised_and_cannot_exit_hangs_with_the_line_that_raised()
             1 / (3 - step)
         """
     assert run_program(source, status=1)[0] == "False train.py:13 None\n"
+
+
+def test_the_watchdog_takes_no_signal_that_the_program_waits_for():
+    source = """
+        import os, signal
+        from gpumond.client import timer
+
+        timer.configure(hang_after=600)
+        print(signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]))
+        os.kill(os.getpid(), signal.SIGTERM)
+        print(int(signal.sigwait([signal.SIGTERM])))
+        """
+    assert run_program(source)[0] == f"set()\n{signal.SIGTERM:d}\n"
+
+
+def test_the_early_watchdog_imports_nothing_while_the_compiler_works():
+    source = """
+        import sys, threading, time
+        from gpumond.client import timer
+
+        def note(event, arguments):
+            if event == "import" and threading.current_thread().name.startswith("gpumond"):
+                imported.append(arguments[0])
+
+        def look(seconds):
+            for _ in range(seconds):
+                now[0] += 1
+                thread = threading.Thread(target=timer.session.watchdog.look, name="gpumond-test")
+                thread.start()
+                thread.join()
+            print(bool(imported))
+
+        imported, now = [], [0.0]
+        timer.session.system.clock, timer.session.system.watch_s = lambda: now[0], 3600
+        sys.addaudithook(note)
+        timer.configure(hang_after=100)
+        exec("look(70)", {"__name__": "torch._dynamo.convert_frame", "look": look})
+        look(10)
+        """
+    assert run_program(source, WORLD_SIZE="2", RANK="0")[0] == "False\nTrue\n"
 
 
 def test_the_signal_of_a_process_of_mp_spawn_is_known():

@@ -2,11 +2,12 @@
 
 import multiprocessing
 import os
+import sysconfig
 from typing import TYPE_CHECKING
 
 from gpumond.client.aggregate.writer import JobWriter
 from gpumond.client.cuda.torch_calls import distributed_rank
-from gpumond.client.probes.calls import Calls
+from gpumond.client.probes.calls import Calls, calls_of, program_threads
 from gpumond.client.settings import Settings
 from gpumond.model.points import Ending
 
@@ -34,10 +35,22 @@ def has_begun_training(calls: Calls) -> bool:
     return calls.region in ("data", "forward", "backward")
 
 
+def is_compiler_at_work() -> bool:
+    """It goes through `sys.modules`, which beginning a log would change."""
+    stacks = (calls_of(thread.ident or 0) for thread in program_threads())
+    return any(calls.is_in("torch._dynamo", "torch._inductor") for calls in stacks)
+
+
 class EarlyLog:
-    """A writer that is made only once there is something to say."""
+    """A writer that is made only once there is something to say.
+
+    So protobuf is not imported ahead of the program, which may yet choose its implementation.
+    """
 
     def __init__(self, session: "Session") -> None:
+        import psutil  # noqa: F401 - or the watchdog's thread would
+
+        sysconfig.get_path("stdlib")  # which imports too
         self.writer: JobWriter | None = None
         self._session = session
         self._settings = Settings()

@@ -9,12 +9,13 @@ from gpumond.client import running
 from gpumond.client.aggregate.writer import JobWriter
 from gpumond.client.cuda.torch_calls import loader_worker
 from gpumond.client.probes.calls import calls_of
-from gpumond.client.probes.early import EarlyLog, has_begun_training, is_rank
+from gpumond.client.probes.early import EarlyLog, has_begun_training, is_compiler_at_work, is_rank
 from gpumond.client.probes.failures import Failures, calls_in, exit_statuses
 from gpumond.client.probes.patience import Patience
 from gpumond.client.probes.progress import Progress
 from gpumond.client.process import endings
 from gpumond.client.process.inherit import is_child_starting
+from gpumond.client.process.signals import signals_blocked
 from gpumond.client.settings import Settings
 from gpumond.client.warnings import say
 from gpumond.logs.processes import OomKills
@@ -106,7 +107,7 @@ class Watchdog:
         self._thread = threading.Thread(
             target=self._run, args=[stopped], name="gpumond-watchdog", daemon=True
         )
-        with self._session.warnings.isolating("start a thread"):
+        with self._session.warnings.isolating("start a thread"), signals_blocked():
             self._oom_kills.seconds_since_last()
             self._thread.start()
 
@@ -143,7 +144,8 @@ class Watchdog:
         """A short run, or a short start-up, gets no directory for the sake of a heartbeat."""
         hang_after_s = self._patience.hang_after_s
         if self._early:
-            return self._watched_s >= (hang_after_s or 0.0) / 2 and self._is_rank()
+            is_long = self._watched_s >= (hang_after_s or 0.0) / 2
+            return is_long and self._is_rank() and not is_compiler_at_work()
         is_long = self._watched_s >= beat_interval_s(hang_after_s)
         return is_long and bool(self._session.recorder.open)
 
