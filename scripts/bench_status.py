@@ -118,6 +118,9 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        # An installed package has its bytecode. Compiling it anew takes longer than all the rest.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
         driver = Driver(folder / "driver", build_library(folder))
         if options.jobs:
             time_status(folder, driver, options.jobs)
