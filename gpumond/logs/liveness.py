@@ -1,6 +1,8 @@
 """Whether a job that has long been silent may still be running, as one that hangs is."""
 
 import contextlib
+import itertools
+import math
 import re
 from collections import defaultdict
 from enum import Enum
@@ -9,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from gpumond.logs import layout
-from gpumond.logs.reader import last_in_file, read_header
+from gpumond.logs.reader import last_in_file, read_between, read_header
 from gpumond.logs.stored_jobs import StoredFile, StoredJob
 
 _CLOCK_SLACK_S = 600.0  # a file server's clock is not ours
@@ -33,9 +35,10 @@ class LocalProcesses:
                     for pid in _pids_of(process):
                         self._began[pid].append(process.create_time())
 
-    def may_have_written(self, pid: int, file: StoredFile) -> bool:
-        """One that began after the file's last write has only been given the same PID."""
-        return any(began <= file.modified + _CLOCK_SLACK_S for began in self._began.get(pid, ()))
+    def may_have_written(self, pid: int, file: StoredFile, began_from: float = -math.inf) -> bool:
+        """One that began at another time only has the same PID, as each container has a PID 1."""
+        earliest, latest = began_from - _CLOCK_SLACK_S, file.modified + _CLOCK_SLACK_S
+        return any(earliest <= began <= latest for began in self._began.get(pid, ()))
 
 
 def liveness(logdir: Path, job: StoredJob, processes: LocalProcesses) -> Liveness:
@@ -44,17 +47,34 @@ def liveness(logdir: Path, job: StoredJob, processes: LocalProcesses) -> Livenes
 
 
 def _of_run(logdir: Path, newest: StoredFile, processes: LocalProcesses) -> Liveness:
-    header = read_header(logdir / newest.path)
+    path = logdir / newest.path
+    header = read_header(path)
     if header and header.role not in ("job", "command"):  # a daemon writes for as long as it lives
         return Liveness.OVER
+    if header and header.role == "command" and _has_ending(path):
+        return Liveness.OVER
     if header and header.host == layout.host_name() and isinstance(header.pid, int):
-        if processes.may_have_written(header.pid, newest):  # a notebook goes on after an ending
+        # A job's ending proves nothing here: a notebook goes on after one.
+        if processes.may_have_written(header.pid, newest, _process_began(path)):
             return Liveness.RUNNING
         return Liveness.OVER
     if "-worker" in newest.path.parent.name:  # it lives no longer than its rank
         return Liveness.OVER
-    last = last_in_file(logdir / newest.path)
-    return Liveness.OVER if last and last.records("ending") else Liveness.UNKNOWN
+    return Liveness.OVER if _has_ending(path) else Liveness.UNKNOWN
+
+
+def _has_ending(path: Path) -> bool:
+    last = last_in_file(path)
+    return bool(last and last.records("ending"))
+
+
+def _process_began(path: Path) -> float:
+    """The entry after the header says so, in a job's file. Where none does, any time may be it."""
+    for entry in itertools.islice(read_between(path), 2):
+        for launch in entry.records("launch"):
+            if isinstance(began := launch.get("process_began"), float):
+                return began
+    return -math.inf
 
 
 def _pids_of(process: psutil.Process) -> set[int]:

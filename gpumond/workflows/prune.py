@@ -39,9 +39,20 @@ def _names_in_jobs(logdir: Path) -> list[str]:
     try:
         return sorted(os.listdir(jobs))
     except FileNotFoundError:
+        if not os.path.isdir(logdir / layout.STATE):  # or it is a daemon's, and has had no job
+            _refuse_if_jobs_are_elsewhere(logdir)
         return []
     except OSError as error:
         raise GpumondError(f"Cannot read {jobs}: {error.strerror}.") from None
+
+
+def _refuse_if_jobs_are_elsewhere(logdir: Path) -> None:
+    """Or a crontab with the wrong directory would remove nothing for years, and never say so."""
+    below = (path for depth in ("*", "*/*") for path in logdir.glob(f"{depth}/{layout.JOBS}"))
+    if jobs := logdir if logdir.name == layout.JOBS.name else next(below, None):
+        raise GpumondError(
+            f"{logdir} has no jobs/. Give --logdir a directory that has, such as {jobs.parent}."
+        )
 
 
 class _Pruning:
@@ -85,18 +96,19 @@ class _Pruning:
 
     def _prune(self, directory: PurePath) -> None:
         jobs = stored_jobs(self._logdir, directory)
-        removed = [job for job in jobs if self._may_go(job)]
+        subject = f"one launch of {directory}" if len(jobs) > 1 else str(directory)
+        removed = [job for job in jobs if self._may_go(job, subject)]
         for job in removed:
             if not self._dry_run:
                 delete(self._logdir, job)
             self._removed += 1
             self._removed_bytes += job.size
-            self._say(f"{self._verb} {directory}, last written {units.clock(job.last_write)}.")
+            self._say(f"{self._verb} {subject}, last written {units.clock(job.last_write)}.")
         is_left = os.path.lexists(self._logdir / directory)
         if removed and len(removed) == len(jobs) and is_left and not self._dry_run:
             self._say(f"Kept what gpumond did not write in {directory}.")
 
-    def _may_go(self, job: StoredJob) -> bool:
+    def _may_go(self, job: StoredJob, subject: str) -> bool:
         if job.last_write >= self._before:
             self._newer += 1
             return False
@@ -104,7 +116,7 @@ class _Pruning:
             self._of_others += 1
             return False
         if reason := self._reason_to_keep(job):
-            self._say(f"Kept {job.directory}: {reason}")
+            self._say(f"Kept {subject}: {reason}")
         return reason is None
 
     def _reason_to_keep(self, job: StoredJob) -> str | None:

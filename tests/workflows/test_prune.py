@@ -15,7 +15,7 @@ from gpumond.logs.launchers import log_exits
 from gpumond.logs.writer import RunWriter
 from gpumond.model.errors import GpumondError
 from gpumond.model.heartbeats import Exits
-from gpumond.model.points import Ending
+from gpumond.model.points import Ending, Launch
 from gpumond.workflows.crowding import find_crowding
 from gpumond.workflows.prune import prune_jobs
 from tests.client.support import start_program
@@ -130,6 +130,24 @@ def test_a_reused_pid_keeps_nothing(logdir):
     assert left(logdir) == []
 
 
+def test_an_older_process_with_its_pid_keeps_nothing(logdir, monkeypatch):
+    """As the host's PID 1 has that of a job in a container, under the host's name."""
+    began = psutil.Process().create_time()
+    for name, later_s in {"this": 0, "later": DAY}.items():
+        then, writer = began + later_s, RunWriter(logdir)
+        target = Run(
+            Path("jobs", name, "rank0-cpu"), Header("job", layout.host_name(), pid=os.getpid())
+        )
+        launch = job_records.encode(Launch(name, 1, then, "train"), then)
+        writer.write(target, Entry(0, then, standing=[launch]))
+        writer.close()
+    for name, ended in {"ended": True, "goes_on": False}.items():
+        log(logdir, f"jobs/{name}/command", 0, role="command", ended=ended, pid=os.getpid())
+    days_pass(monkeypatch, 31)
+    prune(logdir)
+    assert left(logdir) == ["goes_on", "this"]
+
+
 def test_another_hosts_job_without_an_end_goes_only_on_request(logdir):
     log(logdir, "jobs/ended/rank0-cpu", 40, host="west")
     log(logdir, "jobs/ended/rank0-worker0-cpu", 40, host="west", ended=False)
@@ -146,7 +164,7 @@ def test_under_a_name_that_is_used_again_only_whole_old_launches_go(logdir):
         log(logdir, f"jobs/nightly/{run_name}", days_ago)
     for days_ago in (60, 1):
         log(logdir, "jobs/nightly/rank0-cpu.2", days_ago)
-    prune(logdir)
+    assert prune(logdir).startswith("Removed one launch of jobs/nightly, last written ")
     assert left(logdir, "jobs/nightly") == ["rank0-cpu.2", "rank1-cpu.2"]
 
 
@@ -217,6 +235,21 @@ def test_a_missing_log_directory_is_named(logdir):
         prune(logdir)
 
 
+@pytest.mark.parametrize("given", ["", "42", "42/node/jobs"])
+def test_a_directory_above_or_below_the_right_one_is_refused(logdir, given):
+    log(logdir, "42/node/jobs/a/rank0-cpu", 40)
+    with pytest.raises(GpumondError, match=r"has no jobs/\. .* such as .*/runs/42/node\.$"):
+        prune(logdir / given)
+    assert left(logdir, "42/node/jobs") == ["a"]
+
+
+@pytest.mark.parametrize("name", ["runs", "jobs"])
+def test_a_daemons_directory_that_has_had_no_job_is_no_error(tmp_path, name):
+    logdir = tmp_path / name
+    (logdir / layout.STATE).mkdir(parents=True)
+    assert prune(logdir).startswith("Removed 0 jobs")
+
+
 def test_crowding_is_found_and_the_command_that_it_gives_makes_room(tmp_path):
     logdir = tmp_path / "my runs"
     assert find_crowding(logdir) is None
@@ -231,9 +264,23 @@ def test_crowding_is_found_and_the_command_that_it_gives_makes_room(tmp_path):
     assert (len(left(logdir)), find_crowding(logdir)) == (500, None)
 
 
-def test_where_the_daemons_files_crowd_the_fix_is_retention(logdir):
-    fill(logdir / "gpu_0")
-    assert find_crowding(logdir).fix.startswith("Give the daemon --keep")
+@pytest.mark.parametrize(
+    ("crowded", "fix"),
+    [
+        ("gpu_0", "Give the daemon --keep or --max-size. To show all"),
+        ("experiment", "900 are of other programs"),
+        ("42/node/gpu_0", "900 are of other programs, or of log directories below"),
+    ],
+)
+def test_a_few_jobs_are_not_blamed_for_other_files(logdir, crowded, fix):
+    log(logdir, "jobs/a/rank0-cpu", 40)
+    fill(logdir / crowded)
+    assert find_crowding(logdir).fix.startswith(fix)
+
+
+def test_no_prune_is_advised_that_would_remove_nothing(logdir):
+    fill(logdir / "jobs/a/rank0-cpu", time.time() - 1000)
+    assert find_crowding(logdir).fix == "To show all, run `ulimit -n 1800` first."
 
 
 def test_doctor_says_when_to_prune(driver, logdir):
@@ -243,7 +290,7 @@ def test_doctor_says_when_to_prune(driver, logdir):
     )
 
 
-def fill(directory):
+def fill(directory, began=1e9):
     directory.mkdir(parents=True)
     for number in range(900):
-        (directory / layout.next_event_file([], 1e9 + number, "node")).touch()
+        (directory / layout.next_event_file([], began + number, "node")).touch()
