@@ -57,7 +57,7 @@ class Service(Observer):
         self._out(f"Watching {what} through {SOURCE_TITLES[connection.source]}:")
         for gpu in connection.gpus:
             title = f"{gpu.name or 'unnamed'}  {gpu.uuid}" if gpu.uuid else "does not answer"
-            self._out(f"  GPU {gpu.index}  {printable(title)}")
+            self._out(f"  GPU {gpu.label}  {printable(title)}")
         self._out(f"Writing to {printable(str(self._logdir))}")
         for line in how_to_view(self._quoted_logdir()):
             self._out(line)

@@ -8,7 +8,7 @@ import pytest
 from gpumond.logs import layout
 from gpumond.logs.reader import read_header
 from gpumond.sources.children import MAX_CHILDREN
-from tests.standins.driver import GPU_IS_LOST, UNKNOWN, VERSION_MISMATCH, uuid_of
+from tests.standins.driver import GPU_IS_LOST, NO_PERMISSION, UNKNOWN, VERSION_MISMATCH, uuid_of
 from tests.standins.driver_state import CRASH, HANG, STALL
 from tests.support.daemons import is_gone
 from tests.support.logs import texts
@@ -100,6 +100,20 @@ def test_a_gpu_that_is_lost_from_the_start_keeps_its_number(driver, start):
     driver.heal()
     assert daemon.next_up(gpu=0)[0].scalars["memory_used"] == 1000
     assert [header.gpu_uuid for header in headers(daemon)] == [None, uuid_of(0)]
+
+
+def test_cards_that_a_cgroup_denies_are_left_out_and_the_rest_numbered_from_0(driver, start):
+    driver.set_gpu_count(4)
+    (instance,) = driver.set_instances(3, {1: "3g.40gb"})
+    for denied in (0, 2):
+        driver.fail(NO_PERMISSION, "nvmlDeviceGetHandleByIndex_v2", gpu=denied)
+    daemon = start("--source=nvml", "--gpus", f"0,{instance}")
+    runs = {"gpu_0": 1001, "gpu_1": 1003, f"gpu_1_mig_3g.40gb_{instance[4:12]}": 101}
+    for name, used_mib in runs.items():
+        assert daemon.next_up(gpu=name)[0].scalars["memory_used"] == used_mib
+    assert {path.name for path in daemon.logdir.glob("gpu_*")} == runs.keys()
+    assert f"  GPU 1 MIG 1  NVIDIA Stand-in MIG 3g.40gb  {instance}" in daemon.output
+    assert "is down" not in daemon.output
 
 
 def test_a_working_session_is_kept_when_no_new_one_can_be_had(driver, start):

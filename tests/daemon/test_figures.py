@@ -137,6 +137,7 @@ def test_a_mig_card_gives_its_whole_and_its_processes(driver, start, source):
     values = latest(daemon, ["process_memory_mib/slot_0"])
     assert (values["memory_used"], values["process_memory_mib/slot_0"]) == (1000, 120)
     assert not values.keys() & {"utilization", "process_utilization/slot_0"}
+    assert not values.keys() & {"utilization/encoder", "utilization/decoder", "ecc/remap_failed"}
     assert daemon.records("gpu")[0]["mig"]
 
 
@@ -391,3 +392,11 @@ def test_a_failing_list_of_graphics_processes_is_no_exit(driver, start):
     daemon.wait_for_text("cannot read graphics processes")
     daemon.next_up()
     assert set(daemon.values("processes/count")) == {1}
+
+
+@pytest.mark.parametrize("kind", ["Graphics", "MPSCompute"])
+def test_a_list_that_the_driver_never_gives_costs_no_other(driver, kind):
+    driver.set_processes(0, (4_000_001, 900, 0))
+    driver.fail(UNKNOWN, f"nvmlDeviceGet{kind}RunningProcesses_v3")
+    (process,) = json.loads(run("status", "--json").stdout)["gpus"][0]["processes"]
+    assert (process["pid"], process["memory_mib"]) == (4_000_001, 900)

@@ -21,7 +21,8 @@ from tests.standins.driver_state import (
 )
 
 HERE = Path(__file__).parent
-NOT_SUPPORTED, NOT_FOUND, NOT_LOADED, GPU_IS_LOST, VERSION_MISMATCH, UNKNOWN = 3, 6, 9, 15, 18, 999
+NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND, NOT_LOADED = 3, 4, 6, 9
+GPU_IS_LOST, VERSION_MISMATCH, UNKNOWN = 15, 18, 999
 
 _TYPICAL_CARD = {
     "name": b"NVIDIA Stand-in",

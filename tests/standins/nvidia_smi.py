@@ -53,8 +53,8 @@ def cells(index):
     numbers = {
         "index": index,
         "count": STATE.gpu_count,
-        "utilization.gpu": None if card.mig else utilization,
-        "utilization.memory": None if card.mig else utilization // 2,
+        "utilization.gpu": utilization,
+        "utilization.memory": utilization // 2,
         "utilization.encoder": card.encoder,
         "utilization.decoder": card.decoder,
         "memory.total": card.total_mib or None,
@@ -76,6 +76,10 @@ def cells(index):
         "remapped_rows.uncorrectable": card.remapped_rows,
     }
     texts = {name: "[N/A]" if value is None else f"{value:g}" for name, value in numbers.items()}
+    texts["remapped_rows.pending"] = "Yes" if card.remap_pending else "No"
+    texts["remapped_rows.failure"] = "Yes" if card.remap_failed else "No"
+    if card.mig:
+        texts |= {name: "[N/A]" for name in texts if name.startswith(("utilization.", "remapped_"))}
     if card.mig and STATE.unprivileged:
         texts |= {
             name: "[Insufficient Permissions]" for name in texts if name.startswith("memory.")
@@ -86,8 +90,6 @@ def cells(index):
         "pci.bus_id": f"00000000:{index + 1:02X}:00.0",
         "driver_version": "580.178.04",
         "mig.mode.current": "Enabled" if card.mig else "Disabled",
-        "remapped_rows.pending": "Yes" if card.remap_pending else "No",
-        "remapped_rows.failure": "Yes" if card.remap_failed else "No",
         "clocks_throttle_reasons.active": f"0x{int(card.reasons):016X}",
     }
 

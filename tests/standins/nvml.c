@@ -134,8 +134,8 @@ GETTER(nvmlDeviceGetCurrPcieLinkGeneration, u32, c->pcie_generation)
 GETTER(nvmlDeviceGetCurrPcieLinkWidth, u32, c->pcie_lanes)
 GETTER(nvmlDeviceGetPcieReplayCounter, u32, c->pcie_replays)
 GETTER(nvmlDeviceGetCurrentClocksThrottleReasons, u64, c->reasons)
-GETTER(nvmlDeviceGetEncoderUtilization, u32, c->encoder)
-GETTER(nvmlDeviceGetDecoderUtilization, u32, c->decoder)
+int nvmlDeviceGetEncoderUtilization(Card *c, u32 *out) { ENTER(c); *out = c->encoder; return c->mig ? UNSUPPORTED : OK; }
+int nvmlDeviceGetDecoderUtilization(Card *c, u32 *out) { ENTER(c); *out = c->decoder; return c->mig ? UNSUPPORTED : OK; }
 int nvmlDeviceGetTemperature(Card *c, u32 sensor, u32 *out) { ENTER(c); *out = c->celsius; return OK; }
 int nvmlDeviceGetClockInfo(Card *c, u32 kind, u32 *out) { ENTER(c); *out = kind == 2 ? c->memory_mhz : c->sm_mhz; return OK; }
 int nvmlDeviceGetPcieThroughput(Card *c, u32 is_rx, u32 *out) { ENTER(c); *out = c->pcie_mib_per_s * 1024 * (1 + is_rx); return OK; }
@@ -147,7 +147,7 @@ int nvmlDeviceGetTotalEccErrors(Card *c, u32 uncorrected, u32 lifetime, u64 *out
 int nvmlDeviceGetRemappedRows(Card *c, u32 *corrected, u32 *uncorrected, u32 *pending, u32 *failed) {
     ENTER(c);
     *corrected = c->remapped_corrected, *uncorrected = c->remapped_rows, *pending = c->remap_pending, *failed = c->remap_failed;
-    return OK;
+    return c->mig ? UNSUPPORTED : OK;
 }
 int nvmlDeviceGetUtilizationRates(Card *c, u32 *out) {
     ENTER(c);

@@ -44,10 +44,10 @@ class Helper:
 
     def _open(self, options: SourceOptions) -> None:
         # Imported here so that a missing or broken binding is reported like any other cause.
-        from gpumond.sources.nvml.inventory import take_inventory
+        from gpumond.sources.nvml.inventory import renumbered, take_inventory
 
         self._inventory = take_inventory(options)
-        self._send(self._inventory)
+        self._send(renumbered(self._inventory))
 
     def _start(self, work: Callable[[], None]) -> threading.Thread:
         def work_or_exit() -> None:

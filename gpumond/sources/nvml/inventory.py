@@ -1,6 +1,7 @@
 """Opening NVML and finding out which GPUs answer, though some may hang."""
 
 import contextlib
+import dataclasses
 import itertools
 import queue
 import threading
@@ -10,7 +11,7 @@ import pynvml
 
 from gpumond.model.errors import DriverError
 from gpumond.model.samples import Gpu
-from gpumond.sources.nvml.calls import ReadGuard, explain, identify
+from gpumond.sources.nvml.calls import NO_PERMISSION, ReadGuard, code_of, explain, identify
 from gpumond.sources.nvml.meters import meters
 from gpumond.sources.nvml.mig import instances_on
 from gpumond.sources.nvml.reader import GpuReader
@@ -22,15 +23,21 @@ _NEXT_ANSWER_S = 5.0  # without persistence mode, each GPU takes seconds to wake
 
 
 def take_inventory(options: SourceOptions) -> Inventory:
-    """Each GPU gets a full trial read, so that one that would hang or crash us does so now."""
+    """Each GPU gets a full trial read, so that one that would hang or crash us does so now.
+
+    The indices are the driver's. It may count cards that a device cgroup denies us, which are
+    left out: they are others', and not down.
+    """
     pynvml.nvmlInit()
     gpus = [Gpu(index) for index in range(pynvml.nvmlDeviceGetCount())]
     if not gpus:
         raise DriverError("the driver lists no GPU")
     outcomes: queue.SimpleQueue[tuple[int, str | None]] = queue.SimpleQueue()
     layouts: dict[int, tuple[Gpu, ...] | None] = {}
+    denied: set[int] = set()
 
     def probe(index: int) -> None:
+        handle = None
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
             gpus[index] = identify(index, handle)
@@ -44,6 +51,8 @@ def take_inventory(options: SourceOptions) -> Inventory:
             problem = None if reading.values else next(iter(reading.failing.values()), "no data")
         except Exception as error:  # noqa: BLE001 - one GPU's failure must not hide the others
             problem = explain(error)
+            if handle is None and code_of(error) == NO_PERMISSION:
+                denied.add(index)
         outcomes.put((index, problem))
 
     for gpu in gpus:
@@ -62,4 +71,16 @@ def take_inventory(options: SourceOptions) -> Inventory:
         if card.uuid and (layout := layouts[card.index]) is not None
     }
     devices = itertools.chain(answering, *instances.values())
-    return Inventory(tuple(gpus), frozenset(gpu.uuid for gpu in devices if gpu.uuid), instances)
+    cards = tuple(gpu for gpu in gpus if gpu.index not in denied)
+    return Inventory(cards, frozenset(gpu.uuid for gpu in devices if gpu.uuid), instances)
+
+
+def renumbered(inventory: Inventory) -> Inventory:
+    """Without the gaps that denied cards leave, as nvidia-smi and CUDA number the rest."""
+    numbers = {card.index: number for number, card in enumerate(inventory.gpus)}
+
+    def renumber(gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
+        return tuple(dataclasses.replace(gpu, index=numbers[gpu.index]) for gpu in gpus)
+
+    instances = {uuid: renumber(layout) for uuid, layout in inventory.instances.items()}
+    return Inventory(renumber(inventory.gpus), inventory.answering, instances)
