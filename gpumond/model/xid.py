@@ -8,9 +8,12 @@ _RESTART_AND_DEBUG = "Restart the program; if it comes back, check the program a
 _RESTART = "Restart the program; if it comes back, have the card checked"
 _RESET = "Reset the GPU; if it comes back, have the card checked"
 _RESET_AND_UPDATE = "Reset the GPU; if it comes back, check the driver and the firmware"
+_RESET_IF_UVM = "If programs use unified memory, reset the GPU"
 _NVLINK = "If the kernel log calls it fatal, reset the GPU; if it comes back, have the link checked"
 _WATCH = "Nothing to do now; if it comes back, report it to the card's vendor"
+_WATCH_PROGRAM = "Nothing to do now; if it comes back, check the program"
 _NOTHING = "Nothing to do"
+_WARNINGS = (_WATCH, _WATCH_PROGRAM, _NOTHING)
 
 _COPY_ENGINES = (39, 40, 41, 70, 71, 72, 75, 76, 77, 85, *range(126, 136))
 _MEDIA_ENGINES = (60, 82, 83, 84, 86, 88, 89, *range(96, 106), 139)
@@ -51,15 +54,17 @@ _MEANINGS = {
     94: ("a memory error, contained to one program", "Restart that program"),
     95: ("a memory error that could not be contained", _RESET),
     **dict.fromkeys((106, 107), ("a test message of the management bus", _NOTHING)),
+    108: ("an address from another GPU, over NVLink, could not be translated", _WATCH_PROGRAM),
     109: ("a program's context switch timed out", "Reset the GPU, and restart the program"),
     110: ("a security fault", _RESET_AND_UPDATE),
     119: ("the GPU's system processor (GSP) did not answer", _RESET_AND_UPDATE),
     120: ("the GPU's system processor (GSP) failed", _RESET_AND_UPDATE),
     121: ("an error on the link between the CPU and the GPU (C2C)", _WATCH),
     136: ("an NVLink could not be trained", "Reset the GPU; if it comes back, check the link"),
-    137: ("an access over NVLink was not allowed", "If it comes back, check the program"),
+    137: ("an access over NVLink was not allowed", _WATCH_PROGRAM),
     140: ("a memory error from which the driver could not recover", _RESET),
     141: ("an error in CUDA's fast path", _WATCH),
+    142: ("a video encoder failed", "Report it to the card's vendor"),
     143: ("the GPU could not be initialized", _RESET),
     144: ("an NVLink error, in its SAW unit", _NVLINK),
     145: ("an NVLink error, in its RLW unit", _NVLINK),
@@ -74,8 +79,13 @@ _MEANINGS = {
     156: ("a faulty part of the GPU is being taken out of use", "Reset the GPU"),
     157: ("a faulty part of the GPU could not be taken out of use", _WATCH),
     158: ("a fatal timeout in the GPU", _RESET),
+    159: ("an error on the coherent link to the CPU (CHI)", _RESET_IF_UVM),
     160: ("a faulty memory channel is being taken out of use", _WATCH),
     161: ("a faulty memory channel could not be taken out of use", _WATCH),
+    162: ("power smoothing is on again", _NOTHING),
+    163: ("power smoothing has turned itself off", _WATCH),
+    164: ("the circuit for power smoothing is near the end of its life", _WATCH),
+    165: ("the circuit for power smoothing is worn out, and stays off", _WATCH),
     171: ("the memory error of Xid 48 was in DRAM", "Go by Xid 48"),
     172: ("the memory error of Xid 48 was in SRAM", "Go by Xid 48"),
 }
@@ -92,4 +102,4 @@ def explain_xid(code: int) -> str:
 
 def is_only_a_warning(code: int | None) -> bool:
     """Whether the catalogue lets programs and the GPU carry on."""
-    return code == 63 or (code in _MEANINGS and _MEANINGS[code][1] in (_WATCH, _NOTHING))
+    return code == 63 or (code in _MEANINGS and _MEANINGS[code][1] in _WARNINGS)

@@ -11,7 +11,9 @@ from gpumond.model.xid import APPLICATION_ERRORS, explain_xid, is_only_a_warning
         ((46, 48, 62, 64, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158), "Reset the GPU"),
         ((8, 11, 25, 32, 39, 68, 69, 80, 126), "Restart the program"),
         (range(144, 151), "If the kernel log calls it fatal, reset the GPU"),
-        ((92, 121, 157), "Nothing to do now"),
+        ((92, 108, 121, 137, 157, 163, 164, 165), "Nothing to do now"),
+        ((106, 162), "Nothing to do."),
+        ((159,), "If programs use unified memory, reset the GPU"),
         ((79,), "Reboot"),
     ],
 )
