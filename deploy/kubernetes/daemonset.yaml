@@ -18,6 +18,9 @@ spec:
       # The labels and the runtime class are those of NVIDIA's GPU Operator.
       nodeSelector:
         nvidia.com/gpu.present: "true"
+        # Add this if your nodes have the label, as from Operator 26.7: it waits only for pods that
+        # have it here. A node without the label then gets no pod.
+        # nvidia.com/gpu.deploy.client: "true"
       # An open NVML session blocks a driver upgrade and a MIG change. For those, the Operator
       # changes these labels, which takes the pod off the node until it changes them back.
       # A node without them matches.

@@ -55,6 +55,14 @@ def test_the_daemon_set_steps_aside_for_the_gpu_operator(daemon_set, labels, run
     assert all(node.get(rule["key"]) not in rule["values"] for rule in rules) == runs
 
 
+def test_the_line_that_makes_the_operator_wait_is_a_node_selector_once_uncommented():
+    text = (
+        (DEPLOY / "kubernetes/daemonset.yaml").read_text().replace("# nvidia.com/", "nvidia.com/")
+    )
+    selector = yaml.safe_load(text)["spec"]["template"]["spec"]["nodeSelector"]
+    assert selector == {"nvidia.com/gpu.present": "true", "nvidia.com/gpu.deploy.client": "true"}
+
+
 def test_its_arguments_start_a_daemon_that_passes_its_probes(daemon_set, driver, start):
     (container,) = daemon_set["spec"]["template"]["spec"]["containers"]
     (port,) = container["ports"]
