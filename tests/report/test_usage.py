@@ -128,6 +128,12 @@ def test_memory_that_is_forgotten_beside_a_busy_neighbour_counts(logdir, report)
     assert forgotten(report(by="user")) == {"ada": (0, 0), "bob": (0, 20), "total": (0, 20)}
 
 
+def test_memory_that_is_forgotten_beside_a_desktop_counts(logdir, report):
+    both = [Process(1, 300, 2, compute=False, owner=ADA), Process(2, 20_480, 0, owner=BOB)]
+    log_gpu(logdir, sample=lambda _: {"utilization": 2, "processes": both}, **HOUR)
+    assert forgotten(report(by="user"))["bob"] == (0.98, 20)
+
+
 @pytest.mark.parametrize("own_utilization", [None, 0])
 def test_a_process_that_may_be_doing_the_work_is_not_forgotten(logdir, report, own_utilization):
     light = {"utilization": 1, "processes": [Process(1, 9000, own_utilization, owner=ADA)]}

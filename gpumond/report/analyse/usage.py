@@ -131,23 +131,25 @@ class UsageSplitter:
         self._wall_time = sample.wall_time
         if sample.processes is not None:
             self._present = [process for process in sample.processes if process.compute]
-            self._charge([process for process in sample.exited if process.compute])
+            is_work_seen = any(each.utilization for each in (*sample.processes, *sample.exited))
+            self._charge([process for process in sample.exited if process.compute], is_work_seen)
         elif self._pending.span_s > _STALE_AFTER_S:
             self._present = None
-            self._charge(())
+            self._charge()
 
     def close(self) -> None:
         """What is pending goes to those who were there last."""
-        self._charge(())
+        self._charge()
         self._present, self._pauses = None, {}
 
-    def _charge(self, exited: Sequence[Process]) -> None:
+    def _charge(self, exited: Sequence[Process] = (), is_work_seen: bool = False) -> None:
+        """`is_work_seen` is of any process, one that only draws too."""
         use, self._pending = self._pending, GpuTime()
         if not use.span_s:
             return
         present, working = self._present or (), [*(self._present or ()), *exited]
         of_idle = _shares([process.memory_mib for process in present])
-        self._follow_pauses(use, of_idle, working)
+        self._follow_pauses(use, of_idle, is_work_seen)
         if isinstance(self._namer, str) or self._present is None:
             self._usage[self._namer if isinstance(self._namer, str) else UNKNOWN].add(use)
             return
@@ -158,17 +160,14 @@ class UsageSplitter:
         if not present:
             self._usage[NOBODY].add(use, of_busy=0.0 if working else 1.0)
 
-    def _follow_pauses(
-        self, use: GpuTime, of_idle: Sequence[float], working: Sequence[Process]
-    ) -> None:
+    def _follow_pauses(self, use: GpuTime, of_idle: Sequence[float], is_work_seen: bool) -> None:
         """A pause ends when its process works, may have worked, or is gone."""
         before, self._pauses = self._pauses, {}
         is_gpu_idle = use.busy_share is not None and use.busy_share < _IDLE_BELOW_SHARE
-        # The driver rounds light work down to 0%, so 0 counts only if another's work is seen.
-        is_work_seen = any(process.utilization for process in working)
         for process, share in zip(self._present or (), of_idle, strict=True):
             if process.utilization:
                 continue
+            # The driver rounds light work down to 0%, so 0 counts only if another's work is seen.
             if is_gpu_idle or (is_work_seen and process.utilization == 0):
                 pause = self._pauses[process.pid] = before.get(process.pid) or _Pause()
                 idle_s, memory_mib = (use.idle_s or 0.0) * share, process.memory_mib or 0.0
