@@ -11,7 +11,6 @@ from typing import NamedTuple
 from gpumond.model.errors import SettingError
 from gpumond.model.parsing import parse_seconds
 
-# A bare number is a step or, with ten digits, a Unix time.
 _AGO_UNITS = ("s", "sec", "m", "min", "h", "d", "w")
 _MONTHS_IN = {"month": 1, "year": 12}
 _DAYS_AGO = {"": 0, "today": 0, "yesterday": 1}
@@ -20,6 +19,7 @@ _UNIX_TIME = re.compile(r"@?([0-9]{10}(?:\.[0-9]*)?)")
 _DAY_AND_CLOCK = re.compile(r"(?:(.*?)(?: at | |t))?([0-9]{1,2})(:[0-9:.,+z-]+)? ?([ap]m)?")
 _STEP = re.compile(r"(step[ :=]*)?([0-9]{1,15}|[0-9]{1,3}(?:[,_][0-9]{3}){1,4})")
 _UNIX_DIGITS = 10
+_BARE_DATE = re.compile(r"([1-9][0-9]{3})(0[1-9]|1[0-2])(0[1-9]|[12][0-9]|3[01])")
 _DATE = re.compile(r"([0-9]{4})[-/]([0-9]{1,2})[-/]([0-9]{1,2})")
 
 
@@ -57,8 +57,10 @@ def parse_steps(since: str | None, until: str | None) -> StepRange:
 
 
 def _step(typed: str | None) -> int | None:
-    match = _STEP.fullmatch((typed or "").strip().lower())
-    if match is None or (not match[1] and match[2].isdigit() and len(match[2]) >= _UNIX_DIGITS):
+    """A bare number is a step, unless it is a Unix time or a date such as 20260301."""
+    text = (typed or "").strip().lower()
+    match = _STEP.fullmatch(text)
+    if not match or _BARE_DATE.fullmatch(text) or (text.isdigit() and len(text) >= _UNIX_DIGITS):
         return None
     return int(match[2].replace(",", ""))
 
@@ -133,7 +135,7 @@ def _day(text: str) -> date:
     today = date.fromtimestamp(time.time())
     if text in _DAYS_AGO:
         return today - timedelta(days=_DAYS_AGO[text])
-    if match := _DATE.fullmatch(text):
+    if match := _DATE.fullmatch(text) or _BARE_DATE.fullmatch(text):
         return date(*map(int, match.groups()))
     days_ago = (today.weekday() - _WEEKDAYS.index(text.removeprefix("last "))) % 7
     if days_ago == 0 and text.startswith("last "):
