@@ -33,6 +33,9 @@ def test_steps_and_hardware_zoom_on_one_axis_and_names_stay_text(nasty, browse):
     whole_s = shown_s(page)
     drag_over(page, page, 0.5, 0.75)
     assert shown_s(page) == pytest.approx(whole_s / 4, rel=0.05)
+    page.locator("[data-title='Go back']").dispatch_event("click")
+    page.wait_for_function("charts.layout?.xaxis.autorange")
+    assert shown_s(page) == pytest.approx(whole_s)
 
 
 def test_one_samples_spike_is_drawn_in_a_long_log(logdir, browse):

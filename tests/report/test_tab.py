@@ -79,9 +79,9 @@ def test_with_the_fast_loader_under_a_prefix_names_stay_text(browser, job, logdi
 
 
 def test_with_the_plain_loader_a_running_job_is_marked_and_followed(browser, logdir):  # noqa: F811
-    def steps(count):
+    def steps(count, gpu_ms=54):
         for _ in rank.timer.steps(range(count)):
-            rank.cnn_step()
+            rank.cnn_step(gpu_ms)
         rank.item()
         rank.jump_s = time.time() - began - rank.now  # however long the test has taken
         with rank.timer("save"):
@@ -105,9 +105,16 @@ def test_with_the_plain_loader_a_running_job_is_marked_and_followed(browser, log
             drag_over(page, frame, 0.25, 0.5)
             zoomed_s = shown_s(frame)
             dots = frame.evaluate("charts.data[0].x.length")
-            steps(100)
+            frame.evaluate("getSelection().selectAllChildren(document.querySelector('h1'))")
+            steps(100, gpu_ms=216)
+        frame.locator("[role=status]", has_text="Paused").wait_for()
+        assert frame.evaluate("String(getSelection())").startswith("Healthy")
+        frame.evaluate("getSelection().empty()")
         frame.locator("h1 + p", has_text="Job new, finished").wait_for()
         frame.wait_for_function(f"charts.data[0].x.length > {dots}")
         assert shown_s(frame) == pytest.approx(zoomed_s)
         assert frame.inner_text("[role=status]") == ""
+        frame.evaluate("() => { charts.emit('plotly_doubleclick') }")
+        frame.wait_for_function("charts.layout?.xaxis.autorange")
+        assert frame.evaluate("charts.layout.yaxis.range[1]") > 216
         assert first_screen(page) == FIRST_SCREEN

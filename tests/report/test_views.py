@@ -2,6 +2,8 @@
 
 import io
 import json
+import linecache
+import time
 from dataclasses import replace
 from datetime import datetime
 
@@ -21,8 +23,12 @@ def shares(report):
     return {bar.title: {part.name: part.share for part in bar.segments} for bar in bars}
 
 
+def figure(logdir):
+    return charts.figure(*build_report(Request([logdir]), for_charts=True))
+
+
 def traces(logdir):
-    data = charts.figure(*build_report(Request([logdir]), for_charts=True))["data"]
+    data = figure(logdir)["data"]
     return {trace["name"]: trace for trace in reversed(data) if "name" in trace}
 
 
@@ -73,6 +79,57 @@ def test_the_step_of_a_late_rank_stands_beside_the_leads(logdir, report):
     found = shares(report())
     assert "data" not in found["Rank 0's step"]
     assert found["Rank 2's step"]["data"] == pytest.approx(0.52, abs=0.03)
+    means = [name for name in traces(logdir) if name.startswith("mean")]
+    assert means == ["mean, rank 2", "mean, rank 0", "mean, rank 1"]  # from the top down
+
+
+def test_checkpoints_do_not_press_a_fourfold_jump_flat(logdir):
+    with running(logdir) as rank:
+        for number in rank.timer.steps(range(300)):
+            rank.work(5, 54 if number < 200 else 216)
+            rank.wait(2500 * (number % 40 == 30))
+    assert 216 < figure(logdir)["layout"]["yaxis"]["range"][1] < 2 * 216
+    drawn = traces(logdir)
+    assert min(filter(None, drawn["longest"]["y"])) > 50  # the host's first step took 5 ms
+
+
+def test_of_many_regions_the_dearest_are_drawn_in_the_colours_of_the_bar(logdir, report):
+    with running(logdir) as rank:
+        for _ in rank.timer.steps(range(30)):
+            for number in range(10):
+                with rank.timer(f"block{number}"):
+                    rank.work(0.5, 2 + 2 * number)
+    drawn = traces(logdir)
+    *dearest, _ = report_document(report()).bars[1].segments
+    assert [name for name in drawn if "block" in name] == [part.name for part in dearest]
+    assert dearest[-1].name == "block9"
+    assert f".work{dearest[-1].shade} {{ background: {drawn['block9']['line']['color']}" in (
+        page.asset("report.css")
+    )
+    assert drawn["the rest"]["y"][-1] == pytest.approx(2 + 4 + 6 + 8 + 10, rel=0.1)
+
+
+def test_of_many_gpus_the_odd_one_is_drawn(logdir):
+    for gpu in range(18):
+        log_gpu(logdir, 3, lambda _, gpu=gpu: {"utilization": 60 if gpu == 17 else 99}, gpu=gpu)
+    assert traces(logdir)["GPU 17"]["y"] == [60] * 3
+
+
+def test_the_charts_name_their_time_zone(logdir, monkeypatch):
+    log_gpu(logdir, 3, lambda _: {})
+    with monkeypatch.context() as patch:
+        patch.setenv("TZ", "IST-5:30")
+        time.tzset()
+        note = figure(logdir)["note"]
+    time.tzset()
+    assert note.startswith("Times are UTC+05:30.")
+
+
+def test_the_short_form_of_a_job_without_steps_fits_80_columns(logdir):
+    with running(logdir) as rank, rank.timer("encode"):
+        rank.work(5, 60)
+    (row,) = [line for line in repr(package.diagnose()).splitlines() if "encode  " in line]
+    assert len(row) < 80
 
 
 def test_time_without_steps_is_a_gap_and_a_long_step_is_none(logdir):
@@ -128,6 +185,23 @@ def test_in_a_notebook_it_has_tables_and_names_stay_text(nasty):  # noqa: F811
     assert "&lt;img src=x" in html
     assert "<img" not in html
     assert "<script" not in html
+
+
+@pytest.mark.parametrize("cell", ["/tmp/ipykernel_77/2488336493.py", "<ipython-input-3-8c1f>"])
+def test_a_line_of_a_notebooks_cell_is_quoted(logdir, monkeypatch, cell):
+    with running(logdir) as rank:
+        for _ in rank.timer.steps(range(40)):
+            rank.sampled_step()
+            with rank.at(2, file=cell):
+                rank.wait(150)
+    assert package.diagnose().findings[0].source is None
+    monkeypatch.setitem(linecache.cache, cell, (0, None, ["def f():\n", "    plot()\n"], cell))
+    assert package.diagnose().findings[0].source == "plot()"
+
+
+def test_the_page_sets_a_command_as_code(logdir, report):
+    train(logdir)
+    assert "<code>gpumond run --capture</code>" in page.render(report_document(report()), None)
 
 
 def test_the_page_quotes_a_findings_line_as_text(job, report):  # noqa: F811

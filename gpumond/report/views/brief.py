@@ -13,6 +13,7 @@ from gpumond.report.views.region_tables import region_table
 
 _NOTES_SHOWN = 2
 _RATES_SHOWN = 2
+_REGION_COLUMNS = 7
 _OF_A_CAPTURE = ("Hints", "Inside the", "Operators")
 
 
@@ -22,7 +23,7 @@ def brief_sections(
     fields = {bar.title: _in_words(bar) for bar in bars} | dict(_pace(job))
     sections: dict[str, Sequence[Block]] = {"Where the time went": [fields | _gpus(report.gpus)]}
     if job.regions and not job.steps:
-        sections["Regions"] = [region_table(job.regions)]
+        sections["Regions"] = [region_table(job.regions).first_columns(_REGION_COLUMNS)]
     sections |= {title: full[title] for title in full if title.startswith(_OF_A_CAPTURE)}
     for title, notes in ("Skipped", report.skipped), ("Not measured", report.not_measured):
         if notes:

@@ -16,6 +16,9 @@ class Table:
     rows: Sequence[Sequence[str]]
     text_columns: int = 1
 
+    def first_columns(self, count: int) -> "Table":
+        return Table(self.heading[:count], [row[:count] for row in self.rows], self.text_columns)
+
     def without_empty_columns(self) -> "Table":
         kept = [
             index

@@ -2,6 +2,7 @@
 
 import html
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import PurePath
@@ -14,6 +15,7 @@ from gpumond.model.units import percent
 from gpumond.report.views.document import Bar, Block, Card, Document, Table
 
 _SHADES = {"work": 5, "loss": 3, "plain": 3}  # that report.css has of each tone
+_CODE = re.compile(r"(?<!\S)`([^`]+)`")
 
 
 def asset(name: str) -> str:
@@ -50,7 +52,7 @@ def body(document: Document, figure: dict[str, Any] | None) -> str:
     mood = "well" if document.is_well else "unwell"
     parts = [
         f'<main class="gpumond {NO_FORMULAS}">',
-        f'<h1 class="{mood}">{html_literal(document.verdict)}</h1>',
+        f'<h1 class="{mood}">{_prose(document.verdict)}</h1>',
         _tag("p", document.subject),
         f'<div class="facts">{_fields(document.facts)}</div>',
         '<div class="columns"><div>',
@@ -59,7 +61,8 @@ def body(document: Document, figure: dict[str, Any] | None) -> str:
         "</div><div>",
     ]
     if figure:
-        parts += ['<h2>Over time</h2><div id="charts"></div>', _tag("p", figure["note"])]
+        parts.append('<h2>Over time</h2><div class="charts"><div id="charts"></div></div>')
+        parts.append(_tag("p", figure["note"]))
     parts.append("</div></div>")
     for title, blocks in document.sections.items():
         parts += [_tag("h2", title), *map(_block, blocks)]
@@ -105,7 +108,7 @@ def _block(block: Block) -> str:
         case dict():
             return _fields(block)
         case list():
-            return f"<ul>{''.join(_tag('li', item) for item in block)}</ul>"
+            return f"<ul>{''.join(f'<li>{_prose(item)}</li>' for item in block)}</ul>"
         case Table():
             return "\n".join(_table(block.without_empty_columns()))
         case _:
@@ -113,7 +116,7 @@ def _block(block: Block) -> str:
 
 
 def _fields(fields: Mapping[str, str]) -> str:
-    pairs = (_tag("dt", name) + _tag("dd", text) for name, text in fields.items())
+    pairs = (_tag("dt", name) + f"<dd>{_prose(text)}</dd>" for name, text in fields.items())
     return f"<dl>{''.join(pairs)}</dl>"
 
 
@@ -129,6 +132,11 @@ def _table(table: Table) -> Iterator[str]:
 
 def _tag(name: str, text: str) -> str:
     return f"<{name}>{html_literal(text)}</{name}>"
+
+
+def _prose(text: str) -> str:
+    """Our sentences set commands in backticks."""
+    return _CODE.sub(r"<code>\1</code>", html_literal(text))
 
 
 def _attribute(text: str) -> str:

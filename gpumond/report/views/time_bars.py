@@ -9,8 +9,10 @@ from gpumond.report.analyse.job_figures import JobFigures, RankFigures
 from gpumond.report.findings.finding import Finding
 from gpumond.report.views.document import Bar, Segment
 
+MOST_REGIONS = 5
+
 _LEAST_SHARE = 0.005
-_MOST_PHASES, _MOST_REGIONS, _MOST_LINES = 3, 5, 3
+_MOST_PHASES, _MOST_LINES = 3, 3
 
 
 class _Part(NamedTuple):
@@ -49,7 +51,7 @@ def _step_bar(rank: RankFigures, job: JobFigures, findings: Sequence[Finding]) -
         _Part(path.rpartition("/")[2], ms, "loss" if path in lost else "work")
         for path, ms in rank.regions_ms.items()
     ]
-    parts = list(_largest(regions, _MOST_REGIONS, "other regions"))
+    parts = list(_largest(regions, MOST_REGIONS, "other regions"))
     parts.append(_Part("in no region", step_ms - sum(rank.regions_ms.values()), "plain"))
     title = f"Rank {rank.rank}'s step" if job.ranks[1:] else "A step"
     return _bar(title, step_ms, parts, units.millis)

@@ -35,16 +35,23 @@ function stepTicks(batches, [since, until], widthPx) {
   return ticks;
 }
 
+// plotly's own way back leads to the scales of its first figure, which a running job outgrows.
+const HOME = { name: "Go back", icon: Plotly.Icons.home, click: (element) => element.emit("plotly_doubleclick") };
+const CONFIG = {
+  responsive: true,
+  displaylogo: false,
+  doubleClick: false,
+  modeBarButtons: [["zoom2d", "pan2d", "autoScale2d", HOME, "toImage"]], // none leads to a web site
+};
+
 // While `view` stays the same, a new figure keeps the zoom and the lines that were hidden.
 async function drawCharts(element, figure, view) {
-  const config = {
-    responsive: true,
-    displaylogo: false,
-    modeBarButtons: [["zoom2d", "pan2d", "autoScale2d", "resetScale2d", "toImage"]], // none leads to a web site
-  };
   element.style.height = `${figure.layout.height}px`; // or it may collapse when drawn again
-  await Plotly.react(element, figure.data, { ...figure.layout, uirevision: view }, config);
+  const { data, layout } = structuredClone(figure); // plotly writes into them
+  await Plotly.react(element, data, { ...layout, uirevision: view }, CONFIG);
   element.removeAllListeners("plotly_relayout");
+  element.removeAllListeners("plotly_doubleclick");
+  element.on("plotly_doubleclick", () => setTimeout(() => drawCharts(Plotly.purge(element), figure, view)));
   if (!figure.steps.length) return;
   const batches = figure.steps.map(([began, ended, ...steps]) => [millisOf(began), millisOf(ended), ...steps]);
   const numberSteps = () => {

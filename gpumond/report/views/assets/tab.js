@@ -81,6 +81,10 @@ class Tab {
     if (key !== this.shown.key || size !== this.shown.size || this.shown.is_live) {
       const report = await ask(`report?${new URLSearchParams({ choice: key })}`);
       if (!isCurrent()) return;
+      if (key === this.shown.key && this.view.contains(getSelection().anchorNode) && String(getSelection())) {
+        this.status.textContent = "Paused while text is selected.";
+        return;
+      }
       await this.show({ ...report, key, size });
     }
     this.view.className = "";
@@ -114,10 +118,7 @@ export async function render() {
   followTheme();
   add(document.head, "style", { textContent: STYLE });
   const tab = new Tab();
-  await Promise.all([
-    load("link", { rel: "stylesheet", href: "report.css" }),
-    load("script", { src: "plotly.js" }),
-    load("script", { src: "charts.js" }),
-  ]);
+  await Promise.all([load("link", { rel: "stylesheet", href: "report.css" }), load("script", { src: "plotly.js" })]);
+  await load("script", { src: "charts.js" });
   tab.refresh();
 }

@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,16 +10,18 @@ from gpumond.model.region_stats import Site
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.downsample import Curve
 from gpumond.report.analyse.hardware import Hardware
-from gpumond.report.analyse.ranks import REGIONS_CHARTED, Rank
+from gpumond.report.analyse.ranks import Rank
 from gpumond.report.analyse.series import BATCHES_CHARTED, BatchTime, StepBatch
 from gpumond.report.findings.finding import Finding
 from gpumond.report.period import Period
+from gpumond.report.views.time_bars import MOST_REGIONS
 
 RANKS_DRAWN, GPUS_DRAWN = 4, 16
 
 GREY = -1
 _FEW_GPUS = 2  # with more, each gets one line in a panel
-_MOST_IN_MEDIANS = 6.0
+_MOST_IN_USUAL, _MOST_IN_LASTING = 6.0, 1.5
+_LASTING_DOTS = 3
 _HEADROOM = 1.15
 _GAP_IN_STEPS, _GAP_SHARE_OF_RUN = 3.0, 0.002
 
@@ -45,17 +48,27 @@ def panels_of(account: Account, findings: Sequence[Finding]) -> list[Panel]:
     """The ranks and GPUs that findings name come first."""
     numbers = [finding.rank for finding in findings if finding.rank is not None]
     blamed = [rank for number in numbers for rank in account.ranks if rank.number == number]
-    ranks = list(dict.fromkeys([*filter(None, [account.lead]), *blamed, *account.ranks]))
+    ranks = list(dict.fromkeys([*blamed, *filter(None, [account.lead]), *account.ranks]))
+    ranks = ranks[:RANKS_DRAWN]
     labels = {finding.gpu for finding in findings}
     named = [gpu for gpu in account.gpus if gpu.name in labels or set(gpu.ranks) & set(numbers)]
-    gpus = list(dict.fromkeys([*named, *account.gpus]))[:GPUS_DRAWN]
+    gpus = list(dict.fromkeys([*named, *_oddest_first(account.gpus)]))[:GPUS_DRAWN]
     panels = [
-        *_of_steps(ranks[:RANKS_DRAWN], next(iter(blamed), None)),
-        *_of_gpus(gpus, named, ranks[:RANKS_DRAWN]),
-        *_of_hosts(account.hosts[:RANKS_DRAWN], ranks[:RANKS_DRAWN]),
+        *_of_steps(ranks),
+        *_of_gpus(gpus, named, ranks),
+        *_of_hosts(account.hosts[:RANKS_DRAWN], ranks),
     ]
     panels = [panel._replace(lines=[each for each in panel.lines if each.dots]) for panel in panels]
     return [panel for panel in panels if panel.lines]
+
+
+def _oddest_first(gpus: Sequence[Hardware]) -> Sequence[Hardware]:
+    """By their utilization, if there are too many to draw all."""
+    if len(gpus) <= GPUS_DRAWN:
+        return gpus
+    busy = {gpu: gpu.in_scope.mean("utilization") or 0.0 for gpu in gpus}
+    usual = statistics.median(busy.values())
+    return sorted(gpus, key=lambda gpu: -abs(busy[gpu] - usual))
 
 
 def batches_of(rank: Rank) -> list[StepBatch]:
@@ -66,17 +79,16 @@ def _whose(name: str, rank: Rank, ranks: Sequence[Rank]) -> str:
     return f"{name}, rank {rank.number}" if ranks[1:] else name
 
 
-def _of_steps(ranks: Sequence[Rank], blamed: Rank | None) -> Iterator[Panel]:
+def _of_steps(ranks: Sequence[Rank]) -> Iterator[Panel]:
     if not ranks:
         return
-    lead = ranks[0]
+    shown = next(filter(batches_of, ranks), ranks[0])
     means = [
         Line(_whose("mean", rank, ranks), _step_dots(rank, lambda batch: batch.step), colour)
         for colour, rank in enumerate(ranks)
     ]
-    longest = Line("longest", _step_dots(lead, _longest), 0, dotted=True)
-    yield Panel("Step, ms", [*means, longest], _top(means, lead))
-    shown = blamed or lead
+    longest = Line("longest", _step_dots(shown, _longest), ranks.index(shown), dotted=True)
+    yield Panel("Step, ms", [*means, longest], _top(means, shown, beside=longest.dots))
     if regions := _region_lines(shown):
         title = f"Regions of rank {shown.number}" if ranks[1:] else "Regions"
         yield Panel(f"{title}, ms a step", regions, _top(regions, shown))
@@ -86,27 +98,34 @@ def _of_steps(ranks: Sequence[Rank], blamed: Rank | None) -> Iterator[Panel]:
 
 
 def _longest(batch: StepBatch) -> BatchTime:
-    return BatchTime(least_ms=batch.slowest_ms, most_ms=batch.slowest_ms)
+    """`slowest_ms` is the host's, which is below the GPU's mean while the host runs ahead."""
+    ms = max(batch.slowest_ms, batch.step.most_ms)
+    return BatchTime(least_ms=ms, most_ms=ms)
 
 
 def _region_lines(rank: Rank) -> list[Line]:
-    """Of the first regions that lie directly in the step. One that did not run took no time."""
+    """Of the regions that the step's bar has. One that did not run took no time."""
+    totals: dict[Site, float] = defaultdict(float)
+    for batch in batches_of(rank):
+        for site, time in batch.regions.items():
+            if site.parent == site.step:
+                totals[site] += time.ms
+    dearest = sorted(totals, key=lambda site: -totals[site])[:MOST_REGIONS]
 
     def line(site: Site, colour: int) -> Line:
         dots = _step_dots(rank, lambda batch: batch.regions.get(site, BatchTime(least_ms=0.0)))
         return Line(site.path, dots, colour)
 
-    sites = {s: None for batch in batches_of(rank) for s in batch.regions if s.parent == s.step}
-    lines = [line(site, colour) for colour, site in enumerate(list(sites)[:REGIONS_CHARTED])]
+    def rest(batch: StepBatch) -> BatchTime:
+        drawn_ms = sum(time.ms for site, time in batch.regions.items() if site in dearest)
+        rest_ms = max(batch.step.ms - drawn_ms, 0.0) / batch.count
+        return BatchTime(least_ms=rest_ms, most_ms=rest_ms)
+
+    lines = [line(site, n) for n, site in enumerate(site for site in totals if site in dearest)]
     if lines:
-        lines.append(Line("in no region", _step_dots(rank, _in_no_region), GREY, dotted=True))
+        name = "the rest" if len(totals) > MOST_REGIONS else "in no region"
+        lines.append(Line(name, _step_dots(rank, rest), GREY, dotted=True))
     return lines
-
-
-def _in_no_region(batch: StepBatch) -> BatchTime:
-    inside_ms = sum(time.ms for site, time in batch.regions.items() if site.parent == site.step)
-    rest_ms = max(batch.step.ms - inside_ms, 0.0) / batch.count
-    return BatchTime(least_ms=rest_ms, most_ms=rest_ms)
 
 
 def gaps_of(rank: Rank) -> dict[int, Period]:
@@ -131,17 +150,27 @@ def _step_dots(rank: Rank, time_in: Callable[[StepBatch], BatchTime]) -> Dots:
     return dots
 
 
-def _top(lines: Sequence[Line], rank: Rank) -> float | None:
-    """Neither the warm-up nor a few spikes may press the other steps flat."""
+def _top(lines: Sequence[Line], rank: Rank, beside: Dots | None = None) -> float | None:
+    """Neither the warm-up nor spikes, such as checkpoints, may press the other steps flat.
+
+    The dots `beside` the lines get room only where they lie near.
+    """
     warm_until = max((batch.ended for batch in rank.steps.warm_up), default=0.0)
-    series = [sorted(ms for at, ms in line.dots if ms and at > warm_until) for line in lines]
-    series = [times for times in series if times]
-    if not series:
+    series = [[ms for at, ms in line.dots if ms is not None and at > warm_until] for line in lines]
+    if not any(map(any, series)):
         return None
-    median = max(map(statistics.median, series))
-    mostly = max(times[int(0.95 * (len(times) - 1))] for times in series)
-    limit = max(_MOST_IN_MEDIANS * median, mostly)
-    return _HEADROOM * max(ms for times in series for ms in times if ms <= limit)
+    usual = max(sorted(times)[len(times) // 10] for times in series if times)
+    lasting = max(_lasting(times) for times in series if times)
+    limit = max(_MOST_IN_USUAL * usual, _MOST_IN_LASTING * lasting)
+    highest = max(ms for times in series for ms in times if ms <= limit)
+    near = [ms for _, ms in beside or [] if ms and ms <= _MOST_IN_LASTING * highest]
+    return _HEADROOM * max([highest, *near])
+
+
+def _lasting(times: Sequence[float]) -> float:
+    """The highest level that a line keeps for a while."""
+    starts = range(max(len(times) - _LASTING_DOTS, 0) + 1)
+    return max(min(times[start : start + _LASTING_DOTS]) for start in starts)
 
 
 def _of_gpus(

@@ -1,5 +1,6 @@
 """Panels and marks in plotly's terms. Colours suit a light and a dark page alike."""
 
+import time
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
@@ -58,7 +59,9 @@ def figure(report: Report, account: Account) -> Json | None:
 
 
 def _note(data: Sequence[Json], report: Report, account: Account) -> str:
-    sentences = ["Drag to zoom, and double-click to go back."]
+    watched = report.job or report.usage
+    zone = time.strftime("%z", time.localtime(watched.ended if watched else None))
+    sentences = [f"Times are UTC{zone[:3]}:{zone[3:]}. Drag to zoom, and double-click to go back."]
     if any(trace.get("meta") == "beyond" for trace in data):
         sentences.append("A triangle stands for a value beyond the scale: point at it to read it.")
     if any(gpu.incidents for gpu in report.gpus):
@@ -71,11 +74,12 @@ def _note(data: Sequence[Json], report: Report, account: Account) -> str:
 def _traces(panel: Panel, number: int) -> Iterator[Json]:
     place = {"yaxis": f"y{_suffix(number)}", "legend": f"legend{_suffix(number)}"}
     background = [line for line in panel.lines if line.colour is None]
-    for line in background:  # first, to lie beneath
+    for line in background:  # later lines lie on top
         as_one = {"name": "the others", "legendgroup": f"others{number}", "hoverinfo": "skip"}
         yield _line_trace(line) | place | as_one | {"showlegend": line is background[0]}
-    for line in (line for line in panel.lines if line.colour is not None):
-        yield _line_trace(line) | place
+    coloured = [line for line in panel.lines if line.colour is not None]
+    for order, line in reversed(list(enumerate(coloured))):
+        yield _line_trace(line) | place | {"legendrank": order}
         if beyond := [(at, y) for at, y in line.dots if y and panel.top and y > panel.top]:
             yield place | {
                 "meta": "beyond",
