@@ -229,12 +229,15 @@ def test_a_program_that_raised_and_cannot_exit_hangs_with_the_line_that_raised()
     assert run_program(source, status=1)[0] == "False train.py:13 None\n"
 
 
-def test_the_watchdog_takes_no_signal_that_the_program_waits_for():
+def test_no_thread_of_ours_takes_a_signal_that_the_program_waits_for():
     source = """
         import os, signal
         from gpumond.client import timer
 
-        timer.configure(hang_after=600)
+        timer.configure(logdir="runs", hang_after=600)
+        for _ in timer.steps(range(3)):
+            pass
+        timer.flush()
         print(signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]))
         os.kill(os.getpid(), signal.SIGTERM)
         print(int(signal.sigwait([signal.SIGTERM])))

@@ -8,6 +8,7 @@ from pathlib import Path
 from gpumond.client.aggregate.pace import pace_of
 from gpumond.client.cuda.streams import Device
 from gpumond.client.cuda.torch_calls import loaded_torch
+from gpumond.client.process.signals import signals_blocked
 from gpumond.client.settings import Settings
 from gpumond.client.system import System
 from gpumond.client.warnings import say
@@ -97,13 +98,14 @@ class JobRuns:
         self._logdir = logdir
         self._claims = jobs.Claims(logdir, say)
         self._latest_steps: Point | None = None
-        self.spool = Spool(
-            logdir,
-            capacity=system.held_points,
-            say=say,
-            describe=client_tags.describe,
-            place=self._place,
-        )
+        with signals_blocked():
+            self.spool = Spool(
+                logdir,
+                capacity=system.held_points,
+                say=say,
+                describe=client_tags.describe,
+                place=self._place,
+            )
 
     def write(
         self, device: Device | None, step: int, scalars: Mapping[str, float], point: Point | None

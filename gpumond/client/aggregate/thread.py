@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from gpumond.client.aggregate.consumer import Consumer
+from gpumond.client.process.signals import signals_blocked
 from gpumond.client.record.queue import MarkQueue
 from gpumond.client.warnings import Warnings
 
@@ -32,7 +33,8 @@ class ConsumerThread:
         self._thread = threading.Thread(target=self._run, name="gpumond-consumer", daemon=True)
 
     def start(self) -> None:
-        self._thread.start()
+        with signals_blocked():
+            self._thread.start()
 
     def hurry(self, is_outside_capture: bool) -> None:
         """From a thread of the program that has found no room in the queue."""

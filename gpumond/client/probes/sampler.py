@@ -19,6 +19,7 @@ from gpumond.client.probes.ticks import Ticks
 from gpumond.client.probes.workers import worker_stacks
 from gpumond.client.process.facts import read_facts
 from gpumond.client.process.idle import is_at_prompt
+from gpumond.client.process.signals import signals_blocked
 from gpumond.client.process.threads import Frame, running_threads, stack_of
 from gpumond.client.record.marks import Message, Sample, SourceFile, Start
 from gpumond.client.record.recorder import Recorder
@@ -66,7 +67,8 @@ class Sampler:
         """From the program's thread, at its first region or step."""
         self.takes_stacks = takes_stacks
         note_loop(sys._getframe(1))
-        self._thread.start()
+        with signals_blocked():
+            self._thread.start()
 
     def stop(self) -> None:
         self._stopped.set()

@@ -20,6 +20,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from gpumond.client.probes.frames import _own_packages, location_of, package_of
+from gpumond.client.process.signals import signals_blocked
 from gpumond.client.process.threads import stack_of
 from gpumond.model.locations import Location
 
@@ -181,7 +182,7 @@ def _start_worker(process: BaseProcess, number: int, start: Callable[[BaseProces
 
 def _run_worker(channel: socket.socket, loop: Callable[..., None], *args: Any) -> None:
     answer = functools.partial(_answer, channel, threading.get_ident())
-    with contextlib.suppress(RuntimeError):  # there are no threads to be had
+    with contextlib.suppress(RuntimeError), signals_blocked():  # there are no threads to be had
         threading.Thread(target=answer, name="gpumond-stacks", daemon=True).start()
     loop(*args)
 

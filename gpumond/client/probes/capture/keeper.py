@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from gpumond.client.aggregate.writer import JobWriter
 from gpumond.client.probes.capture.analysis import Analysis
+from gpumond.client.process.signals import signals_blocked
 from gpumond.client.warnings import say
 from gpumond.logs import capture_files
 from gpumond.model.captures import CaptureNote, CaptureRequest
@@ -41,7 +42,8 @@ class Keeper:
         self._thread = threading.Thread(target=self._run, name="gpumond-capture", daemon=True)
 
     def start(self) -> None:
-        self._thread.start()
+        with signals_blocked():
+            self._thread.start()
 
     def keep(self, note: CaptureNote, trace: Path) -> None:
         """It takes over the directory in which `trace` lies."""
