@@ -108,7 +108,7 @@ def test_with_the_plain_loader_a_running_job_is_marked_and_followed(browser, log
             frame.evaluate("getSelection().selectAllChildren(document.querySelector('h1'))")
             steps(100, gpu_ms=216)
         frame.locator("[role=status]", has_text="Paused").wait_for()
-        assert frame.evaluate("String(getSelection())").startswith("Healthy")
+        assert frame.evaluate("String(getSelection())").strip() == frame.inner_text("h1")
         frame.evaluate("getSelection().empty()")
         frame.locator("h1 + p", has_text="Job new, finished").wait_for()
         frame.wait_for_function(f"charts.data[0].x.length > {dots}")
