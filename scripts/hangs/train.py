@@ -73,7 +73,7 @@ def main():
     )
     for step, batch in enumerate(loader):
         if step == STEP:
-            print("at the fault", time.time(), flush=True)
+            print(f"at the fault {time.time()}", flush=True)  # in one write, among four ranks
             if strikes("leave") or strikes("exit"):
                 break
             if strikes("long-eval"):
