@@ -130,6 +130,8 @@ class Resources:
     children_mib: float  # without mapped files; pages that they share count once
     memory_limit_mib: float | None  # its cgroup's
     memory_used_mib: float | None  # of that, without the cache that can be dropped
+    children_cores: float = 0.0  # of `cores`
+    preempted: float = 0.0  # the share of the time in which the training thread waited for a core
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import gc
 import itertools
 import json
 import os
+import subprocess
 import sys
 import textwrap
 import threading
@@ -20,6 +21,7 @@ from gpumond.client import Timer
 from gpumond.client.probes import frames
 from gpumond.client.probes.bytecode import called_at
 from gpumond.client.probes.compiles import CompileWatch
+from gpumond.client.probes.resources import ResourceMeter
 from gpumond.client.probes.setup import SetupWatch
 from gpumond.client.probes.stacks import Folder
 from gpumond.client.process.limits import Cgroups
@@ -34,6 +36,7 @@ from gpumond.report.build import Request, build_report
 from tests.client.support import run_program, timer_on
 from tests.standins import cuda as standin
 from tests.support.daemons import run
+from tests.support.waiting import wait_until
 
 
 def sampled(timer, iterable, is_enough):
@@ -188,6 +191,24 @@ def test_workers_are_sampled_while_the_loop_waits_and_their_resources_are_the_jo
     assert probes.loader == Loader(1, False, False, 2, 3)
     assert probes.resources.children >= 1
     assert probes.resources.cpus == len(os.sched_getaffinity(0))
+
+
+@pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="the kernel does not tell")
+def test_a_child_that_takes_the_threads_core_is_measured():
+    meter, cpus = ResourceMeter(), os.sched_getaffinity(0)
+
+    def is_crowded():
+        sum(range(10**6))
+        found = meter.read(threading.get_ident())
+        return found and found.preempted and 0 < found.children_cores <= found.cores
+
+    os.sched_setaffinity(0, [min(cpus)])
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as child:
+        try:
+            assert wait_until(is_crowded)
+        finally:
+            child.kill()
+            os.sched_setaffinity(0, cpus)
 
 
 @pytest.mark.parametrize(("autocast", "frozen"), [("bfloat16", 0), ("off", 375), (None, 170_000)])

@@ -231,6 +231,35 @@ def test_the_advice_on_a_slow_loader_fits_its_settings(train, loader, use, cause
     assert str(finding.location) == ("data.py:88" if loader.num_workers else "train.py:9")
 
 
+CROWDED = {"cores": 1.0, "cpus": 1, "children_cores": 0.75, "preempted": 0.75}
+
+
+def test_workers_that_take_the_loops_core_are_found_though_no_batch_is_late(train):
+    told = [Setup(loader=Loader(4, True, True)), resources(**CROWDED)]
+    found = train(plain, told=told, on_gpu=False)
+    (finding,) = found.findings
+    assert (finding.kind, finding.cause) == ("input_bound", "cpu_limit")
+    assert finding.cost.share == pytest.approx(0.75, abs=0.02)
+
+
+def test_a_host_that_its_workers_crowd_is_not_told_to_launch_fewer_kernels(train):
+    told = [Setup(loader=Loader(4, True, True)), resources(**CROWDED)]
+    found = train(lambda rank, _: rank.sampled_step(host_ms=88), told=told)
+    (finding,) = found.findings
+    assert (finding.kind, finding.cause) == ("input_bound", "cpu_limit")
+    assert finding.cost.ms_per_step == saved_ms(found, train(plain))
+
+
+@pytest.mark.parametrize(
+    ("use", "on_gpu"),
+    [({"children_cores": 0.02}, False), ({"preempted": 0.02}, False), ({}, True)],
+    ids=["others take it", "they have their own", "the GPU stays busy"],
+)
+def test_a_wait_for_a_core_is_not_always_the_workers_cost(train, use, on_gpu):
+    told = [Setup(loader=Loader(4, True, True)), resources(**CROWDED | use)]
+    assert train(plain, told=told, on_gpu=on_gpu).findings == []
+
+
 def test_workers_that_mostly_wait_are_not_too_few(train):
     idle = Sample(0.0, 50.0, Stack("worker", "", "other", None), may_be_in_step=False)
     told = [Setup(loader=Loader(4, False, True)), idle]

@@ -176,7 +176,7 @@ class Sampler:
     def _read_resources(self) -> None:
         self._resources_due = time.monotonic() + _RESOURCES_LONGEST_GAP_S  # if this fails
         began = time.thread_time()
-        if resources := self._meter.read():
+        if resources := self._meter.read(self._training_thread()[0]):
             self._send(resources)
         affordable_s = (time.thread_time() - began) / _RESOURCES_SHARE
         early_s = (time.time() - self._began) / _RESOURCES_IN_A_SHORT_RUN

@@ -14,6 +14,7 @@ class CpuUse:
     limit: float
     is_quota: bool  # a cgroup's, as opposed to an affinity
     ranks: int  # that share the limit
+    crowded: float  # the share of the time in which the rank's children keep it from a core
 
     @property
     def is_full(self) -> bool:
@@ -22,7 +23,8 @@ class CpuUse:
 
 def cpu_use(rank: Rank, ranks: Sequence[Rank]) -> CpuUse | None:
     """During training, with the workers, and with the ranks that have the same cores."""
-    if (own := rank.probes.resources) is None or rank.steps.steady.cores is None:
+    steady = rank.steps.steady
+    if (own := rank.probes.resources) is None or steady.cores is None:
         return None
     sharing = [
         other.steps.steady.cores or 0.0
@@ -32,4 +34,5 @@ def cpu_use(rank: Rank, ranks: Sequence[Rank]) -> CpuUse | None:
         == (rank.process.host, own.cpus, own.first_cpu)
     ]
     limit = min(own.cpus, own.cpu_quota or own.cpus)
-    return CpuUse(sum(sharing), limit, limit < own.cpus, len(sharing))
+    crowded = steady.crowded_s / steady.cpu_span_s
+    return CpuUse(sum(sharing), limit, limit < own.cpus, len(sharing), crowded)

@@ -61,6 +61,7 @@ class StepBatch:
     sampled_ms: float = 0.0
     lines: dict[Location, float] = field(default_factory=dict)  # of that, with no GPU at work
     cpu_s: float = 0.0  # of the process and its descendants, within `cpu_span_s`
+    crowded_s: float = 0.0  # in which descendants kept the training thread from a core
     cpu_span_s: float = 0.0
 
     @property
@@ -111,6 +112,7 @@ class StepBatch:
         self.levels.update(later.levels)
         self.add_lines(later.sampled_ms, later.lines.items())
         self.cpu_s += later.cpu_s
+        self.crowded_s += later.crowded_s
         self.cpu_span_s += later.cpu_span_s
 
 

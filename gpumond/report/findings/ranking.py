@@ -137,9 +137,11 @@ def _absorbs(finding: Finding, other: Finding) -> bool:
     is_most = finding is not other and (finding.cost.share or 0.0) >= (other.cost.share or 0.0) / 2
     is_same_line = finding.location is not None and finding.location == other.location
     is_plain_work = other.kind == "launch_bound" and other.cause is None
+    is_spread = is_plain_work and not _is_of_a_line(other)
     if finding.cause in _SWITCHES:
-        is_spread = is_plain_work and not _is_of_a_line(other)
         return is_most and (is_spread or other.cause == "unfused_optimizer")
+    if finding.cause == "cpu_limit" and finding.kind == "input_bound":
+        return is_most and is_spread
     if finding.cause == "recompile":
         is_pause = other.kind in ("stall", "slowdown") and other.cause is None
         return is_most and (is_pause or other.kind == "outside_steps")
