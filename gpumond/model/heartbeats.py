@@ -121,6 +121,7 @@ class Exits:
 
     statuses: tuple[tuple[int, int], ...]  # a PID, and its status or its signal negated
     oom_kill_ago_s: float | None = None
+    ranks: tuple[int, ...] = ()  # of those processes, where the launcher knows them
 
 
 Vital = Heartbeat | Stacks | HangEnded | Failure | Exits

@@ -76,8 +76,23 @@ def test_two_ranks_on_a_gpu_that_hang_on_the_host():
     assert "Its GPU's queue is empty." in finding.evidence
 
 
-def test_torchrun_tells_the_signal_of_a_rank_that_was_killed():
-    run_program(TRAIN, hooked=True, status=1, **two_ranks("kill"))
+@pytest.mark.parametrize("logs", [2, 1], ids=["with a log", "before it has one"])
+def test_torchrun_tells_the_signal_of_a_rank_that_was_killed(logs):
+    source = f"""
+        import os, pathlib, signal, time, torch
+
+        rank, model = int(os.environ["RANK"]), torch.nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        while True:
+            if rank < {logs}:
+                model(torch.ones(2)).sum().backward()
+                optimizer.step()
+            files = pathlib.Path("runs").glob("jobs/*/rank*/*")
+            if rank == 1 and sum(file.stat().st_size > 2000 for file in files) == {logs}:
+                os.kill(os.getpid(), signal.SIGKILL)
+            time.sleep(0.01)
+        """
+    run_program(source, hooked=True, status=1, launcher=torchrun(2))
     finding = first_finding()
     assert (finding.kind, finding.rank, finding.figures["signal"]) == ("crash", 1, signal.SIGKILL)
 

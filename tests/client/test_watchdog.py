@@ -10,7 +10,7 @@ import torch
 
 from gpumond.client import Timer
 from gpumond.client.probes import activity
-from gpumond.client.probes.failures import exit_statuses, failure_of
+from gpumond.client.probes.failures import exits_in, failure_of
 from gpumond.model.errors import SettingError
 from gpumond.model.heartbeats import Failure, HangEnded, Heartbeat, Stacks
 from tests.client.support import logged, only_run, run_program, timer_on
@@ -274,7 +274,7 @@ def test_the_early_watchdog_imports_nothing_while_the_compiler_works():
 
 def test_the_signal_of_a_process_of_mp_spawn_is_known():
     error = torch.multiprocessing.ProcessExitedException("gone", 1, 4242, -11, "SIGSEGV")
-    assert exit_statuses(error) == ((4242, -11),)
+    assert exits_in(error).statuses == ((4242, -11),)
 
 
 def test_the_jobs_directory_around_that_of_gpumond_run_counts_too(logdir):

@@ -252,6 +252,20 @@ def test_a_rank_that_went_without_an_exception(job, report, usual, odd, exits, c
     assert named(report) == ("crash", cause, 2)
 
 
+@pytest.mark.parametrize(
+    ("others", "ago_s", "blamed"),
+    [
+        (fails(VICTIM), None, ("signal", 2)),
+        ([], 3.0, ("oom_killer", 2)),
+        (fails(RAISED), None, ("exception", 0)),
+    ],
+)
+def test_a_rank_that_was_killed_before_it_had_a_log(job, report, others, ago_s, blamed):
+    exits = Exits(((1002, -9), (1000, -15), (1003, -15)), ago_s, ranks=(2, 0, 3))
+    job(4, [], {0: others, 2: None}, exits=exits)
+    assert named(report) == ("crash", *blamed)
+
+
 @pytest.mark.parametrize(("exits", "cause"), [(None, "signal"), (Exits((), 0.0), "oom_killer")])
 def test_a_single_process_has_its_command_s_signal(job, report, exits, cause):
     job(1, [], exits=exits)

@@ -8,7 +8,7 @@ from gpumond.client.probes.calls import Calls
 from gpumond.client.probes.workers import is_own_file
 from gpumond.client.process.endings import SeenError, ending_of
 from gpumond.client.record.marks import Start
-from gpumond.model.heartbeats import Failure, FailureReason
+from gpumond.model.heartbeats import Exits, Failure, FailureReason
 from gpumond.model.locations import Location
 
 _MAX_MESSAGE_LENGTH = 300
@@ -58,15 +58,16 @@ def failure_of(error: BaseException, step: int | None = None, region: str | None
     return Failure(name, message, step, region or calls.region, location, worker, reason)
 
 
-def exit_statuses(error: BaseException) -> tuple[tuple[int, int], ...]:
-    """Of the processes that torchrun's or `mp.spawn`'s error tells of, by PID."""
+def exits_in(error: BaseException) -> Exits | None:
+    """What torchrun's or `mp.spawn`'s error tells of its processes."""
     name, told = type(error).__name__, cast(Any, error)
     if name == "ChildFailedError":
-        return tuple((each.pid, each.exitcode) for each in told.failures.values())
+        statuses = tuple((each.pid, each.exitcode) for each in told.failures.values())
+        return Exits(statuses, ranks=tuple(told.failures))
     if name == "ProcessExitedException":
         pid = getattr(told, "error_pid", None) or told.pid  # by the version of torch
-        return ((pid, told.exit_code),)
-    return ()
+        return Exits(((pid, told.exit_code),))
+    return None
 
 
 def _text_of(error: BaseException) -> str:

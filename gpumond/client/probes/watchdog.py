@@ -10,7 +10,7 @@ from gpumond.client.aggregate.writer import JobWriter
 from gpumond.client.cuda.torch_calls import loader_worker
 from gpumond.client.probes.calls import calls_of
 from gpumond.client.probes.early import EarlyLog, has_begun_training, is_compiler_at_work, is_rank
-from gpumond.client.probes.failures import Failures, calls_in, exit_statuses
+from gpumond.client.probes.failures import Failures, calls_in, exits_in
 from gpumond.client.probes.patience import Patience
 from gpumond.client.probes.progress import Progress
 from gpumond.client.process import endings
@@ -19,7 +19,7 @@ from gpumond.client.process.signals import signals_blocked
 from gpumond.client.settings import Settings
 from gpumond.client.warnings import say
 from gpumond.logs.processes import OomKills
-from gpumond.model.heartbeats import Exits, HangEnded, Heartbeat, Stacks, beat_interval_s
+from gpumond.model.heartbeats import HangEnded, Heartbeat, Stacks, beat_interval_s
 from gpumond.model.points import Ending
 
 if TYPE_CHECKING:
@@ -207,10 +207,11 @@ class Watchdog:
 
     def _log_early_failure(self, error: BaseException, early: EarlyLog) -> None:
         calls = calls_in(error)
-        if statuses := exit_statuses(error):
+        if exits := exits_in(error):
             from gpumond.logs.launchers import log_exits  # which takes 0.1 s to import
 
             if logdir := self._session.configuration.resolve().logdir:
-                log_exits(logdir, Exits(statuses, self._oom_kills.seconds_since_last()), say)
+                ago_s = self._oom_kills.seconds_since_last()
+                log_exits(logdir, replace(exits, oom_kill_ago_s=ago_s), say)
         elif early.writer or is_rank(calls) or has_begun_training(calls):
             self.log_failure(error)

@@ -4,7 +4,7 @@ import re
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from gpumond.model.heartbeats import LONGEST_BEAT_S
 from gpumond.report.analyse.ranks import Rank
@@ -25,6 +25,31 @@ class Crash:
     victims: Sequence[Rank]  # that failed in a collective afterwards
     status: int | None = None  # or the signal, negated
     rivals: Sequence[Rank] = ()  # that vanished at the same time, as far as the logs tell
+
+    @property
+    def is_its_own(self) -> bool:
+        """Whether the rank is known to have failed by itself, and not through another."""
+        if failure := self.rank.vitals.failure:
+            return failure.reason is None
+        return self.status is not None and -self.status not in _SENT_TO_STOP
+
+
+class EarlyDeath(NamedTuple):
+    """Of a rank that was killed before it had a log."""
+
+    rank: int
+    signal: int
+    oom_kill_ago_s: float | None
+
+
+def early_death(ranks: Sequence[Rank]) -> EarlyDeath | None:
+    """Its launcher tells of it beside a rank that has a log. One that raises always begins one."""
+    logged = {rank.number for rank in ranks}
+    for seen in filter(None, (rank.exit for rank in ranks)):
+        for number, status in seen.by_rank.items():
+            if number not in logged and status < 0 and -status not in _SENT_TO_STOP:
+                return EarlyDeath(number, -status, seen.oom_kill_ago_s)
+    return None
 
 
 def in_order_of_failing(ranks: Sequence[Rank]) -> list[Rank]:

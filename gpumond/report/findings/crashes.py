@@ -8,7 +8,7 @@ from gpumond.model.hang_words import in_function, ranks_named, where
 from gpumond.model.hangs import Hang
 from gpumond.model.heartbeats import Failure
 from gpumond.report.analyse.account import Account
-from gpumond.report.analyse.crashes import Crash, crash_of
+from gpumond.report.analyse.crashes import Crash, EarlyDeath, crash_of, early_death
 from gpumond.report.analyse.hangs import hang_of
 from gpumond.report.analyse.hardware import Hardware, XidEvent
 from gpumond.report.findings.finding import Cost, Finding, quoted
@@ -18,6 +18,8 @@ _XID_WITHIN_S = 60.0
 _AFTER_ANY_KILL = 45  # the Xid with which the driver cleans up
 _RAM_FULL_SHARE = 0.95
 _SIGKILL = 9
+_WEIGHT = 6.0
+_OOM_KILL = "The kernel's count of OOM kills on its host rose at that time."
 _ADVICE = {
     "exception": "Fix that line. Its traceback is in the program's output.",
     "worker_exception": "Fix the dataset there. With num_workers=0, a debugger can stop at it.",
@@ -50,7 +52,11 @@ _ADVICE = {
 
 
 def crash(account: Account) -> Iterator[Finding]:
-    if (found := crash_of(account.ranks, account.command_error)) is None:
+    found = crash_of(account.ranks, account.command_error)
+    if not (found and found.is_its_own) and (death := early_death(account.ranks)):
+        yield _without_a_log(death)
+        return
+    if found is None:
         return
     if (hung := hang_of(account.ranks)) and not hung.has_ended and not _led_to(found, hung.hang):
         return  # a timeout or a kill has ended the hang
@@ -76,7 +82,25 @@ def crash(account: Account) -> Iterator[Finding]:
             "signal": -found.status if found.status and found.status < 0 else None,
             "worker": failure.worker if failure else None,
         },
-        weight=1.5 if cause == "out_of_memory" else 6.0,  # `memory_pressure` says more of that
+        weight=1.5 if cause == "out_of_memory" else _WEIGHT,  # `memory_pressure` says more
+    )
+
+
+def _without_a_log(death: EarlyDeath) -> Finding:
+    evidence = ["Its launcher saw that. It had yet to write a log."]
+    how, cause = f"by {_signal_name(death.signal)}", "signal"
+    if death.signal == _SIGKILL and _is_recent(death.oom_kill_ago_s):
+        how, cause, evidence = "for lack of host memory", "oom_killer", [*evidence, _OOM_KILL]
+    return Finding(
+        "crash",
+        f"Rank {death.rank} was killed {how}, early in the run",
+        evidence,
+        Cost("the run ended"),
+        _ADVICE[cause],
+        rank=death.rank,
+        cause=cause,
+        figures={"step": None, "signal": death.signal, "worker": None},
+        weight=_WEIGHT,
     )
 
 
@@ -126,7 +150,7 @@ def _cause(account: Account, found: Crash) -> tuple[str, list[str]]:
     is_lost_worker = failure and failure.worker_died == "Killed"
     may_be_killed = found.manner == "vanished" and found.status in (None, -_SIGKILL)
     if (may_be_killed or is_lost_worker) and _saw_oom_kill(account, found):
-        return "oom_killer", ["The kernel's count of OOM kills on its host rose at that time."]
+        return "oom_killer", [_OOM_KILL]
     for gpu in account.gpus_of(found.rank):
         if xid := _xid_near(gpu, vitals.failed_at if failure else vitals.state.heard_at):
             return "xid", [f"{gpu.name} at {units.clock(xid.wall_time, date=False)}: {xid.message}"]
@@ -150,8 +174,11 @@ def _saw_oom_kill(account: Account, found: Crash) -> bool:
     """The rank's launcher may have, or a rank of its host as that failed."""
     near = [rank for rank in account.ranks if rank.process.host == found.rank.process.host]
     witnesses = [found.rank.exit, *(rank.vitals.failure for rank in near)]
-    agos_s = [each.oom_kill_ago_s for each in witnesses if each]
-    return any(ago_s is not None and ago_s <= _OOM_KILL_WITHIN_S for ago_s in agos_s)
+    return any(_is_recent(each.oom_kill_ago_s) for each in witnesses if each)
+
+
+def _is_recent(oom_kill_ago_s: float | None) -> bool:
+    return oom_kill_ago_s is not None and oom_kill_ago_s <= _OOM_KILL_WITHIN_S
 
 
 def _xid_near(gpu: Hardware, wall_time: float) -> XidEvent | None:

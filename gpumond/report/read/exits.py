@@ -1,6 +1,7 @@
 """How processes ended, as their launchers saw it."""
 
 import weakref
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpumond.logs.launchers import ROLE
@@ -14,6 +15,7 @@ class Exit(NamedTuple):
     status: int  # or the signal, negated
     seen_at: float
     oom_kill_ago_s: float | None
+    by_rank: Mapping[int, int]  # all the statuses that the launcher saw then
 
 
 _ByProcess = dict[tuple[str, int | None], list[Exit]]
@@ -37,7 +39,8 @@ def _all_exits(reader: LogReader) -> _ByProcess:
     found: _ByProcess = {}
     for file, entry, _, values in reader.read(reader.job_files(ROLE), Period(), of_job=True):
         for exits in (value for value in values if isinstance(value, Exits)):
+            by_rank = dict(zip(exits.ranks, (status for _, status in exits.statuses), strict=False))
             for pid, status in exits.statuses or [(None, 0)]:  # it saw only the OOM killer
-                seen = Exit(status, entry.wall_time, exits.oom_kill_ago_s)
+                seen = Exit(status, entry.wall_time, exits.oom_kill_ago_s, by_rank)
                 found.setdefault((file.header.host, pid), []).append(seen)
     return found
