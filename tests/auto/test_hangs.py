@@ -95,6 +95,7 @@ def test_torchrun_tells_the_signal_of_a_rank_that_was_killed(logs):
     run_program(source, hooked=True, status=1, launcher=torchrun(2))
     finding = first_finding()
     assert (finding.kind, finding.rank, finding.figures["signal"]) == ("crash", 1, signal.SIGKILL)
+    assert build_report(Request([Path("runs")]))[0].job.state == "cut off"
 
 
 def test_steps_that_the_budget_skips_are_progress_and_a_process_after_its_loop_is_idle():

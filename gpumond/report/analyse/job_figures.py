@@ -151,6 +151,7 @@ def _state_of(rank: Rank, is_over: bool) -> str:
     """At the end of the period that was asked for."""
     if rank.ending:
         return FAILED if rank.ending.error else FINISHED
+    is_over = is_over or bool(rank.exit and rank.exit.status)
     goes_on = rank.is_cut or (not is_over and abs(time.time() - rank.clock.last) < SILENT_AFTER_S)
     return RUNNING if goes_on else CUT_OFF
 
