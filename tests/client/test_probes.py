@@ -25,7 +25,7 @@ from gpumond.client.probes.resources import ResourceMeter
 from gpumond.client.probes.setup import SetupWatch
 from gpumond.client.probes.stacks import Folder
 from gpumond.client.process.limits import Cgroups
-from gpumond.client.process.threads import owners_in, stack_of
+from gpumond.client.process.threads import stack_of
 from gpumond.logs import job_records
 from gpumond.logs.entries import Entry, Record
 from gpumond.model.errors import SettingError
@@ -353,31 +353,34 @@ def test_our_threads_import_nothing():
     assert run_program(source)[0] == ""
 
 
-def test_a_look_at_a_thread_never_makes_its_variables_outlive_their_function():
+@pytest.mark.parametrize(
+    "hook", ["", "sys.addaudithook(lambda *_: None)"], ids=["plain", "audited"]
+)
+def test_a_look_at_a_thread_never_makes_its_variables_outlive_their_function(hook):
     """However often the GIL changes hands. A generator would leave `no_grad()` late."""
-    main, done, late = threading.get_ident(), threading.Event(), []
+    source = f"""
+        import gc, sys, threading, time, weakref
+        from gpumond.client.process.threads import owners_in, stack_of
 
-    class Held:
-        def work(self):
-            time.sleep(0)
-            return weakref.ref(self)
+        class Held:
+            def work(self):
+                time.sleep(0)
+                return weakref.ref(self)
 
-    def look():
-        for _ in range(3000):
-            stack_of(main)
-            owners_in(main, {look.__code__})
-        done.set()
+        def look():
+            for _ in range(3000):
+                stack_of(main)
+                owners_in(main, {{look.__code__}})
 
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)
-    try:
-        threading.Thread(target=look).start()
-        while not done.is_set():
-            late += filter(None, [Held().work()()])
-    finally:
-        sys.setswitchinterval(interval)
-    assert late == []
-    assert gc.isenabled()
+        {hook}
+        main, late, references = threading.get_ident(), 0, sys.getrefcount(Held.work.__code__)
+        sys.setswitchinterval(1e-6)
+        (thread := threading.Thread(target=look)).start()
+        while thread.is_alive():
+            late += Held().work()() is not None
+        print(late, gc.isenabled(), sys.getrefcount(Held.work.__code__) - references)
+        """
+    assert run_program(source) == ("0 True 0\n", "")
 
 
 def test_only_the_workers_that_the_loop_waits_for_are_sampled():
