@@ -53,6 +53,7 @@ COMPILING = """
         whole = compiled(whole_step)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
+            warnings.filterwarnings("ignore", "Guards may run slower")  # of each, on Python 3.13.0
             for size in [3, 3, 3, 5, 5, 3]:
                 x = torch.randn(size, 4)
                 if shape == "step":

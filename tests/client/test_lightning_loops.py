@@ -228,11 +228,13 @@ def test_a_tuners_trials_are_a_phase(clocked, logdir, tune):
 
 
 def test_a_tuner_that_fails_leaves_nothing_open(clocked):
-    model = Model(lambda ms: 1 / 0)
+    model, trainer = Model(lambda ms: 1 / 0), new_trainer(clocked)
+    trainer.callbacks = [callback := TimerCallback(clocked)]
     with pytest.raises(ZeroDivisionError):
-        Tuner(new_trainer(clocked)).lr_find(model)
+        Tuner(trainer).lr_find(model)
     repeat(clocked, "after")
     assert "after" in counts(clocked)
+    callback.teardown()  # or a collection would, in some later test
 
 
 def test_one_callback_serves_trainer_after_trainer_and_leaves_no_trace(clocked, logdir):
