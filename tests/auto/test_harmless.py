@@ -1,6 +1,7 @@
 """A program computes, compiles, pickles and warns with the hooks as it does without them."""
 
 import json
+import sys
 
 import pytest
 import torch
@@ -89,7 +90,9 @@ def test_compiled_models_optimizers_and_steps(compiled_bare, when, tmp_path):
     assert "Cannot" not in err
     found = totals(only_run(tmp_path / "runs"))
     assert (found["step"].calls, found["backward"].calls) == (30, 30)
-    assert found["optimizer"].calls == 30 or torch.__version__ < "2.3"  # which removes all hooks
+    # On Python 3.13 an update that is being compiled runs its hooks too, and so is seen twice.
+    updates = (30, 32) if sys.version_info >= (3, 13) else (30,)
+    assert found["optimizer"].calls in updates or torch.__version__ < "2.3"  # it removes all hooks
     assert 30 <= found["forward"].calls <= 34  # any compiled function's first call may be one
     assert found["compile"].calls >= 5
     assert found["step"].host_ms.total < found["compile"].host_ms.total
