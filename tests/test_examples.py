@@ -8,14 +8,16 @@ EXAMPLES = CHECKOUT / "examples"
 
 # One process, since importing torch takes longer than they do.
 DRIVER = """
-import os, runpy, sys
+import pathlib, sys
 from gpumond.client import instrument, timer
 instrument()
 sys.path.insert(0, {folder!r})
 for name in {names!r}:
     timer.configure(run=name)
     sys.argv = [name, "--steps=3"] + ["--fixed"] * (name in ("recompile", "settings"))
-    runpy.run_path(os.path.join({folder!r}, name + ".py"), run_name="__main__")
+    path, scope = pathlib.Path({folder!r}, name + ".py"), dict(__name__="__main__")
+    exec(compile(path.read_text(), path, "exec"), scope)
+    scope.clear()  # a loader that is left to the collector holds some thread up for 5 s
 """
 
 
