@@ -97,6 +97,18 @@ def test_another_process_brings_the_limit_nearer(train, logdir, report):
     assert [finding.kind for finding in report().findings] == ["memory_pressure"]
 
 
+def test_a_process_that_leaves_the_card_during_the_start_up_does_not(logdir, report):
+    with running(logdir) as rank:
+        with rank.timer("load"):
+            rank.wait(8000)
+        rank.cuda.allocate(9000)
+        for _ in rank.timer.steps(rank.loader(600)):
+            rank.cnn_step()
+    watch(logdir, rank, lambda second: {"memory_used": 79_000} if second < 5 else {})
+    found = report()
+    assert (found.findings, found.gpus[0].peak_memory_mib) == ([], 79_000)
+
+
 @pytest.mark.parametrize(("step", "found"), [(0, []), (100, ["memory_pressure"])])
 def test_allocator_retries_count_after_the_first_step(train, step, found):
     def retry(rank, number):

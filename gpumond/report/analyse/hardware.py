@@ -148,6 +148,7 @@ class Hardware:
         self.period = Period(math.inf, -math.inf)
         self.whole, self.training = SampleSums(), SampleSums()
         self.peaks: dict[str, float] = {}
+        self.steady_peaks: dict[str, float] = {}  # after a job's start-up, in which another may end
         self.down_s = 0.0
         self.incidents: dict[object, Incident] = {}  # the first of each sort, with the count of all
         self.xids: deque[XidEvent] = deque(maxlen=_XIDS_KEPT)  # the latest, oldest first
@@ -156,9 +157,9 @@ class Hardware:
         self.trend = Trend()  # while a job trained on it
         self._for_charts = for_charts
         self._training = sorted(steps.spans) if steps else []
-        self.idle_counts_from = -math.inf
+        self.steady_from = -math.inf
         if steps and steps.steady.count:  # loading and compiling hold memory, and are no fault
-            self.idle_counts_from = steps.steady.began
+            self.steady_from = steps.steady.began
         self._idling: IdlePeriod | None = None
         self._listed: Sequence[Process] | None = None
         self._unlisted_s = 0.0
@@ -186,10 +187,12 @@ class Hardware:
         if sample.processes is not None:
             self._listed = [process for process in sample.processes if process.compute]
             # What used the card during a job's start-up did not slow its steps.
-            for sums in all_sums if sample.wall_time > self.idle_counts_from else ():
+            for sums in all_sums if sample.wall_time > self.steady_from else ():
                 sums.add_listing(self._listed, self._unlisted_s)
             self._unlisted_s = 0.0
-        self._add_peaks(values)
+        _raise_peaks(self.peaks, values)
+        if sample.wall_time > self.steady_from:
+            _raise_peaks(self.steady_peaks, values)
         if values.get("health/up") == 0:
             self.down_s += span_s
         self._follow_idling(sample, span_s)
@@ -209,12 +212,7 @@ class Hardware:
         if self._is_training(sample.wall_time - sample.span_s, sample):
             self.training.add_to_means(values, span_s)
             self.trend.add(sample.wall_time - sample.span_s / 2, values)
-        self._add_peaks(values)
-
-    def _add_peaks(self, values: Mapping[str, float]) -> None:
-        for tag in PEAKS:
-            if values.get(tag, -1) > self.peaks.get(tag, -1):
-                self.peaks[tag] = values[tag]
+        _raise_peaks(self.peaks, values)
 
     def _is_training(self, began: float, sample: Sample) -> bool:
         index = bisect.bisect(self._training, began, key=lambda span: span.since)
@@ -234,7 +232,7 @@ class Hardware:
         is_idle = values.get("utilization", math.inf) < IDLE_BELOW_PERCENT
         if not is_idle or held_mib < HELD_FROM_MIB or self._listed == []:
             self._idling = None
-        elif began >= self.idle_counts_from:
+        elif began >= self.steady_from:
             idling = self._idling = self._idling or IdlePeriod(began)
             idling.span_s += span_s
             idling.memory_mib = held_mib
@@ -243,3 +241,9 @@ class Hardware:
             idling.holder = max(self._listed or (), key=lambda p: p.memory_mib or 0, default=None)
             if idling.span_s >= self.longest_idling.span_s:
                 self.longest_idling = idling
+
+
+def _raise_peaks(peaks: dict[str, float], values: Mapping[str, float]) -> None:
+    for tag in PEAKS:
+        if values.get(tag, -1) > peaks.get(tag, -1):
+            peaks[tag] = values[tag]

@@ -197,7 +197,7 @@ def application_error(account: Account, gpu: Hardware) -> Finding | None:
 @per_gpu
 def idle_allocation(account: Account, gpu: Hardware) -> Finding | None:
     idling = gpu.longest_idling
-    watched_s = gpu.period.until - max(gpu.period.since, gpu.idle_counts_from)
+    watched_s = gpu.period.until - max(gpu.period.since, gpu.steady_from)
     if idling.span_s < min(IDLE_FROM_S, max(watched_s / 2, _MOSTLY_IDLE_FROM_S)):
         return None
     phase = _phase_lasting(account, _IN_PHASE_SHARE * idling.span_s)

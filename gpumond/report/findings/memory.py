@@ -201,8 +201,8 @@ def _room_mib(account: Account, rank: Rank, name: str) -> float | None:
     if memory := rank.cuda.get(name):
         return memory.total_mib and memory.total_mib - _needed_mib(account, rank, memory)
     host, resources, rooms = account.host_of(rank), rank.probes.resources, []
-    if host and {"ram/total_mib", "ram/used_mib"} <= host.peaks.keys():
-        rooms.append(host.peaks["ram/total_mib"] - host.peaks["ram/used_mib"])
+    if host and {"ram/total_mib", "ram/used_mib"} <= host.steady_peaks.keys():
+        rooms.append(host.steady_peaks["ram/total_mib"] - host.steady_peaks["ram/used_mib"])
     own_mib = (rank.rss_mib or 0.0) + (resources.children_mib if resources else 0.0)
     if not rooms and (total_mib := rank.process.launch.ram_mib):
         rooms.append(total_mib - own_mib)
@@ -219,7 +219,7 @@ def _limit_mib(rank: Rank) -> float | None:
 def _needed_mib(account: Account, rank: Rank, memory: CudaMemory) -> float:
     """The tensors at their peak, and all else on the card. The allocator's cache can be freed."""
     cards = (gpu for gpu in account.gpus_of(rank) if gpu.header.gpu_uuid == memory.header.gpu_uuid)
-    used_mib = next((gpu.peaks.get("memory_used", 0.0) for gpu in cards), 0.0)
+    used_mib = next((gpu.steady_peaks.get("memory_used", 0.0) for gpu in cards), 0.0)
     others_mib = max(used_mib - max(memory.reserved_mib, memory.peak_mib), 0.0)
     return min(memory.peak_mib, memory.reserved_mib) + others_mib
 
