@@ -11,6 +11,10 @@ def counted(count: float, noun: str, plural: str | None = None) -> str:
     return f"{count:,.0f} {noun if round(count) == 1 else plural or noun + 's'}"
 
 
+def shortened(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[: length - 6]} [...]"
+
+
 def printable(text: str) -> str:
     """Escape control characters, and those that UTF-8 cannot encode."""
     if text.isprintable():

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+import gpumond
 from gpumond.model.points import Ending, OutOfMemory
 from tests.client.support import calls, logged, only_run, run_program, runs, totals
 
@@ -202,3 +203,6 @@ def test_an_error_in_a_forward_pass_is_logged_with_its_place(tmp_path):
         (["step", "forward"], 5)
     ]
     assert logged(run, Ending) == [Ending("RuntimeError")]
+    pressure, crash = gpumond.diagnose(tmp_path / "runs").findings
+    assert (pressure.kind, crash.kind) == ("memory_pressure", "crash")
+    assert pressure.location == crash.location is not None

@@ -289,3 +289,8 @@ def test_the_jobs_directory_around_that_of_gpumond_run_counts_too(logdir):
         raise KeyError("secret")
     (failure,) = logged(only_run(logdir), Failure)
     assert (failure.message, failure.region) == (None, "a/b")
+
+
+def test_a_long_message_shows_that_it_was_cut():
+    message = failure_of(ValueError("word " * 100)).message
+    assert (len(message), message[-11:]) == (300, " word [...]")

@@ -10,6 +10,7 @@ from gpumond.client.process.endings import SeenError, ending_of
 from gpumond.client.record.marks import Start
 from gpumond.model.heartbeats import Exits, Failure, FailureReason
 from gpumond.model.locations import Location
+from gpumond.model.text import shortened
 
 _MAX_MESSAGE_LENGTH = 300
 _FROM_WORKER = re.compile(r"Caught (\w+) in DataLoader worker process (\d+)")
@@ -51,7 +52,7 @@ def failure_of(error: BaseException, step: int | None = None, region: str | None
         location = own[-1] if own else location
         raised = _AFTER_FRAMES.search(text, frames[-1].end()) if frames else None
         text = (raised and raised[1]) or ""
-    message = text.strip().partition("\n")[0][:_MAX_MESSAGE_LENGTH] or None
+    message = shortened(text.strip().partition("\n")[0], _MAX_MESSAGE_LENGTH) or None
     if died := _WORKER_DIED.match(text):  # a signal handler raises it, wherever the loop is
         died = _WORKER_DIED.match(_text_of(error.__cause__ or error)) or died
         return Failure(name, message, step, worker_died=died[1] or "exited")

@@ -85,13 +85,16 @@ def _without_effects_of_waiting(found: Sequence[Finding]) -> list[Finding]:
 
 
 def _with_causes(finding: Finding, found: Sequence[Finding], account: Account) -> Finding:
-    """A slow card is a straggler's evidence. A sync takes its share of a wait for data."""
+    """What other findings add to it: a slow card to a straggler, a crash its line, and so on."""
     if finding.kind == "straggler":
         gpus = [gpu.name for gpu in account.gpus if finding.rank in gpu.ranks]
         if causes := [f for gpu in gpus for f in found if f.kind in _SLOW_A_CARD and f.gpu == gpu]:
             evidence = [*finding.evidence, *(f"{f.title}. {f.evidence[0]}" for f in causes)]
             return replace(finding, evidence=evidence, advice=causes[0].advice)
-    if finding.kind == "input_bound":
+    if finding.kind == "memory_pressure" and finding.location is None:
+        fatal = (f for f in found if f.cause == "out_of_memory" and f.rank == finding.rank)
+        return replace(finding, location=next((crash.location for crash in fatal), None))
+    if finding.kind == "input_bound":  # a sync takes its share of the wait
         syncs = [f for f in found if f.kind == "host_sync" and f.rank == finding.rank]
         hidden_ms = sum(sync.figures.get("data_wait_ms") or 0.0 for sync in syncs)
         left = 1 - hidden_ms / (finding.cost.ms_per_step or 1.0)
