@@ -24,6 +24,7 @@ with tempfile.TemporaryDirectory() as scratch:
             bf16=DEVICE == "cuda",
             save_strategy="no",
             logging_nan_inf_filter=not args.fixed,
+            accelerator_config={"non_blocking": args.fixed},
             report_to="none",
         ),
         train_dataset=[{"input_ids": row, "labels": int(row[0] % 2)} for row in tokens],

@@ -145,6 +145,23 @@ def test_a_call_that_blocks_is_charged_with_the_idling_after_it(train, beneath, 
     assert finding.cost.ms_per_step == saved_ms(found, train(lambda r, n: step(r, n, blocks=False)))
 
 
+@pytest.mark.parametrize(
+    ("call", "innermost", "setting"),
+    [
+        ("bool", "transformers.trainer._run_epoch", "logging_nan_inf_filter=False"),
+        ("bool", "transformers.trainer._run_epoch", "accelerator_config has non_blocking=True"),
+        ("to", "accelerate.utils.operations.send_to_device", "DataLoaderConfiguration"),
+    ],
+)
+def test_a_sync_within_a_framework_is_mended_by_its_settings(train, call, innermost, setting):
+    def step(rank, _):
+        rank.sampled_step(40, 5)
+        read_back(rank, call=call, innermost=innermost)
+        rank.sampled_step(4, 20)
+
+    assert setting in train(step).findings[0].advice
+
+
 def test_a_sync_comes_before_the_wait_for_data_that_it_exposes(train):
     found = train(python_after_a_sync(0), wait_ms=12)
     assert [(f.kind, f.location.line) for f in found.findings] == [

@@ -65,7 +65,15 @@ def _fitted(spot: Spot, loader: Loader | None) -> str | None:
     if "grad_scaler" in usual.innermost:
         return "GradScaler reads its check back. Use bf16, which needs none, or fused=True."
     if usual.innermost.startswith("transformers.trainer") and usual.call == "bool":
-        return "The Trainer checks each loss for NaN. Set logging_nan_inf_filter=False."
+        return (
+            "The Trainer checks each loss for NaN. Set logging_nan_inf_filter=False. Its copy of "
+            "each batch then blocks instead, unless accelerator_config has non_blocking=True."
+        )
+    if usual.innermost == "accelerate.utils.operations.send_to_device":
+        return (
+            "Accelerate copies each batch. Pin the DataLoader's memory if it is not, and set "
+            "non_blocking=True in the Trainer's accelerator_config or in DataLoaderConfiguration."
+        )
     if usual.innermost.startswith("torch.distributions"):
         return "The distribution checks its arguments. Give it validate_args=False."
     if usual.call in ("synchronize", "_cuda_synchronize"):
