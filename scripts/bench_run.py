@@ -33,12 +33,19 @@ def optimizer_hooks() -> list[dict[int, Any]]:
 
 
 _may_sample = threading.Event()
+_samples: list[float | None] = []  # of this turn
 
 
 def gate_the_sampler(*, at_first_rate: bool) -> None:
     """It keeps the rate of a run's first seconds, or goes to that of a longer run within a few."""
     wait = ticks.Ticks.wait
-    ticks.Ticks.wait = lambda *args, **kwargs: _may_sample.wait() and wait(*args, **kwargs)
+
+    def gated(*args: Any, **kwargs: Any) -> float | None:
+        _may_sample.wait()
+        _samples.append(weight_s := wait(*args, **kwargs))
+        return weight_s
+
+    ticks.Ticks.wait = gated
     ticks._AT_FULL_RATE_S = 1e9 if at_first_rate else 2.0
     _may_sample.set()
 
@@ -96,16 +103,16 @@ def training(model: Any, inputs: Any, steps: int, *, bf16: bool) -> Callable[[],
     return turn
 
 
-def mlp() -> Callable[[], float]:
+def mlp(steps: int = 512) -> Callable[[], float]:
     width = 512 if DEVICE == "cuda" else 32
     layers = [m for _ in range(8) for m in (torch.nn.Linear(width, width), torch.nn.ReLU())]
-    return training(torch.nn.Sequential(*layers), torch.randn(width // 2, width), 512, bf16=False)
+    return training(torch.nn.Sequential(*layers), torch.randn(width // 2, width), steps, bf16=False)
 
 
-def resnet() -> Callable[[], float]:
+def resnet(steps: int = 30) -> Callable[[], float]:
     import torchvision
 
-    return training(torchvision.models.resnet50(), torch.randn(128, 3, 224, 224), 30, bf16=True)
+    return training(torchvision.models.resnet50(), torch.randn(128, 3, 224, 224), steps, bf16=True)
 
 
 def measure(name: str, turn: Callable[[], float], length_s: float, left_out: Any) -> None:
@@ -117,17 +124,22 @@ def measure(name: str, turn: Callable[[], float], length_s: float, left_out: Any
 
     for _ in range(4):
         turn()
-    percents, bare_ms, deadline = [], [], time.monotonic() + length_s
+    percents, bare_ms, rates, deadline = [], [], [], time.monotonic() + length_s
     while time.monotonic() < deadline or len(percents) < 3:
-        seconds = {}
+        seconds, rate = {}, {}
         for each in random.sample([with_run, without], 2):
+            _samples.clear()
+            began = time.monotonic()
             seconds[each] = each()
+            rate[each] = len(_samples) / (time.monotonic() - began)
+        rates.append(rate[with_run] - rate[without])
         percents.append(100 * (seconds[with_run] / seconds[without] - 1))
         bare_ms.append(seconds[without] * 1e3)
     medians = [statistics.median(random.choices(percents, k=len(percents))) for _ in range(500)]
     slowdown = f"{statistics.median(percents):.2f}% +- {statistics.stdev(medians):.2f}"
     step = f"a step of {statistics.median(bare_ms):.2f} ms"
-    print(f"{name}: {step} is {slowdown} slower, in {len(percents)} rounds", flush=True)
+    samples = f"at {statistics.fmean(rates):.1f} samples a second"
+    print(f"{name}: {step} is {slowdown} slower, in {len(percents)} rounds, {samples}", flush=True)
 
 
 def main() -> None:
@@ -135,13 +147,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bench", choices=benches)
     parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--steps", type=int, help="of a turn")
     parser.add_argument("--samples", choices=["first", "later"], help="measure only the sampler")
     parser.add_argument("--under-run", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.under_run:
         gate_the_sampler(at_first_rate=options.samples == "first")
         left_out = unsampled if options.samples else bare
-        measure(options.bench, benches[options.bench](), options.seconds, left_out)
+        bench = benches[options.bench]
+        turn = bench(options.steps) if options.steps else bench()
+        measure(options.bench, turn, options.seconds, left_out)
         return
     with tempfile.TemporaryDirectory() as logdir:
         run = [sys.executable, "-m", "gpumond", "run", "--logdir", logdir, "--"]

@@ -31,6 +31,7 @@ class Ticks:
         self._sampled_s = [0.0, 0.0]  # outside steps, and in them
         self._random = random.Random()
         self._cost_s = 0.0
+        self._cpu_s = time.thread_time()
         self._careful_samples = 0
 
     def wait(self, *, is_in_steps: bool) -> float | None:
@@ -52,9 +53,10 @@ class Ticks:
         return None if self._stopped.is_set() else self._last - last
 
     def charge(self, *, holds_up_the_loop: bool) -> None:
-        """For the sample that has just been taken."""
+        """For all that this thread has done since the last sample, and for waking it."""
+        before_s, self._cpu_s = self._cpu_s, time.thread_time()
         wakes = 2 if self._careful_samples else 1
-        cost_s = min(time.perf_counter() - self._last, _LATE_S) + wakes * _HANDOVER_S
+        cost_s = self._cpu_s - before_s + wakes * _HANDOVER_S
         self._cost_s += _MEMORY * (cost_s * holds_up_the_loop - self._cost_s)
 
     def _gap_s(self, is_in_steps: bool) -> float:

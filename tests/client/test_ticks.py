@@ -1,0 +1,53 @@
+"""The rate of the stack samples, on a clock that only the test moves."""
+
+import pytest
+
+from gpumond.client.probes import ticks
+
+
+class Machine:
+    """In place of the time module, and of the event that the sampler sleeps on."""
+
+    def __init__(self):
+        self.now = self.cpu_s = 0.0
+
+    def perf_counter(self):
+        return self.now
+
+    def thread_time(self):
+        return self.cpu_s
+
+    def wait(self, seconds):
+        self.now += seconds
+
+    def is_set(self):
+        return False
+
+
+@pytest.fixture
+def rate(monkeypatch):
+    def rate(since_s, until_s, *, cpu_s, holds_up_the_loop=True):
+        """Samples a second. Each takes `cpu_s`, all of it after it has been charged for."""
+        monkeypatch.setattr(ticks, "time", machine := Machine())
+        schedule, count = ticks.Ticks(machine), 0
+        while machine.now < until_s:
+            schedule.wait(is_in_steps=True)
+            schedule.charge(holds_up_the_loop=holds_up_the_loop)
+            machine.cpu_s += cpu_s
+            count += machine.now >= since_s
+        return count / (until_s - since_s)
+
+    return rate
+
+
+@pytest.mark.parametrize("cpu_s", [0.0001, 0.0005, 0.003])
+def test_after_its_first_seconds_a_loop_pays_under_half_a_percent(rate, cpu_s):
+    assert 0.002 < rate(30, 90, cpu_s=cpu_s) * (cpu_s + ticks._HANDOVER_S) < 0.005
+
+
+def test_a_run_of_ten_seconds_gets_hundreds_of_samples_whatever_they_cost(rate):
+    assert rate(0, 10, cpu_s=0.003) == pytest.approx(50, rel=0.1)
+
+
+def test_samples_come_faster_where_the_gpus_queue_hides_them(rate):
+    assert rate(30, 90, cpu_s=0.003, holds_up_the_loop=False) > 15
