@@ -114,9 +114,18 @@ def complaints(case: Case, report: Report, saved_ms: float | None) -> Iterator[s
             yield f"{name} is {found}, not {expected}"
     if case.line and not line_at(top["location"]).endswith(case.line):
         yield f"it names {line_at(top['location']) or 'no line'}"
-    cost_ms = top["cost"]["ms_per_step"] if top else None
-    if saved_ms is not None and not abs((cost_ms or math.inf) - saved_ms) <= TOLERANCE * saved_ms:
+    if saved_ms is not None and not is_true_cost(top["cost"], saved_ms):
         yield "the cost is off"
+
+
+def is_bound(cost: dict[str, Any]) -> bool:
+    return bool(cost["text"].startswith("at least"))
+
+
+def is_true_cost(cost: dict[str, Any], saved_ms: float) -> bool:
+    """One that is given as a lower bound may be lower."""
+    excess_ms = (cost["ms_per_step"] or math.inf) - saved_ms
+    return bool((excess_ms if is_bound(cost) else abs(excess_ms)) <= TOLERANCE * saved_ms)
 
 
 def score(name: str, case: Case, scratch: Path) -> bool:
@@ -126,8 +135,9 @@ def score(name: str, case: Case, scratch: Path) -> bool:
         if without := mended(case):
             steps = report_of(directory_of(without, name, scratch))["job"]["steps"]
             saved_ms = report["job"]["steps"]["mean_ms"] - steps["mean_ms"]
-            costs = (finding["cost"]["ms_per_step"] for finding in report["findings"])
-            cost = f"{next(costs, None) or math.nan:.1f} / {saved_ms:.1f}"
+            for top in (finding["cost"] for finding in report["findings"][:1]):
+                cost = "at least " * is_bound(top) + f"{top['ms_per_step'] or math.nan:.1f}"
+            cost += f" / {saved_ms:.1f}"
     except LookupError as error:
         print(f"| {name} | | | | {error} |", flush=True)
         return False
