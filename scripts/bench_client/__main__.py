@@ -1,7 +1,8 @@
 """What the timer costs, against other ways to time a region.
 
 All timers take turns in one process, in a shuffled order. Ours logs to a temporary directory with
-its default settings. Each turn is timed until the timer has read all its events.
+its default settings, but takes no stack samples. Each turn is timed until the timer has read all
+its events.
 """
 
 import argparse

@@ -208,14 +208,15 @@ def timer_of(checkout: Path, copy: Path) -> Any:
 
 
 def kinds(logdir: str, baseline: Path | None) -> dict[str, Callable[[], Contender]]:
+    """Stack samples are off: they would fall into the others' turns. bench_run.py measures them."""
     made: dict[str, Callable[[], Contender]] = {
         "none": Untimed,
         "bare list": BareList,
         "torch events": TorchEvents,
         "worker": Worker,
         "synchronizing": Synchronizing,
-        "gpumond": lambda: Ours(Timer(logdir=logdir)),
-        "gpumond, budget": lambda: Ours(Timer(logdir=logdir, budget=BUDGET)),
+        "gpumond": lambda: Ours(Timer(logdir=logdir, stacks=False)),
+        "gpumond, budget": lambda: Ours(Timer(logdir=logdir, stacks=False, budget=BUDGET)),
     }
     if importlib.util.find_spec("traceml_ai"):
         made["TraceML"] = TraceML
