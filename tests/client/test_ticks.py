@@ -51,3 +51,20 @@ def test_a_run_of_ten_seconds_gets_hundreds_of_samples_whatever_they_cost(rate):
 
 def test_samples_come_faster_where_the_gpus_queue_hides_them(rate):
     assert rate(30, 90, cpu_s=0.003, holds_up_the_loop=False) > 15
+
+
+@pytest.mark.parametrize(("held_s", "free_s"), [(0.028, 0.008), (0.1, 0.005), (0.006, 0.03)])
+def test_a_call_that_keeps_the_gil_gets_its_true_share(monkeypatch, held_s, free_s):
+    class Looping(Machine):
+        def wait(self, seconds):
+            self.now += seconds
+            if (left_s := held_s - self.now % (held_s + free_s)) > 0:
+                self.now += left_s - 1e-9
+
+    monkeypatch.setattr(ticks, "time", machine := Looping())
+    monkeypatch.setattr(ticks, "_AT_FULL_RATE_S", 400)
+    schedule, free_weight_s = ticks.Ticks(machine), 0.0
+    while machine.now < 400:
+        weight_s = schedule.wait(is_in_steps=True)
+        free_weight_s += weight_s * (machine.now % (held_s + free_s) > held_s)
+    assert free_weight_s / machine.now == pytest.approx(free_s / (held_s + free_s), rel=0.15)

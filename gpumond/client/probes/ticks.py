@@ -27,7 +27,7 @@ class Ticks:
 
     def __init__(self, stopped: threading.Event) -> None:
         self._stopped = stopped
-        self._last = time.perf_counter()
+        self._last_due = time.perf_counter()
         self._sampled_s = [0.0, 0.0]  # outside steps, and in them
         self._random = random.Random()
         self._cost_s = 0.0
@@ -37,9 +37,12 @@ class Ticks:
     def wait(self, *, is_in_steps: bool) -> float | None:
         """Gives the seconds that the sample stands for, or None once stopped.
 
-        Gaps vary, or they would lock onto the step. Lateness counts for the call that caused it.
+        Gaps vary, or they would lock onto the step. A call that keeps the GIL counts for the
+        samples that came due in it, and does not put off the next: a short stretch that follows it
+        would then never be seen.
         """
-        due = self._last + self._gap_s(is_in_steps) * self._random.uniform(0.7, 1.3)
+        gap_s = self._gap_s(is_in_steps)
+        due = self._last_due + gap_s * self._random.uniform(0.7, 1.3)
         if self._careful_samples:
             self._careful_samples -= 1
             self._sleep_until(due - sys.getswitchinterval() - _LATE_S)
@@ -48,9 +51,10 @@ class Ticks:
         else:
             self._sleep_until(due)
             _restore_switching()
-        last, self._last = self._last, time.perf_counter()
-        self._sampled_s[is_in_steps] += self._last - last
-        return None if self._stopped.is_set() else self._last - last
+        due += max(time.perf_counter() - due, 0.0) // gap_s * gap_s
+        weight_s, self._last_due = due - self._last_due, due
+        self._sampled_s[is_in_steps] += weight_s
+        return None if self._stopped.is_set() else weight_s
 
     def charge(self, *, holds_up_the_loop: bool) -> None:
         """For all that this thread has done since the last sample, and for waking it."""
