@@ -108,7 +108,7 @@ def run_monitored(
                 status = forwarder.run(command, environ | hangs.variables, hangs.start)
             has_run = True
         except OSError as error:
-            say(printable(f"Cannot run {command[0]!r}: {error.strerror}."))
+            say(printable(_why_not_run(command, error)))
             has_run = False
             status = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_EXECUTE
         if hangs.has_stopped:
@@ -130,6 +130,12 @@ def _directory_name(command: Sequence[str]) -> str:
     return f"{stamp}-{program[:40]}-{os.getpid()}@{host_name()}"
 
 
+def _why_not_run(command: Sequence[str], error: OSError) -> str:
+    if command[0].endswith(".py") and os.path.isfile(command[0]):
+        return f"Cannot run {command[0]!r} by itself. Give `-- python {shlex.join(command)}`."
+    return f"Cannot run {command[0]!r}: {error.strerror}."
+
+
 def _error_of(status: int) -> str | None:
     if status < 0:
         return f"signal {-status} ({signal.strsignal(-status)})"
@@ -148,6 +154,8 @@ def _finish(directory: Path, error: str | None, has_run: bool, say: Printer) -> 
     if has_run and has_logs:
         say.flush(_FLUSH_S)
         _print_report(directory, error, say)
+    elif has_run and error:
+        say(f"The command ended with {error} before anything was logged, so there is no report.")
     elif has_run:
         say(f"Nothing was logged here, so there is no report. {_TIMER_HINT}")
 
@@ -164,7 +172,7 @@ def _print_report(directory: Path, command_error: str | None, say: Printer) -> N
             report, _ = build_report(request, progress)
         print(file=sys.stderr)
         terminal.show(report_document(report), sys.stderr)
-        if report.job is None:
+        if report.job is None and command_error is None:
             print(f"  - {_TIMER_HINT}", file=sys.stderr)
         where = printable(shlex.quote(str(directory)))
         print(*how_to_view(where), sep="\n", file=sys.stderr, flush=True)

@@ -100,6 +100,13 @@ def test_it_ends_as_the_command_did(driver, command, status):
     assert "Traceback" not in done.stderr
     assert ("The command ended with" in done.stderr) == (status in (3, 137))
     assert "Healthy" not in done.stderr
+    assert ("Time it with" in done.stderr) == (status == 0)
+
+
+@pytest.mark.parametrize("script", ["train.py", "./train.py"])
+def test_a_script_without_its_python_is_told_so(driver, script):
+    Path("train.py").touch()
+    assert f"Give `-- python {script} --lr 1`" in run("run", "--", script, "--lr", "1").stderr
 
 
 @pytest.mark.parametrize(
