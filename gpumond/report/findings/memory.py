@@ -90,6 +90,8 @@ def _growth_over(levels: Sequence[Level], count: int) -> Growth | None:
 def memory_leak(account: Account) -> Iterator[Finding]:
     for rank in account.profiles:
         for name, levels in rank.steps.series.levels().items():
+            if name == CHILDREN and levels[1:] and levels[-1][1] < levels[-2][1]:
+                levels.pop()  # the workers were ending
             if (growth := _growth_of(levels)) and (leak := _leak(account, rank, name, growth)):
                 yield leak
 
