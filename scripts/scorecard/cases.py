@@ -102,7 +102,7 @@ CASES = {
     "varying lengths": Case(_healthy("gpt", "lengths"), None),
     "short evaluations": Case(_healthy("cnn", "evaluating"), None),
     "accumulating": Case(_healthy("vit", "accumulating"), None),
-    "long compile": Case(_healthy("cnn", "compiled") + " --steps 1200", None),
+    "long compile": Case(_healthy("cnn", "compiled") + " --steps 6000", None),
     "Hugging Face": Case("hugging_face.py --fixed", None),
     "DDP with eval": Case("ranks.py --late nowhere", None, ranks=4),
 }
