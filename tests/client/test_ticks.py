@@ -1,8 +1,13 @@
-"""The rate of the stack samples, on a clock that only the test moves."""
+"""When stack samples are taken and what they stand for, on a clock that only the test moves."""
+
+import itertools
+from collections import Counter
 
 import pytest
 
 from gpumond.client.probes import ticks
+from gpumond.client.probes.late_samples import LateSamples
+from gpumond.model.probes import Stack
 
 
 class Machine:
@@ -68,3 +73,25 @@ def test_a_call_that_keeps_the_gil_gets_its_true_share(monkeypatch, held_s, free
         weight_s = schedule.wait(is_in_steps=True)
         free_weight_s += weight_s * (machine.now % (held_s + free_s) > held_s)
     assert free_weight_s / machine.now == pytest.approx(free_s / (held_s + free_s), rel=0.15)
+
+
+DUMPS = Stack("step", "", "other", True, innermost="json.encoder.iterencode", call="_iterencode")
+COPY = Stack("step", "", "other", True, call="to")
+
+
+def placed(late_s, preempted_s, stacks):
+    late = LateSamples(itertools.count(step=preempted_s).__next__)
+    return Counter(late.placed(stack, late_s) for stack in stacks)
+
+
+def test_a_late_sample_that_lands_in_the_next_torch_call_counts_for_the_gils_holder():
+    assert placed(0.004, 0.0001, [DUMPS, COPY] * 100) == {DUMPS: 198, COPY: 2}
+
+
+@pytest.mark.parametrize(("late_s", "preempted_s"), [(0.0004, 0), (0.004, 0.004)])
+def test_one_that_is_on_time_or_waited_for_a_core_stays(late_s, preempted_s):
+    assert placed(late_s, preempted_s, [COPY, DUMPS] * 100) == {DUMPS: 100, COPY: 100}
+
+
+def test_a_call_that_is_seldom_seen_is_not_blamed_for_another_threads_hold():
+    assert placed(0.004, 0, ([DUMPS] + [COPY] * 9) * 20) == {DUMPS: 20, COPY: 180}

@@ -89,6 +89,20 @@ def test_host_work_is_named_by_its_line_with_no_rule_for_it(train, watched, budg
     assert "item() at train.py:20" in finding.advice
 
 
+def test_a_sample_that_arrives_after_the_end_of_its_step_still_counts_in_it(train):
+    dumps = Stack("outside", "step", "other", True, (Location("train.py", 30, "train"),))
+
+    def step(rank, number):
+        if number:
+            rank.tell(Sample(rank.now - 0.002, 30, dumps, may_be_in_step=True))
+        rank.sampled_step()
+        read_back(rank)
+        rank.wait(30)
+
+    (finding,) = train(step).findings
+    assert (finding.location.line, finding.cost.ms_per_step) == (30, pytest.approx(30, rel=0.2))
+
+
 def test_work_that_is_spread_over_a_function_counts_together(train):
     (finding,) = train(python_after_a_sync(15, *range(100, 200, 10))).findings
     assert finding.cost.ms_per_step == pytest.approx(15, rel=0.2)
@@ -385,6 +399,14 @@ def test_a_leak_in_the_workers_counts_down_to_the_jobs_limit(train):
     (finding,) = train(step).findings
     assert (finding.kind, finding.cause) == ("memory_leak", "worker_memory")
     assert finding.figures == pytest.approx({"mib_per_step": 10, "steps_until_full": 400}, rel=0.05)
+
+
+def test_a_leak_in_the_workers_is_found_though_they_have_ended_at_the_last_reading(train):
+    def step(rank, number):
+        rank.sampled_step()
+        rank.tell(resources(children=4, children_mib=(500 + 10.0 * number) * (number < 195)))
+
+    assert [finding.cause for finding in train(step).findings] == ["worker_memory"]
 
 
 @pytest.mark.parametrize(("steps", "kinds"), [(300, []), (3000, ["memory_leak"])])

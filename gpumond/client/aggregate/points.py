@@ -69,6 +69,7 @@ class PointMaker:
     def training_step_ended(self, region: FinishedRegion) -> None:
         """A window is a power of two of steps, aligned to that power."""
         first, step = self.window.training_step_ended(region), region.step or 0
+        self.probes.last_step = region
         if self.probes.waiting:
             self.probes.training_step_ended(region)
         if self._step is None or step > self._step:

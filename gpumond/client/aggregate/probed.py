@@ -29,6 +29,7 @@ class ProbeSums:
 
     def __init__(self) -> None:
         self.waiting: deque[Sample] = deque()
+        self.last_step: FinishedRegion | None = None  # its end may overtake a sample of it
         self._setup: Setup | None = None
         self._digests: dict[str, str] = {}
         self._stacks: Stacks = {}
@@ -54,6 +55,8 @@ class ProbeSums:
             self._add(sample)
             return
         self.waiting.append(sample)
+        if self.last_step is not None:
+            self.training_step_ended(self.last_step)
         if len(self.waiting) == _SAMPLES_HELD:
             pairs = zip(list(self.waiting)[::2], list(self.waiting)[1::2], strict=True)
             self.waiting = deque(replace(kept, ms=kept.ms + other.ms) for other, kept in pairs)

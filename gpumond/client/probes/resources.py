@@ -44,7 +44,7 @@ class ResourceMeter:
             with contextlib.suppress(psutil.Error):  # it has just ended
                 children_s += _cpu_seconds(child)
                 children_mib += _own_mib(child)
-        preempted_s = _preempted_s(training_thread)
+        preempted_s = time_preempted_s(training_thread)
         now = _Counters(
             time.monotonic(), own.user + own.system, children_s, training_thread, preempted_s
         )
@@ -80,7 +80,7 @@ def _cpu_seconds(process: psutil.Process) -> float:
     return float(sum(process.cpu_times()[:4]))
 
 
-def _preempted_s(ident: int) -> float:
+def time_preempted_s(ident: int) -> float:
     """How long a thread has been ready to run without a core. Only Linux tells."""
     for thread in threading.enumerate():
         if thread.ident == ident:

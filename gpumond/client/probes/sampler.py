@@ -12,7 +12,8 @@ from gpumond.client.cuda.queues import QueueProbe
 from gpumond.client.cuda.torch_calls import awaits_first_batch, worker_pids
 from gpumond.client.probes.compiles import CompileWatch
 from gpumond.client.probes.frames import note_loop
-from gpumond.client.probes.resources import ResourceMeter
+from gpumond.client.probes.late_samples import BLOCKING_CALLS, LateSamples
+from gpumond.client.probes.resources import ResourceMeter, time_preempted_s
 from gpumond.client.probes.setup import SetupWatch, loader_iterator
 from gpumond.client.probes.stacks import Folder, fold_worker, module_of
 from gpumond.client.probes.ticks import Ticks
@@ -37,7 +38,6 @@ _RESOURCES_SHARE = 0.001  # of one core
 _RESOURCES_IN_A_SHORT_RUN = 10  # each time that its length doubles, whatever they cost
 _WORKERS_GAP_S = 0.05
 _WORKERS_WAIT_S = 0.02
-_BLOCKING_CALLS = ("acquire", "poll", "select", "sleep")
 _IDLE_WORKER = Stack("worker", "", "other", None)
 _NO_SITE = Site("")
 
@@ -55,6 +55,7 @@ class Sampler:
         self._starter = threading.get_ident()
         self._queues = QueueProbe(recorder.streams)
         self._folder = Folder()
+        self._late = LateSamples(lambda: time_preempted_s(threading.get_ident()))
         self._setup = SetupWatch()
         self._compiles = CompileWatch()
         self._files: set[str] = set()
@@ -109,14 +110,17 @@ class Sampler:
         is_queue_empty, is_training = self._is_queue_empty(frames), self._stepper.is_training()
         site = region.node.site if region else _NO_SITE
         stack = self._folder.fold(frames)._replace(region=site.path, is_queue_empty=is_queue_empty)
-        is_free = is_queue_empty is False or stack.call in _BLOCKING_CALLS
+        is_free = is_queue_empty is False or stack.call in BLOCKING_CALLS
         ticks.charge(holds_up_the_loop=not is_free)
         if not stack.own and (not is_training or is_at_prompt()):
             return  # a notebook rests, or a pool's worker between tasks
         iterator = loader_iterator(thread, frames) if stack.activity == "data" else None
         if awaits_first_batch(iterator):
             stack = stack._replace(activity="first_batch")
-        self._send(Sample(now, weight_s * 1e3, stack, may_be_in_step=site.phase is None))
+        placed = self._late.placed(stack, ticks.late_s)
+        if placed != stack:
+            now -= ticks.late_s
+        self._send(Sample(now, weight_s * 1e3, placed, may_be_in_step=site.phase is None))
         self._note_files(stack)
         if self._stepper.training_step and site.phase is None:
             self._look_at_setup(thread, frames, stack, iterator if is_training else None)

@@ -26,6 +26,7 @@ class Ticks:
     """A sample costs the loop nothing while the GPU has work queued, so they come faster then."""
 
     def __init__(self, stopped: threading.Event) -> None:
+        self.late_s = 0.0  # of the latest sample
         self._stopped = stopped
         self._last_due = time.perf_counter()
         self._sampled_s = [0.0, 0.0]  # outside steps, and in them
@@ -51,7 +52,8 @@ class Ticks:
         else:
             self._sleep_until(due)
             _restore_switching()
-        due += max(time.perf_counter() - due, 0.0) // gap_s * gap_s
+        self.late_s = max(time.perf_counter() - due, 0.0)
+        due += self.late_s // gap_s * gap_s
         weight_s, self._last_due = due - self._last_due, due
         self._sampled_s[is_in_steps] += weight_s
         return None if self._stopped.is_set() else weight_s
