@@ -36,6 +36,9 @@ def figures(text):
         ("format_1", ["format_1"]),
         ("format_1_failed", ["format_1_failed"]),
         ("usage", ["format_1_failed", "--by", "user"]),
+        ("format_1_hung", ["format_1_hung"]),
+        ("format_1_crashed", ["format_1_crashed"]),
+        ("format_1_mig", ["format_1_mig"]),
     ],
 )
 def test_stored_logs_give_the_figures_that_they_gave(saved, arguments):
