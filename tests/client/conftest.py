@@ -20,9 +20,11 @@ def timer(logdir):
 
 @pytest.fixture
 def limited(logdir):
-    """Makes a timer like `timer`, with other limits."""
+    """Makes a timer like `timer`, with other limits. A probe's marks would count against those."""
     with contextlib.ExitStack() as timers:
-        yield lambda **limits: timers.enter_context(timer_on(**limits)(logdir=logdir, run="job"))
+        yield lambda **limits: timers.enter_context(
+            timer_on(runs_probes=False, **limits)(logdir=logdir, run="job")
+        )
 
 
 @pytest.fixture
