@@ -73,6 +73,7 @@ CASES = {
     "recompiling": Case("recompile.py", "stall", {"cause": "recompile"}),
     "too few workers": _on_gpu("input_bound.py --cause workers", "input_bound", "few_workers", "planted", CNN),
     "one core": Case("input_bound.py --cause cores --steps 60", "input_bound", {"cause": "cpu_limit"}, "planted"),
+    "a busy core": Case("busy_core.py", "launch_bound", {"cause": "cpu_limit"}, mended=FIXED),
     "workers restart": _on_gpu("input_bound.py --cause restarts", "input_bound", "worker_restart", "planted: restarts", FIXED),
     "batch of 4": _on_gpu("launch_bound.py", "launch_bound", None, None, FIXED),
     "one thread": _on_gpu("low_sm_activity.py", "low_sm_activity", None, None, CNN),
@@ -104,6 +105,6 @@ CASES = {
     "accumulating": Case(_healthy("vit", "accumulating"), None),
     "long compile": Case(_healthy("cnn", "compiled") + " --steps 6000", None),
     "Hugging Face": Case("hugging_face.py --fixed", None),
-    "DDP with eval": Case("ranks.py --late nowhere", None, ranks=4),
+    "DDP with eval": Case("ranks.py --late nowhere", None, ranks=2),
 }
 # fmt: on

@@ -283,12 +283,53 @@ def test_a_host_that_its_workers_crowd_is_not_told_to_launch_fewer_kernels(train
 
 @pytest.mark.parametrize(
     ("use", "on_gpu"),
-    [({"children_cores": 0.02}, False), ({"preempted": 0.02}, False), ({}, True)],
-    ids=["others take it", "they have their own", "the GPU stays busy"],
+    [({"preempted": 0.02}, False), ({}, True), ({"children_cores": 0.0}, True)],
+    ids=["they have their own", "the GPU stays busy", "others take it from a host that is ahead"],
 )
-def test_a_wait_for_a_core_is_not_always_the_workers_cost(train, use, on_gpu):
+def test_a_wait_for_a_core_is_not_always_a_cost(train, use, on_gpu):
     told = [Setup(loader=Loader(4, True, True)), resources(**CROWDED | use)]
     assert train(plain, told=told, on_gpu=on_gpu).findings == []
+
+
+@pytest.mark.parametrize(
+    ("use", "title", "advice"),
+    [
+        ({"cores": 0.25, "cpus": 4}, "Other programs", "cores of its own"),
+        ({"cores": 4.0, "cpus": 4}, "more threads", "4 cores: ask for more (--cpus-per-task"),
+        ({"cores": 2.0, "cpu_quota": 2.0}, "more threads", "2 cores: ask for more (a container's"),
+    ],
+)
+def test_a_loop_without_a_core_is_not_healthy(train, use, title, advice):
+    told = [Setup(loader=Loader(4, True, True)), resources(preempted=0.75, **use)]
+    (finding,) = train(plain, told=told, on_gpu=False).findings
+    assert (finding.kind, finding.cause) == ("launch_bound", "cpu_limit")
+    assert finding.cost.share == pytest.approx(0.75, abs=0.02)
+    assert title in finding.title
+    assert advice in finding.advice
+
+
+@pytest.mark.parametrize("watched", [True, False])
+def test_a_host_without_a_core_is_not_told_to_launch_fewer_kernels(train, watched):
+    told = [resources(cores=0.25, preempted=0.75)]
+    found = train(lambda rank, _: rank.sampled_step(host_ms=88), told=told, watched=watched)
+    (finding,) = found.findings
+    assert (finding.kind, finding.cause) == ("launch_bound", "cpu_limit")
+    assert finding.cost.ms_per_step == saved_ms(found, train(plain))
+
+
+def test_a_host_that_spins_in_a_sync_loses_nothing_there(train):
+    found = train(python_after_a_sync(20), told=[resources(cores=0.8, preempted=0.2)])
+    assert [(finding.cause, finding.location.line) for finding in found.findings] == [(None, 30)]
+
+
+def test_a_slowdown_from_a_wait_for_a_core_blames_no_line(train):
+    def step(rank, number):
+        rank.tell(resources(preempted=0.75 * (number >= 150)))
+        rank.sampled_step(host_ms=88 if number >= 150 else 22)
+
+    (finding,) = train(step, steps=300).findings
+    assert (finding.kind, finding.cause, finding.location) == ("slowdown", "cpu_limit", None)
+    assert "began to use the job's cores" in finding.advice
 
 
 def test_workers_that_mostly_wait_are_not_too_few(train):

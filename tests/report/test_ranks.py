@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from gpumond.model.probes import Resources
 from gpumond.model.samples import Owner, Process
 from tests.report.simulation import EPOCH, own_process, running, watch
 
@@ -176,3 +177,16 @@ def test_one_ranks_saving_is_one_finding(logdir, report):
                 rank.cnn_step(backward_ms=pause_ms * (number != 0))
         watch(logdir, rank)
     assert [(f.kind, f.rank, f.region) for f in report().findings] == [("stall", 0, "save")]
+
+
+@pytest.mark.parametrize(("coreless", "is_told"), [({2}, True), ({0}, False), ({0, 2, 3}, False)])
+def test_a_late_rank_is_told_of_the_core_that_it_alone_lacks(logdir, report, coreless, is_told):
+    for number in range(4):
+        use = Resources(1.0, 0.5, 16, 0, None, 0, 0.0, None, None, 0.0, 0.5 * (number in coreless))
+        with running(logdir, rank=number, on_gpu=False) as rank:
+            for _ in rank.timer.steps(rank.loader(100, 0.05)):
+                rank.tell(use)
+                rank.cnn_step(forward_ms=40 * (number == 2), backward_ms=40 * (number != 2))
+    (finding,) = report().findings
+    assert (finding.kind, finding.rank) == ("straggler", 2)
+    assert ("cores of its own" in finding.advice) == is_told

@@ -14,7 +14,8 @@ class CpuUse:
     limit: float
     is_quota: bool  # a cgroup's, as opposed to an affinity
     ranks: int  # that share the limit
-    crowded: float  # the share of the time in which the rank's children keep it from a core
+    preempted: float  # the share of the time in which the rank's loop waits for a core
+    crowded: float  # that in which its children keep it from one
 
     @property
     def is_full(self) -> bool:
@@ -35,4 +36,4 @@ def cpu_use(rank: Rank, ranks: Sequence[Rank]) -> CpuUse | None:
     ]
     limit = min(own.cpus, own.cpu_quota or own.cpus)
     crowded = steady.crowded_s / steady.cpu_span_s
-    return CpuUse(sum(sharing), limit, limit < own.cpus, len(sharing), crowded)
+    return CpuUse(sum(sharing), limit, limit < own.cpus, len(sharing), steady.preempted, crowded)

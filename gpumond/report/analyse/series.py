@@ -61,7 +61,8 @@ class StepBatch:
     sampled_ms: float = 0.0
     lines: dict[Location, float] = field(default_factory=dict)  # of that, with no GPU at work
     cpu_s: float = 0.0  # of the process and its descendants, within `cpu_span_s`
-    crowded_s: float = 0.0  # in which descendants kept the training thread from a core
+    preempted_s: float = 0.0  # in which the training thread waited for a core
+    crowded_s: float = 0.0  # the part of that which descendants can have caused
     cpu_span_s: float = 0.0
 
     @property
@@ -71,6 +72,11 @@ class StepBatch:
     @property
     def cores(self) -> float | None:
         return self.cpu_s / self.cpu_span_s if self.cpu_span_s else None
+
+    @property
+    def preempted(self) -> float:
+        """As a share of the time."""
+        return self.preempted_s / self.cpu_span_s if self.cpu_span_s else 0.0
 
     def ms_at(self, line: Location) -> float:
         """Per step."""
@@ -112,6 +118,7 @@ class StepBatch:
         self.levels.update(later.levels)
         self.add_lines(later.sampled_ms, later.lines.items())
         self.cpu_s += later.cpu_s
+        self.preempted_s += later.preempted_s
         self.crowded_s += later.crowded_s
         self.cpu_span_s += later.cpu_span_s
 

@@ -81,6 +81,7 @@ class StepWindow:
         self.batch.add_lines(ms_of(stacks), holding)
         if resources := probed.resources:
             self.batch.cpu_s += resources.cores * resources.span_s
+            self.batch.preempted_s += resources.preempted * resources.span_s
             crowded = min(resources.preempted, resources.children_cores)
             self.batch.crowded_s += crowded * resources.span_s
             self.batch.cpu_span_s += resources.span_s

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from gpumond.model import units
 from gpumond.model.region_stats import mean_of_longest
 from gpumond.report.analyse.account import Account
-from gpumond.report.analyse.cpu_use import cpu_use
 from gpumond.report.analyse.pauses import LongSteps
 from gpumond.report.analyse.ranks import Rank
 from gpumond.report.analyse.step_profile import StepProfile
+from gpumond.report.findings.cores import lost_to_workers_ms
 from gpumond.report.findings.finding import Cost, Finding, per_rank
 from gpumond.report.findings.loader_advice import with_loader_advice
 
@@ -25,7 +25,7 @@ def input_bound(account: Account, rank: Rank, profile: StepProfile) -> Finding |
     exposed_ms, wait_ms = rank.data_wait_ms
     pauses = LongSteps.of(profile)
     rare_ms = sum(map(pauses.ms_in, profile.data)) if pauses.are_rare else 0.0  # that is a stall
-    crowded_ms = _crowded_ms(account, rank, profile)
+    crowded_ms = lost_to_workers_ms(account, rank, profile)
     lost_ms = exposed_ms + crowded_ms
     if lost_ms - rare_ms < max(INPUT_SHARE * profile.step_ms, _LEAST_MS / profile.steps):
         return None
@@ -48,19 +48,6 @@ def input_bound(account: Account, rank: Rank, profile: StepProfile) -> Finding |
         region=max(profile.data, key=lambda wait: wait.ms).path if profile.data else None,
     )
     return with_loader_advice(finding, account, rank, rank.lines.data.stacks if rank.lines else {})
-
-
-def _crowded_ms(account: Account, rank: Rank, profile: StepProfile) -> float:
-    """Workers that share the loop's cores slow all its work, though their batches are on time."""
-    use, loader = cpu_use(rank, account.ranks), rank.probes.loader
-    if not (use and use.is_full and loader and loader.num_workers):
-        return 0.0
-    crowded_ms = use.crowded * profile.step_ms
-    if not profile.step.on_gpu:
-        return crowded_ms
-    busy = account.busy_share(rank)  # a host that runs ahead of its GPU has time to lose
-    idle_ms = 0.0 if busy is None else (1 - busy) * profile.step_ms - rank.data_wait_ms[0]
-    return max(min(crowded_ms, idle_ms), 0.0)
 
 
 def uneven_loaders(account: Account) -> Iterator[Finding]:

@@ -12,6 +12,7 @@ from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.cpu_use import CpuUse, cpu_use
 from gpumond.report.analyse.probe_log import busiest_line, ms_of
 from gpumond.report.analyse.ranks import Rank
+from gpumond.report.findings.cores import cores_in_use, more_cores
 from gpumond.report.findings.finding import Finding
 
 _BUSY_CPU_PERCENT, _SLOW_DISK_PERCENT = 85.0, 10.0
@@ -87,8 +88,7 @@ def _has_no_free_core(account: Account, rank: Rank, use: CpuUse | None) -> bool:
 def _at_the_cpu_limit(finding: Finding, use: CpuUse | None) -> Finding:
     remedy = "Move to a host with more free cores."
     if use and use.is_full:
-        setting = "a container's CPU limit" if use.is_quota else "--cpus-per-task, or taskset"
-        remedy = f"The job has {_cores(use.limit)}: ask for more ({setting})."
+        remedy = more_cores(use)
     advice = f"More workers cannot help, since no core is free. {remedy} {_CHEAPER}"
     return replace(finding, advice=advice, cause="cpu_limit")
 
@@ -114,7 +114,7 @@ def _with_more_workers(
 
 def _cpu_evidence(account: Account, rank: Rank, use: CpuUse | None) -> Iterator[str]:
     if use:
-        yield f"The job keeps {use.cores:.1f} of its {_cores(use.limit)} busy."
+        yield cores_in_use(use)
     host = account.host_of(rank)
     if host is None or (cpu := host.in_scope.mean("cpu/percent")) is None:
         return
@@ -122,7 +122,3 @@ def _cpu_evidence(account: Account, rank: Rank, use: CpuUse | None) -> Iterator[
         yield f"The host's CPUs are {units.whole(cpu, '%')} busy."
     if (iowait := host.in_scope.mean("cpu/iowait_percent") or 0.0) >= _SLOW_DISK_PERCENT:
         yield f"The host's CPUs wait for a disk {iowait:.0f}% of the time."
-
-
-def _cores(count: float) -> str:
-    return f"{count:g} core{'s' * (count != 1)}"

@@ -86,11 +86,9 @@ def _without_effects_of_waiting(found: Sequence[Finding]) -> list[Finding]:
 
 def _with_causes(finding: Finding, found: Sequence[Finding], account: Account) -> Finding:
     """What other findings add to it: a slow card to a straggler, a crash its line, and so on."""
-    if finding.kind == "straggler":
-        gpus = [gpu.name for gpu in account.gpus if finding.rank in gpu.ranks]
-        if causes := [f for gpu in gpus for f in found if f.kind in _SLOW_A_CARD and f.gpu == gpu]:
-            evidence = [*finding.evidence, *(f"{f.title}. {f.evidence[0]}" for f in causes)]
-            return replace(finding, evidence=evidence, advice=causes[0].advice)
+    if finding.kind == "straggler" and (causes := _reasons_to_be_late(finding, found, account)):
+        evidence = [*finding.evidence, *(f"{f.title}. {f.evidence[0]}" for f in causes)]
+        return replace(finding, evidence=evidence, advice=causes[0].advice)
     if finding.kind == "memory_pressure" and finding.location is None:
         fatal = (f for f in found if f.cause == "out_of_memory" and f.rank == finding.rank)
         return replace(finding, location=next((crash.location for crash in fatal), None))
@@ -103,6 +101,18 @@ def _with_causes(finding: Finding, found: Sequence[Finding], account: Account) -
         evidence = [f"{causes[0].placed_title}.", *finding.evidence]
         return replace(finding, evidence=evidence, advice=causes[0].advice, cause=causes[0].cause)
     return finding
+
+
+def _reasons_to_be_late(
+    straggler: Finding, found: Sequence[Finding], account: Account
+) -> list[Finding]:
+    """A slow card, or a wait for a core that most ranks do not have."""
+    gpus = [gpu.name for gpu in account.gpus if straggler.rank in gpu.ranks]
+    causes = [f for gpu in gpus for f in found if f.kind in _SLOW_A_CARD and f.gpu == gpu]
+    coreless = [f for f in found if (f.kind, f.cause) == ("launch_bound", "cpu_limit")]
+    if len(coreless) <= len(account.profiles) / 2:
+        causes += [f for f in coreless if f.rank == straggler.rank]
+    return causes
 
 
 def _merged(alike: Sequence[Finding], account: Account) -> Sequence[Finding]:
@@ -143,13 +153,14 @@ def _absorbs(finding: Finding, other: Finding) -> bool:
     is_spread = is_plain_work and not _is_of_a_line(other)
     if finding.cause in _SWITCHES:
         return is_most and (is_spread or other.cause == "unfused_optimizer")
-    if finding.cause == "cpu_limit" and finding.kind == "input_bound":
+    if finding.cause == "cpu_limit" and finding.kind in _OF_PACE:
         return is_most and is_spread
     if finding.cause == "recompile":
         is_pause = other.kind in ("stall", "slowdown") and other.cause is None
         return is_most and (is_pause or other.kind == "outside_steps")
     if finding.kind == "slowdown":
-        return is_most and (other.kind == "stall" or (is_same_line and other.kind in _OF_PACE))
+        is_same = is_same_line or finding.cause == other.cause == "cpu_limit"
+        return is_most and (other.kind == "stall" or (is_same and other.kind in _OF_PACE))
     if finding.kind == "stall":  # a rank that is late because it pauses is reported for that
         is_late = other.kind == "straggler" and finding.rank == other.rank
         is_collecting = finding.cause == "garbage_collection" and is_plain_work

@@ -1,6 +1,7 @@
 """All the rules. docs/report.md states them."""
 
 from gpumond.report.findings import (
+    cores,
     crashes,
     data,
     hangs,
@@ -31,6 +32,7 @@ RULES: list[FindingRule] = [
     lines.blocking_lines,
     pace.host_sync,
     data.input_bound,
+    cores.short_of_cores,
     lines.host_work,
     lines.unfused_optimizer,
     lines.spread_idling,

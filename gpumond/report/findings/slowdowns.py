@@ -1,6 +1,7 @@
 """A run that has become slower than it was."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gpumond.model import units
 from gpumond.model.locations import Location
@@ -43,7 +44,7 @@ def slowdown(account: Account) -> Iterator[Finding]:
     elif (cost.share or 0.0) < _LEAST_SHARE or change.lost_ms < _LEAST_PASSING_S * 1e3 * share_now:
         return
     rank, part, location = _place_of(change, account, lead, profile)
-    yield Finding(
+    finding = Finding(
         "slowdown",
         _title(change) + (f", in {own_code_of(part)}" if part.site.kind != "step" else ""),
         [*_growth(change, rank, part, location), *_hardware(change, account, rank)],
@@ -59,6 +60,28 @@ def slowdown(account: Account) -> Iterator[Finding]:
             "after_ms": change.after_ms,
         },
         weight=share_now if change.until_step is None else cost.share,
+    )
+    yield _with_wait_for_a_core(finding, change, rank) or finding
+
+
+def _with_wait_for_a_core(finding: Finding, change: Change, rank: Rank) -> Finding | None:
+    """If that wait is what grew. All the host's work then grows alike, so no line is to blame."""
+    before, after = (_same_steps(rank, batch) for batch in (change.before, change.after))
+    then_ms, now_ms = before.preempted * change.before_ms, after.preempted * change.after_ms
+    if now_ms - then_ms < _MOST * (change.after_ms - change.before_ms):
+        return None
+    then, now = units.millis(then_ms), units.millis(now_ms)
+    return replace(
+        finding,
+        title=f"{_title(change)}, waiting for a CPU core",
+        evidence=[
+            f"The loop's wait for a core grew from {then} to {now} a step.",
+            *finding.evidence,
+        ],
+        advice=f"Find what began to use the job's cores at step {change.from_step:,}: another "
+        "program, or more threads or workers of its own.",
+        location=None,
+        cause="cpu_limit",
     )
 
 
