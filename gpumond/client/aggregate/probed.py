@@ -64,8 +64,17 @@ class ProbeSums:
     def _add_resources(self, now: Resources) -> None:
         if (earlier := self._resources) is not None:
             span_s = earlier.span_s + now.span_s
-            cores = (earlier.cores * earlier.span_s + now.cores * now.span_s) / span_s
-            now = replace(now, span_s=round(span_s, 3), cores=round(cores, 2))
+
+            def mean(before: float, after: float) -> float:
+                return round(before + (after - before) * now.span_s / span_s, 2)
+
+            now = replace(
+                now,
+                span_s=round(span_s, 3),
+                cores=mean(earlier.cores, now.cores),
+                children_cores=mean(earlier.children_cores, now.children_cores),
+                preempted=mean(earlier.preempted, now.preempted),
+            )
         self._resources = now
 
     def training_step_ended(self, step: FinishedRegion) -> None:
