@@ -1,5 +1,6 @@
 """The sampler on real stacks. A loop runs until it has been sampled, not for some time."""
 
+import dataclasses
 import gc
 import itertools
 import json
@@ -15,9 +16,10 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from gpumond.client import Timer
+from gpumond.client.aggregate.probed import ProbeSums
 from gpumond.client.probes import frames
 from gpumond.client.probes.bytecode import called_at
 from gpumond.client.probes.compiles import CompileWatch
@@ -30,8 +32,8 @@ from gpumond.logs import job_records
 from gpumond.logs.entries import Entry, Record
 from gpumond.model.errors import SettingError
 from gpumond.model.locations import Location
-from gpumond.model.probes import Loader, Stack, StackTime, folded
-from gpumond.report.analyse.probe_log import ms_of
+from gpumond.model.probes import Loader, Resources, Stack, StackTime, folded
+from gpumond.report.analyse.probe_log import busiest_line, ms_of
 from gpumond.report.build import Request, build_report
 from tests.client.support import run_program, timer_on
 from tests.standins import cuda as standin
@@ -193,6 +195,47 @@ def test_workers_are_sampled_while_the_loop_waits_and_their_resources_are_the_jo
     assert probes.resources.cpus == len(os.sched_getaffinity(0))
 
 
+class Listed:
+    """Its time goes to an operation in which Python keeps the GIL, with no call after it."""
+
+    known = list(range(10**5))  # noqa: RUF012
+
+    def __len__(self):
+        return 10**6
+
+    def __getitem__(self, index):
+        return -1 in self.known
+
+
+class Streamed(IterableDataset):
+    def __iter__(self):
+        while True:
+            yield -1 in Listed.known
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("dataset", "method"),
+    [
+        (Listed(), "__getitem__"),
+        (Subset(Listed(), range(10**6)), "__getitem__"),
+        (Streamed(), "__iter__"),
+    ],
+    ids=["map", "subset", "iterable"],
+)
+def test_a_data_set_that_keeps_the_gil_is_named_and_not_the_loop(dataset, method, workers):
+    def loading(rank):
+        stacks = rank.probes.workers if workers else rank.steps.stacks
+        return {stack: time for stack, time in stacks.items() if stack.activity == "data"}
+
+    def is_enough(rank):
+        return sum(time.samples for time in loading(rank).values()) >= 20
+
+    with Timer(logdir="runs") as timer:
+        list(sampled(timer, DataLoader(dataset, 16, num_workers=workers), is_enough))
+    assert busiest_line(loading(rank_of(timer))).function == method
+
+
 @pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="the kernel does not tell")
 def test_a_child_that_takes_the_threads_core_is_measured():
     meter, cpus = ResourceMeter(), os.sched_getaffinity(0)
@@ -294,6 +337,14 @@ def test_the_tightest_cgroup_gives_the_limits(tmp_path, files, limits):
         (tmp_path / name).write_text(text + "\n")
     cgroups = Cgroups(tmp_path)
     assert (cgroups.cpu_quota, cgroups.memory()) == limits
+
+
+def test_readings_that_share_a_point_are_weighed_by_their_spans():
+    sums, idle = ProbeSums(), Resources(3.0, 1.0, 4, 0, None, 1, 0.0, None, None)
+    sums.add(idle)
+    sums.add(dataclasses.replace(idle, span_s=1.0, cores=3.0, children_cores=2.0, preempted=0.8))
+    found = sums.take(is_last=True, has_steps=True).resources
+    assert (found.span_s, found.cores, found.children_cores, found.preempted) == (4, 1.5, 0.5, 0.2)
 
 
 def test_folding_bounds_the_stacks_and_loses_no_time():

@@ -135,6 +135,14 @@ def loader_settings(iterator: Any) -> Loader:
     )
 
 
+def dataset_of(iterator: Any) -> object:
+    """That of a DataLoader's iterator, or the whole of which it is a Subset."""
+    dataset = getattr(iterator, "_dataset", None)
+    while dataset is not None and type(dataset) is sys.modules["torch"].utils.data.Subset:
+        dataset = dataset.dataset
+    return dataset
+
+
 def in_backward() -> bool:
     """Whether autograd is running this thread. Where torch cannot tell, all counts as forward."""
     task_id = getattr(sys.modules["torch"]._C, "_current_graph_task_id", lambda: -1)

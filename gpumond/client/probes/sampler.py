@@ -11,11 +11,12 @@ from typing import Any
 from gpumond.client.cuda.queues import QueueProbe
 from gpumond.client.cuda.torch_calls import awaits_first_batch, worker_pids
 from gpumond.client.probes.compiles import CompileWatch
-from gpumond.client.probes.frames import note_loop
+from gpumond.client.probes.datasets import in_dataset, sample_method
+from gpumond.client.probes.frames import location_of, note_loop
 from gpumond.client.probes.late_samples import BLOCKING_CALLS, LateSamples
 from gpumond.client.probes.resources import ResourceMeter, time_preempted_s
 from gpumond.client.probes.setup import SetupWatch, loader_iterator
-from gpumond.client.probes.stacks import Folder, fold_worker, module_of
+from gpumond.client.probes.stacks import Folder, at_work, fold_worker, module_of
 from gpumond.client.probes.ticks import Ticks
 from gpumond.client.probes.workers import worker_stacks
 from gpumond.client.process.facts import read_facts
@@ -27,6 +28,7 @@ from gpumond.client.record.recorder import Recorder
 from gpumond.client.record.steps import Stepper
 from gpumond.client.warnings import Warnings
 from gpumond.logs.source_files import digest_of, read_source
+from gpumond.model.locations import Location
 from gpumond.model.probes import Stack
 from gpumond.model.region_stats import Site
 
@@ -115,6 +117,8 @@ class Sampler:
         if not stack.own and (not is_training or is_at_prompt()):
             return  # a notebook rests, or a pool's worker between tasks
         iterator = loader_iterator(thread, frames) if stack.activity == "data" else None
+        if iterator is not None:
+            stack = in_dataset(stack, location_of(at_work(frames)[0]), sample_method(iterator))
         if awaits_first_batch(iterator):
             stack = stack._replace(activity="first_batch")
         placed = self._late.placed(stack, ticks.late_s)
@@ -125,8 +129,9 @@ class Sampler:
         if self._stepper.training_step and site.phase is None:
             self._look_at_setup(thread, frames, stack, iterator if is_training else None)
         if is_training and (workers := worker_pids(iterator)):
+            method = sample_method(iterator)
             del iterator  # or it might be we who shut its workers down
-            self._sample_workers(workers)
+            self._sample_workers(workers, method)
 
     def _look_at_setup(self, thread: int, frames: list[Frame], stack: Stack, iterator: Any) -> None:
         watch, before, device = self._setup, self._setup.setup, self._recorder.streams.first_device
@@ -155,13 +160,14 @@ class Sampler:
         except Exception:  # noqa: BLE001 - after a fault on the GPU; the consumer tells of that
             return None
 
-    def _sample_workers(self, pids: frozenset[int]) -> None:
+    def _sample_workers(self, pids: frozenset[int], method: Location | None) -> None:
         if time.monotonic() - self._workers_asked < _WORKERS_GAP_S:
             return
         self._workers_asked = time.monotonic()
         for worker in worker_stacks(_WORKERS_WAIT_S):
             if worker.frames and worker.pid in pids:
                 stack = _IDLE_WORKER if worker.is_idle else fold_worker(worker.frames)
+                stack = in_dataset(stack, worker.frames[0][0], method)
                 self._send(Sample(0.0, _WORKERS_GAP_S * 1e3, stack, may_be_in_step=False))
                 self._note_files(stack)
 

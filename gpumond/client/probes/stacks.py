@@ -43,13 +43,17 @@ class Folder:
             if len(self._known) == _STACKS_KNOWN:
                 self._known.clear()
             codes = [frame.f_code for frame in frames]  # kept, so that their ids stay theirs
-            self._known[key] = _folded(frames), codes
+            self._known[key] = _folded(at_work(frames)), codes
         return self._known[key][0]
 
 
+def at_work(frames: Sequence[Frame]) -> Sequence[Frame]:
+    """Without a function that has yet to begin: the thread only let go of the GIL there."""
+    is_new = len(frames) > 1 and is_entering(frames[0].f_code, frames[0].f_lasti)
+    return frames[1:] if is_new else frames
+
+
 def _folded(frames: Sequence[Frame]) -> Stack:
-    if len(frames) > 1 and is_entering(frames[0].f_code, frames[0].f_lasti):
-        frames = frames[1:]  # it only let go of the GIL there
     # A lambda or a comprehension is on the line of the function that holds it.
     lines = itertools.groupby(
         map(_location_of, filter(is_own, frames)), lambda at: (at.file, at.line)
