@@ -37,6 +37,7 @@ from gpumond.client.settings import Configuration, Settings
 from gpumond.client.system import System
 from gpumond.client.warnings import Warnings
 from gpumond.model.points import Ending, StepSource, standing_of
+from gpumond.model.probes import Stacks
 
 if TYPE_CHECKING:
     from gpumond.client.probes.sampler import Sampler
@@ -159,7 +160,8 @@ class Session:
             with self.warnings.isolating("find the log directory"):
                 settings = self.configuration.resolve()
             self._apply(settings)
-            self.points.writer = self.watchdog.early_writer(settings)
+            early = self.watchdog.take_early_log()
+            self.points.writer = early.hand_over(settings) if early else None
             if settings.logdir is not None and self.points.writer is None:
                 with self.warnings.isolating("write logs"):
                     self.points.writer = JobWriter(self.system, settings.logdir, settings)
@@ -169,7 +171,7 @@ class Session:
             with self.warnings.isolating("start a thread"):
                 thread.start()
                 self._gc_watch.start()
-                self._start_sampler()
+                self._start_sampler(early.start_up.stacks() if early else {})
                 self.capturer.start()
             self.stepper.begin_log()
             self.thread = thread
@@ -309,14 +311,14 @@ class Session:
         self.recorder.queue.marks.append(levels)
         self.capturer.trend.add(levels)
 
-    def _start_sampler(self) -> None:
+    def _start_sampler(self, start_up: Stacks) -> None:
         """What it finds is only for the log. A loader's workers are sampled by their parent."""
         self.sampler = None
         if self.system.runs_probes and self.points.writer and loader_worker() is None:
             from gpumond.client.probes.sampler import Sampler  # which takes psutil
 
             self.sampler = Sampler(self.recorder, self.stepper, self.warnings)
-            self.sampler.start(takes_stacks=self._settings.stacks)
+            self.sampler.start(start_up, takes_stacks=self._settings.stacks)
 
     def _watch_tasks(self) -> None:
         self._is_early = is_child_starting()

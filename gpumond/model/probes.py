@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 
 from gpumond.model.locations import Location
 
-Scope = Literal["step", "outside", "worker"]
-"""Within a training step that ended, at any other time, or in a DataLoader worker meanwhile."""
+Scope = Literal["start", "step", "outside", "worker"]
+"""Before the first region, in a training step that ended, at any other time, or in a worker."""
 
 Activity = Literal[
     "data", "loader_start", "first_batch", "forward", "backward", "optimizer", "collective",

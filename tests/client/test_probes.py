@@ -386,6 +386,32 @@ def test_an_unedited_script_is_told_its_line_and_the_log_holds_none_of_its_text(
     assert "swordfish" not in run("report", "--json").stdout
 
 
+@pytest.mark.parametrize(("stacks", "lines"), [("1", {8}), ("0", set())])
+def test_the_start_up_is_sampled_and_outlasts_the_steps_that_training_replaces(stacks, lines):
+    source = """\
+        import threading, time, torch
+        from gpumond.client import timer
+
+        def look():
+            timer.session.system.clock = lambda: time.perf_counter() + 600
+            timer.session.watchdog.look()
+
+        (thread := threading.Thread(target=look)).start() or thread.join()
+        model = torch.nn.Linear(4, 4)
+        for _ in range(8):
+            with torch.no_grad():
+                model(torch.ones(4))
+        timer.flush()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(20):
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
+        """
+    run_program(textwrap.dedent(source), hooked=True, GPUMOND_STACKS=stacks)
+    start_up = rank_of(None).probes.start_up
+    assert {stack.location.line for stack, time in start_up.items() if time.ms > 5e5} == lines
+
+
 def test_our_threads_import_nothing():
     """torch.compile goes through sys.modules, and fails if that changes meanwhile."""
     source = """

@@ -2,8 +2,11 @@
 
 import pytest
 
+from gpumond.client.record.marks import Sample
 from gpumond.logs.commands import log_command
+from gpumond.model.locations import Location
 from gpumond.model.points import Ending
+from gpumond.model.probes import Stack
 from tests.report.simulation import EPOCH, log_gpu, running, watch
 
 
@@ -91,6 +94,18 @@ def test_a_start_up_of_many_minutes_is_a_finding(logdir, report, minutes, causes
         for _ in rank.timer.steps(rank.loader(100)):
             rank.cnn_step()
     assert [finding.cause for finding in report().findings] == causes
+
+
+@pytest.mark.parametrize(("sampled_s", "line"), [(600, 7), (20, None)])
+def test_a_start_up_is_placed_at_a_line_that_takes_much_of_it(logdir, report, sampled_s, line):
+    tokenizing = Stack("start", "", "other", None, (Location("data.py", 7, "tokenize"),))
+    with running(logdir) as rank:
+        rank.wait(720e3)
+        for _ in rank.timer.steps(rank.loader(1)):
+            rank.tell(Sample(0.0, sampled_s * 1e3, tokenizing, may_be_in_step=False))
+            rank.cnn_step()
+    (finding,) = report().findings
+    assert (finding.cause, finding.location and finding.location.line) == ("start_up", line)
 
 
 @pytest.mark.parametrize(("busy", "shares"), [(10, [0.9]), (80, [])])

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from gpumond.client.aggregate.writer import JobWriter
 from gpumond.client.cuda.torch_calls import distributed_rank
 from gpumond.client.probes.calls import Calls, calls_of, program_threads
+from gpumond.client.probes.start_up import StartUp
 from gpumond.client.settings import Settings
 from gpumond.model.points import Ending
 
@@ -52,6 +53,7 @@ class EarlyLog:
 
         sysconfig.get_path("stdlib")  # which imports too
         self.writer: JobWriter | None = None
+        self.start_up = StartUp(session.system.clock())
         self._session = session
         self._settings = Settings()
 

@@ -29,7 +29,7 @@ from gpumond.client.record.steps import Stepper
 from gpumond.client.warnings import Warnings
 from gpumond.logs.source_files import digest_of, read_source
 from gpumond.model.locations import Location
-from gpumond.model.probes import Stack
+from gpumond.model.probes import Stack, Stacks
 from gpumond.model.region_stats import Site
 
 _WARM_UP_STEPS = 2
@@ -60,15 +60,17 @@ class Sampler:
         self._late = LateSamples(lambda: time_preempted_s(threading.get_ident()))
         self._setup = SetupWatch()
         self._compiles = CompileWatch()
+        self._start_up: Stacks = {}
         self._files: set[str] = set()
         self._began = time.time()
         self._process_began = read_facts().began + _BEGINNING_KNOWN_TO_S
         self._meter = ResourceMeter()
         self._resources_due = self._workers_asked = -math.inf
 
-    def start(self, *, takes_stacks: bool) -> None:
+    def start(self, start_up: Stacks, *, takes_stacks: bool) -> None:
         """From the program's thread, at its first region or step."""
         self.takes_stacks = takes_stacks
+        self._start_up = start_up if takes_stacks else {}
         note_loop(sys._getframe(1))
         with signals_blocked():
             self._thread.start()
@@ -83,6 +85,7 @@ class Sampler:
     def _run(self) -> None:
         ticks = Ticks(self._stopped)
         self._send(self._setup.setup)
+        self._try("sample the stack", self._send_start_up)
         while (weight_s := ticks.wait(is_in_steps=self._is_in_steps())) is not None:
             if self.takes_stacks:
                 self._try("sample the stack", self._sample, weight_s, ticks)
@@ -104,6 +107,11 @@ class Sampler:
     def _send(self, message: Message) -> None:
         if not self._recorder.queue.is_full:
             self._recorder.queue.marks.append(message)
+
+    def _send_start_up(self) -> None:
+        for stack, spent in self._start_up.items():
+            self._send(Sample(0.0, spent.ms, stack, may_be_in_step=False))
+            self._note_files(stack)
 
     def _sample(self, weight_s: float, ticks: Ticks) -> None:
         now, (thread, region) = self._recorder.clock(), self._training_thread()

@@ -16,7 +16,6 @@ from gpumond.client.probes.progress import Progress
 from gpumond.client.process import endings
 from gpumond.client.process.inherit import is_child_starting
 from gpumond.client.process.signals import signals_blocked
-from gpumond.client.settings import Settings
 from gpumond.client.warnings import say
 from gpumond.logs.processes import OomKills
 from gpumond.model.heartbeats import HangEnded, Heartbeat, Stacks, beat_interval_s
@@ -51,11 +50,11 @@ class Watchdog:
             self._start_thread()
             endings.call_before_exit(self._at_early_exit)
 
-    def early_writer(self, settings: Settings) -> JobWriter | None:
+    def take_early_log(self) -> EarlyLog | None:
         """For the session, which is starting."""
         with self._lock:
             early, self._early = self._early, None
-        return early.hand_over(settings) if early else None
+        return early
 
     def start(self) -> None:
         self._watched_s = self._next_beat_s = 0.0
@@ -80,6 +79,8 @@ class Watchdog:
         patience.setting = session.configuration.hang_after(session.warnings)
         patience.has_steps = progress.loop.at_step_end is not None
         self._watched_s += patience.pass_time(session.system.clock())
+        if early := self._early:
+            early.start_up.look(progress.thread, session.system.clock())
         is_due = self._watched_s >= self._next_beat_s or patience.has_news
         is_left_alone = not self._may_train() if self._early else session.rest.is_resting()
         if progress.has_new_marks() or is_left_alone:

@@ -26,6 +26,7 @@ def add_stacks(total: Stacks, stacks: Stacks) -> None:
 class ProbeLog:
     setup: Setup | None = None
     resources: Resources | None = None  # the latest
+    start_up: Stacks = field(default_factory=dict)
     outside: Stacks = field(default_factory=dict)
     workers: Stacks = field(default_factory=dict)  # at work, while the loop waited
     idle_workers_ms: float = 0.0
@@ -38,6 +39,10 @@ class ProbeLog:
     def loader(self) -> Loader | None:
         return self.setup.loader if self.setup else None
 
+    def for_other_steps(self) -> "ProbeLog":
+        """What still holds when training replaces what was timed before it."""
+        return ProbeLog(start_up=self.start_up, sources=self.sources)
+
     def add(self, probed: Probed) -> None:
         self.setup = probed.setup or self.setup
         self.resources = probed.resources or self.resources
@@ -46,6 +51,7 @@ class ProbeLog:
         for file, digest in probed.digests.items():
             self.sources.add(file, digest)
         stacks = probed.stacks.items()
+        add_stacks(self.start_up, {s: time for s, time in stacks if s.scope == "start"})
         add_stacks(self.outside, {s: time for s, time in stacks if s.scope == "outside"})
         workers = {s: time for s, time in stacks if s.scope == "worker"}
         add_stacks(self.workers, {s: time for s, time in workers.items() if s.activity == "data"})

@@ -77,6 +77,7 @@ class Rank:
         self.exit = None if self.is_cut else exit_of(reader, process)  # as its launcher saw it
         self.memory_curves: dict[str, Curve] = defaultdict(Curve)  # "tensors" and "RSS"
         self.capture_log = CaptureLog()
+        self.probes = ProbeLog()
         self._for_charts = for_charts
         self._standing = 0
         self._start_over()
@@ -98,7 +99,7 @@ class Rank:
         series = StepSeries(BATCHES_CHARTED if self._for_charts else BATCHES_KEPT)
         self.steps = StepLog(series, from_the_start=self.from_the_start)
         self.throughput: dict[str, Throughput] = defaultdict(Throughput)
-        self.probes = ProbeLog()
+        self.probes = self.probes.for_other_steps()
         self.captured_steps = 0  # that a capture slowed, and that `steps` leaves out
         self.captured_s = 0.0
         self._captured_until = 0.0

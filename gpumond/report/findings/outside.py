@@ -18,6 +18,7 @@ LONG_START_S = 300.0
 IDLE_SHARE = 0.5
 
 _LEAST_S = 1.0
+_LINE_SHARE = 0.1  # of a start-up
 _PAID_ONCE = 0.01  # so that in a short trial, what every step pays comes first
 _LEAST_WATCHED_S = 3.0
 _BETWEEN, _COMPILE = "", "compile"
@@ -110,8 +111,8 @@ def long_start(account: Account) -> Iterator[Finding]:
     wall = wall_time(lead)
     if wall.startup_s < LONG_START_S:
         return
-    share = wall.startup_s / wall.total_s
-    yield Finding(
+    share, stacks = wall.startup_s / wall.total_s, lead.probes.start_up
+    finding = Finding(
         "outside_steps",
         f"The start-up takes {units.duration(wall.startup_s)}",
         ["That is from the start of the process to its first step. Each restart pays it again."],
@@ -121,6 +122,12 @@ def long_start(account: Account) -> Iterator[Finding]:
         cause="start_up",
         figures={"outside_s": wall.startup_s},
     )
+    line = busiest_line(stacks)
+    line_s = ms_of({stack: time for stack, time in stacks.items() if stack.location == line}) / 1e3
+    if line and line_s >= _LINE_SHARE * wall.startup_s:
+        evidence = [*finding.evidence, f"Of that, {units.duration(line_s)} goes to {line}."]
+        finding = replace(finding, evidence=evidence, location=line)
+    yield finding
 
 
 def gpu_idle(account: Account) -> Iterator[Finding]:
