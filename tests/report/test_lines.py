@@ -262,6 +262,18 @@ def test_the_advice_on_a_slow_loader_fits_its_settings(train, loader, use, cause
     assert str(finding.location) == ("data.py:88" if loader.num_workers else "train.py:9")
 
 
+def test_without_a_gpu_the_verdict_names_the_models_dearest_line_of_the_users_own(train):
+    def step(rank, _):
+        rank.sampled_step()
+        with rank.timer("forward"), rank.at(41, 10, activity="forward", file="model.py"):
+            rank.wait(22)
+
+    found = train(step, on_gpu=False)
+    assert found.findings == []
+    assert "Of your own code, model.py:" in found.verdict
+    assert "your own code" not in train(plain, on_gpu=False).verdict
+
+
 CROWDED = {"cores": 1.0, "cpus": 1, "children_cores": 0.75, "preempted": 0.75}
 
 

@@ -16,7 +16,7 @@ def train(logdir, extra_ms, steps=400, change=lambda second: {}, **options):
             rank.sampled_step()
             with rank.at(20, call="item"):
                 rank.item()
-            with rank.timer("log"), rank.at(30):
+            with rank.timer("log"), rank.at(30, 25):
                 rank.wait(extra_ms(number))
     watch(logdir, rank, change)
 
@@ -29,6 +29,7 @@ def test_a_lasting_change_has_its_first_step_its_region_and_its_line(logdir, rep
     assert finding.figures["from_step"] == pytest.approx(first, abs=2)
     assert finding.figures["before_ms"] == pytest.approx(55, rel=0.03)
     assert finding.figures["after_ms"] == pytest.approx(85, rel=0.03)
+    assert "It is called from train.py:25." in finding.evidence
     assert "utilization went from" in finding.evidence[-1]
 
 

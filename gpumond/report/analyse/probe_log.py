@@ -75,6 +75,13 @@ def other_lines(stacks: Stacks) -> list[str]:
     return [name for name in dict.fromkeys(names) if name != str(busiest_line(stacks))]
 
 
+def caller_of(line: Location | None, stacks: Stacks) -> Location | None:
+    """The user's line from which this one is mostly reached."""
+    there = [stack for stack in stacks if stack.location == line]
+    usual = max(there, key=lambda stack: stacks[stack].ms, default=None)
+    return next((each for each in usual.own if str(each) != str(line)), None) if usual else None
+
+
 def _by_line(stacks: Stacks) -> Counter[Location]:
     """In microseconds."""
     by_line: Counter[Location] = Counter()

@@ -9,7 +9,7 @@ from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.lines.causes import IN_MODEL, Blocking
 from gpumond.report.analyse.lines.idle import LineAccount, Spot
 from gpumond.report.analyse.lines.savings import Saving
-from gpumond.report.analyse.probe_log import busiest_line, other_lines
+from gpumond.report.analyse.probe_log import busiest_line, caller_of, other_lines
 from gpumond.report.analyse.ranks import Rank
 from gpumond.report.findings.finding import Cost, Finding, with_lines
 
@@ -100,7 +100,9 @@ def host_work(account: Account, rank: Rank, lines: LineAccount) -> Iterator[Find
     for saving in savings.host:
         spot = saving.spot
         title = f"The GPU waits for {_subject(spot, capital=False)}"
-        advice = "Do that work less often, in the DataLoader's workers, or in the background."
+        advice = (
+            "Make that work cheaper or rarer, or move it to the DataLoader's workers or a thread."
+        )
         if spot.usual.innermost.startswith(_WAITS_FOR_OTHERS):
             advice = (
                 "It waits for another thread or process. Make that faster, or run more of them."
@@ -206,7 +208,7 @@ def _evidence(saving: Saving, lines: LineAccount) -> Iterator[str]:
         yield f"The GPU then idles for {units.millis(later_ms)}, until the host is ahead again."
     if others := other_lines(spot.stacks):
         yield f"That includes the time at {units.listed(others, 3)}."
-    if caller := next((line for line in usual.own if str(line) != str(spot.location)), None):
+    if caller := caller_of(spot.location, spot.stacks):
         yield f"It is called from {caller}."
     if usual.innermost != usual.library:
         yield f"Beneath it runs {usual.innermost}."

@@ -7,6 +7,7 @@ from gpumond.model import units
 from gpumond.model.locations import Location
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.changes import Change, slowdown_in
+from gpumond.report.analyse.probe_log import caller_of
 from gpumond.report.analyse.ranks import Rank
 from gpumond.report.analyse.series import StepBatch
 from gpumond.report.analyse.step_profile import Part, StepProfile
@@ -157,6 +158,8 @@ def _growth(change: Change, rank: Rank, part: Part, line: Location | None) -> It
     if line:
         then, now = (units.millis(batch.ms_at(line)) for batch in (before, after))
         yield f"The time that {line} holds a step up grew from {then} to {now}."
+        if caller := caller_of(line, rank.steps.stacks):
+            yield f"It is called from {caller}."
     yield f"So far that has cost {units.duration(change.lost_ms / 1e3)}."
 
 

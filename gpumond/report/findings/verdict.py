@@ -100,6 +100,17 @@ def _dearest_operator(account: Account, rank: Rank) -> str | None:
     return f"The most time goes to {operators[0].name}{at_place(operators[0])}."
 
 
+def _dearest_own_code(rank: Rank) -> str | None:
+    """On a CPU, samples do not tell a model's arithmetic from slow Python within it."""
+    if (lines := rank.lines) is None:
+        return None
+    spot = max(lines.host, key=lambda each: each.ms, default=None)
+    if spot is None or spot.location is None or spot.ms < lines.least_ms:
+        return None
+    share = units.percent(spot.ms / lines.step_ms)
+    return f"Of your own code, {spot.location} takes the most, with {share}."
+
+
 def _what_bounds(account: Account, rank: Rank, profile: StepProfile) -> tuple[float, str]:
     """The share of a step that is known to be work, and in words what that is."""
     share = account.working_share(rank)
@@ -108,9 +119,8 @@ def _what_bounds(account: Account, rank: Rank, profile: StepProfile) -> tuple[fl
             share = 1 - profile.step.own_ms / profile.step.ms if profile.step.ms else 1.0
         what = "the model" if any(p.site.role in IN_MODEL for p in profile.parts) else "its regions"
         operators = _dearest_operator(account, rank) or "The operators were not examined."
-        return share, (
-            f"It is bound by {what} on the CPU, with {units.percent(share)} of a step. {operators}"
-        )
+        bound = f"It is bound by {what} on the CPU, with {units.percent(share)} of a step."
+        return share, " ".join(filter(None, (bound, _dearest_own_code(rank), operators)))
     kernels = "Its kernels were not examined: `gpumond run --capture` does that."
     kernels = _dearest_operator(account, rank) or kernels
     if share is not None:
