@@ -113,10 +113,12 @@ def _step_ms(stats: RegionStats) -> float | None:
 
 
 def _steps_of_all_loops(point: Point) -> RegionStats:
+    loops = [stats for s, stats in point.regions.items() if s.kind == "step" and s.in_training_step]
+    if len(loops) == 1:
+        return loops[0]
     total = RegionStats()
-    for site, stats in point.regions.items():
-        if site.kind == "step" and site.in_training_step:
-            total.merge(stats)
+    for stats in loops:
+        total.merge(stats)
     return total
 
 

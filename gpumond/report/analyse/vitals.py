@@ -39,28 +39,25 @@ class Vitals:
         self._beat_at = 0.0
 
     def add(self, wall_time: float, value: object) -> None:
-        state = self.state
-        if isinstance(value, Heartbeat):
-            self._note_pause(wall_time, value)
-            self.has_heartbeats, self._beat_at = True, wall_time
-            state = replace(state, heartbeat=value, has_ended=False)
-        elif isinstance(value, Point):
-            if value.steps and value.steps.last >= (state.heartbeat.step or 0):
-                is_later = not state.heartbeat.stand or value.steps.ended > self._beat_at
-                if is_later:
-                    heartbeat = Heartbeat(value.steps.last + 1, None, 0.0, self._hang_after_s)
-                    self._note_pause(wall_time, heartbeat)
-                    state, self._beat_at = replace(state, heartbeat=heartbeat), wall_time
-            state = replace(state, has_ended=False) if state.has_ended else state
+        heartbeat, has_ended = None, self.state.has_ended
+        if isinstance(value, Point):
+            heartbeat, has_ended = self._implied_by(value), False
+        elif isinstance(value, Heartbeat):
+            heartbeat, has_ended = value, False
         elif isinstance(value, Stacks):
             self.stacks = value
         elif isinstance(value, Failure):
             self.failure, self.failed_at = value, wall_time
         elif isinstance(value, Ending):
-            state, self.ended_at = replace(state, has_ended=True), wall_time
+            has_ended, self.ended_at = True, wall_time
         elif not isinstance(value, HangEnded):  # the heartbeat beside it says the same
             return
-        self.state = replace(state, heard_at=wall_time)
+        if heartbeat:
+            self._note_pause(wall_time, heartbeat)
+            self.has_heartbeats |= heartbeat is value
+            self._beat_at = wall_time
+        heartbeat = heartbeat or self.state.heartbeat
+        self.state = RankState(self.state.rank, wall_time, heartbeat, has_ended)
 
     def close(self, ending: Ending | None) -> None:
         """A failure that the process has outlived is none. A hang that it died of has not ended."""
@@ -95,9 +92,14 @@ class Vitals:
             stacks = next((p.stacks for p in self.pauses if p.began <= wall_time <= p.ended), None)
         return dict(stacks.siblings) if stacks else {}
 
-    @property
-    def _hang_after_s(self) -> float | None:
-        return self.state.heartbeat.hang_after_s
+    def _implied_by(self, point: Point) -> Heartbeat | None:
+        """Steps that ended after the last heartbeat say as much as a new one."""
+        last, steps = self.state.heartbeat, point.steps
+        if steps is None or steps.last < (last.step or 0):
+            return None
+        if last.stand and steps.ended <= self._beat_at:
+            return None
+        return Heartbeat(steps.last + 1, None, 0.0, last.hang_after_s)
 
     def _note_pause(self, wall_time: float, new: Heartbeat) -> None:
         old = self.state.heartbeat
