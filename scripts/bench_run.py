@@ -22,7 +22,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from gpumond.client import timer
-from gpumond.client.probes import ticks
+from gpumond.client.probes.sampling import ticks
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

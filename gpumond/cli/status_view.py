@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.text import Text
 
 from gpumond.model.errors import GpumondError
-from gpumond.model.job_status import JobStatus
+from gpumond.model.health.job_status import JobStatus
 from gpumond.model.samples import SOURCE_TITLES, Gpu, Incident, Process
 from gpumond.model.status import GpuStatus, Status
 from gpumond.model.tables import Cell, table_lines

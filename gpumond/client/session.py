@@ -17,7 +17,7 @@ from gpumond.client.aggregate.writer import JobWriter
 from gpumond.client.cuda.torch_calls import is_tracing, loader_worker
 from gpumond.client.out_of_memory import OutOfMemoryLog
 from gpumond.client.probes.capture.capturer import Capturer
-from gpumond.client.probes.watchdog import Watchdog
+from gpumond.client.probes.health.watchdog import Watchdog
 from gpumond.client.probes.workers import watch_workers
 from gpumond.client.process import endings
 from gpumond.client.process.idle import call_when_task_ends, is_daemon
@@ -40,7 +40,7 @@ from gpumond.model.points import Ending, StepSource, standing_of
 from gpumond.model.probes import Stacks
 
 if TYPE_CHECKING:
-    from gpumond.client.probes.sampler import Sampler
+    from gpumond.client.probes.sampling.sampler import Sampler
 
 _LEVELS_EVERY_S = 0.5
 _RESULTS_WAIT_S = 30.0
@@ -315,7 +315,7 @@ class Session:
         """What it finds is only for the log. A loader's workers are sampled by their parent."""
         self.sampler = None
         if self.system.runs_probes and self.points.writer and loader_worker() is None:
-            from gpumond.client.probes.sampler import Sampler  # which takes psutil
+            from gpumond.client.probes.sampling.sampler import Sampler  # which takes psutil
 
             self.sampler = Sampler(self.recorder, self.stepper, self.warnings)
             self.sampler.start(start_up, takes_stacks=self._settings.stacks)

@@ -26,7 +26,7 @@ from gpumond.model.alerts import JOB_HUNG
 from gpumond.model.catalogue import describe
 from gpumond.model.errors import NoDriverError
 from gpumond.model.faults import Faults, Say
-from gpumond.model.job_status import JobListing
+from gpumond.model.health.job_status import JobListing
 from gpumond.model.samples import Sample
 from gpumond.model.status import DaemonStatus, Status
 from gpumond.sinks.sink import IncidentSink, Sink

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from gpumond.model.alerts import FIRING, JOB_HUNG, RESOLVED
-from gpumond.model.job_status import JobStatus, LastingHangs
+from gpumond.model.health.job_status import JobStatus, LastingHangs
 from gpumond.model.samples import Incident
 
 # Anyone can write logs that look hung. These keep them from drowning the GPUs' alerts.

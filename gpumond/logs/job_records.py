@@ -11,7 +11,7 @@ from gpumond.logs import probe_records, vitals
 from gpumond.logs.entries import Entry, Record
 from gpumond.logs.typed import typed
 from gpumond.model.captures import CaptureNote
-from gpumond.model.heartbeats import Vital
+from gpumond.model.health.heartbeats import Vital
 from gpumond.model.parsing import from_fields
 from gpumond.model.points import (
     Allocator,

@@ -11,7 +11,7 @@ from gpumond.logs.jobs import job_directory, make_new
 from gpumond.logs.layout import JOBS, host_name
 from gpumond.logs.spool import Spool
 from gpumond.model.faults import Say
-from gpumond.model.heartbeats import Exits
+from gpumond.model.health.heartbeats import Exits
 
 ROLE: Final = "launcher"
 

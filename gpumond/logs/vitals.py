@@ -6,7 +6,7 @@ from typing import Any
 
 from gpumond.logs.entries import Record
 from gpumond.logs.typed import typed
-from gpumond.model.heartbeats import Exits, Failure, HangEnded, Heartbeat, Stacks, Vital
+from gpumond.model.health.heartbeats import Exits, Failure, HangEnded, Heartbeat, Stacks, Vital
 
 KINDS: dict[str, type] = {
     "heartbeat": Heartbeat,

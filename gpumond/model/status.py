@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpumond.model.job_status import JobStatus
+from gpumond.model.health.job_status import JobStatus
 from gpumond.model.parsing import from_fields
 from gpumond.model.samples import Gpu, Incident, MigInstance, Owner, Process
 

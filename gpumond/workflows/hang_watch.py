@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gpumond.logs.live.scanner import JobScanner
 from gpumond.model.faults import Say
-from gpumond.model.job_status import JobStatus, LastingHangs
+from gpumond.model.health.job_status import JobStatus, LastingHangs
 from gpumond.model.text import printable
 from gpumond.model.units import listed
 from gpumond.workflows.command_processes import MARK_VARIABLE, CommandProcesses

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpumond.logs.launchers import log_exits
-from gpumond.logs.processes import OomKills
+from gpumond.logs.live.processes import OomKills
 from gpumond.model.faults import Say
-from gpumond.model.heartbeats import Exits
+from gpumond.model.health.heartbeats import Exits
 
 _POLL_S = 5.0
 

@@ -13,7 +13,7 @@ from gpumond.daemon.state import is_running, read_live_status, read_status
 from gpumond.logs.layout import DEFAULT_LOGDIR, JOBS, host_name, resolve_logdir
 from gpumond.logs.live.scanner import JobScanner
 from gpumond.model.errors import GpumondError, NoDriverError
-from gpumond.model.job_status import JobListing
+from gpumond.model.health.job_status import JobListing
 from gpumond.model.status import Status
 from gpumond.model.units import clock
 from gpumond.sources.schedule import RateLimiter

@@ -12,7 +12,7 @@ import pytest
 
 from gpumond.logs.reader import find_runs
 from gpumond.model.errors import GpumondError
-from gpumond.model.heartbeats import Heartbeat, Stacks
+from gpumond.model.health.heartbeats import Heartbeat, Stacks
 from gpumond.report.build import Request, build_report
 from tests.client.support import ROOT, logged, run_program, start_program, torchrun
 from tests.support.waiting import wait_until

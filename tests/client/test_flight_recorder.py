@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from gpumond.client.cuda import flight_recorder
-from gpumond.model.heartbeats import Collective
+from gpumond.model.health.heartbeats import Collective
 
 
 def entry(name, number, *, is_done=False):

@@ -22,9 +22,9 @@ from gpumond.client import Timer
 from gpumond.client.aggregate.probed import ProbeSums
 from gpumond.client.probes import frames
 from gpumond.client.probes.bytecode import called_at
-from gpumond.client.probes.compiles import CompileWatch
-from gpumond.client.probes.resources import ResourceMeter
-from gpumond.client.probes.setup import SetupWatch
+from gpumond.client.probes.sampling.compiles import CompileWatch
+from gpumond.client.probes.sampling.resources import ResourceMeter
+from gpumond.client.probes.sampling.setup import SetupWatch
 from gpumond.client.probes.stacks import Folder
 from gpumond.client.process.limits import Cgroups
 from gpumond.client.process.threads import stack_of

@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from gpumond.client.probes import ticks
-from gpumond.client.probes.late_samples import LateSamples
+from gpumond.client.probes.sampling import ticks
+from gpumond.client.probes.sampling.late_samples import LateSamples
 from gpumond.model.probes import Stack
 
 

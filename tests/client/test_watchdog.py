@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from gpumond.client import Timer
-from gpumond.client.probes import activity
-from gpumond.client.probes.failures import exits_in, failure_of
+from gpumond.client.probes.health import activity
+from gpumond.client.probes.health.failures import exits_in, failure_of
 from gpumond.model.errors import SettingError
-from gpumond.model.heartbeats import Failure, HangEnded, Heartbeat, Stacks
+from gpumond.model.health.heartbeats import Failure, HangEnded, Heartbeat, Stacks
 from tests.client.support import logged, only_run, run_program, timer_on
 from tests.standins.cuda import Cuda, Stream
 from tests.support.waiting import wait_until

@@ -8,8 +8,8 @@ import pytest
 
 from gpumond.logs.live import scanner
 from gpumond.logs.live.scanner import JobScanner
-from gpumond.model.heartbeats import Heartbeat
-from gpumond.model.job_status import JobListing, JobStatus, RankStatus
+from gpumond.model.health.heartbeats import Heartbeat
+from gpumond.model.health.job_status import JobListing, JobStatus, RankStatus
 from gpumond.sources.jobs.helper import MOST_JOBS, for_daemon
 from tests.support import bad_logs
 from tests.support.jobs import MOVING, STUCK, Rank

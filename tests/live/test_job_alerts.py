@@ -8,7 +8,7 @@ import psutil
 
 from gpumond.daemon.job_alerts import MOST_FOR_A_USER, JobAlerts
 from gpumond.model.faults import Faults
-from gpumond.model.job_status import JobStatus
+from gpumond.model.health.job_status import JobStatus
 from gpumond.model.points import Ending
 from gpumond.sources.jobs.source import JobSource
 from tests.standins.webhook import Webhook

@@ -11,7 +11,7 @@ import pytest
 
 from gpumond.logs.live import scanner
 from gpumond.logs.live.scanner import JobScanner
-from gpumond.model.heartbeats import Heartbeat, Pace, Stand
+from gpumond.model.health.heartbeats import Heartbeat, Pace, Stand
 from gpumond.model.points import Ending, Point, Steps
 from tests.support.jobs import MOVING, NO_SUCH_PID, STUCK, WAITING, Rank, log_job
 from tests.support.waiting import wait_until

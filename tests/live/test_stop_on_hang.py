@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gpumond.model.job_status import JobStatus
+from gpumond.model.health.job_status import JobStatus
 from gpumond.workflows.command_processes import MARK_VARIABLE, CommandProcesses
 from gpumond.workflows.hang_watch import HangWatch
 from tests.support.daemons import COMMAND, environment, is_gone, run

@@ -4,8 +4,8 @@ import subprocess
 
 import psutil
 
-from gpumond.logs import processes
-from gpumond.logs.processes import OomKills, process_state
+from gpumond.logs.live import processes
+from gpumond.logs.live.processes import OomKills, process_state
 from tests.support.waiting import wait_until
 
 

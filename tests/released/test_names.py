@@ -20,7 +20,7 @@ from gpumond.daemon import settings as daemon_settings
 from gpumond.model import catalogue, client_tags, region_summary
 from gpumond.model import prometheus as series
 from gpumond.model.alerts import ALERTS
-from gpumond.model.job_status import JobStatus, RankStatus
+from gpumond.model.health.job_status import JobStatus, RankStatus
 from gpumond.model.samples import Incident, Process
 from gpumond.model.status import DaemonStatus, GpuStatus, ProcessIdentity, Status
 from gpumond.report.findings.finding import FindingKind

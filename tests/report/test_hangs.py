@@ -10,7 +10,15 @@ from gpumond.client.process.facts import read_facts
 from gpumond.logs import job_records
 from gpumond.logs.entries import Entry, Header, Record, Run
 from gpumond.logs.writer import RunWriter
-from gpumond.model.heartbeats import Collective, Exits, Failure, HangEnded, Heartbeat, Stacks, Stand
+from gpumond.model.health.heartbeats import (
+    Collective,
+    Exits,
+    Failure,
+    HangEnded,
+    Heartbeat,
+    Stacks,
+    Stand,
+)
 from gpumond.model.locations import Location
 from gpumond.model.points import Ending, Launch, Point, Steps
 from gpumond.model.region_stats import Measure, RegionStats, Site

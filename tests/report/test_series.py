@@ -3,7 +3,7 @@
 import pytest
 
 from gpumond.model.region_stats import Measure, RegionStats, Site
-from gpumond.report.analyse.series import BATCHES_KEPT, BatchTime, StepBatch, StepSeries
+from gpumond.report.analyse.steps.series import BATCHES_KEPT, BatchTime, StepBatch, StepSeries
 from gpumond.report.build import Request, build_report
 from tests.report.simulation import running
 

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from gpumond.model.heartbeats import Failure
+from gpumond.model.health.heartbeats import Failure
 from gpumond.model.locations import Location
 from tests.report.browser import (  # noqa: F401
     SHOWN,

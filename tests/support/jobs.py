@@ -9,7 +9,7 @@ import psutil
 from gpumond.logs import job_records, layout
 from gpumond.logs.entries import Entry, Header, Run
 from gpumond.logs.writer import RunWriter
-from gpumond.model.heartbeats import Collective, Heartbeat, Pace, Stand
+from gpumond.model.health.heartbeats import Collective, Heartbeat, Pace, Stand
 from gpumond.model.locations import Location
 from gpumond.model.points import Launch
 

@@ -14,7 +14,7 @@ from gpumond.logs.entries import Entry, Header, Run
 from gpumond.logs.launchers import log_exits
 from gpumond.logs.writer import RunWriter
 from gpumond.model.errors import GpumondError
-from gpumond.model.heartbeats import Exits
+from gpumond.model.health.heartbeats import Exits
 from gpumond.model.points import Ending, Launch
 from gpumond.workflows.crowding import find_crowding
 from gpumond.workflows.prune import prune_jobs

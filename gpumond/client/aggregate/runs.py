@@ -18,7 +18,7 @@ from gpumond.logs.entries import Entry, Header, Record, Run
 from gpumond.logs.sharing import is_shared
 from gpumond.model import client_tags
 from gpumond.model.captures import CaptureNote
-from gpumond.model.heartbeats import Failure, HangEnded, Heartbeat, Stacks
+from gpumond.model.health.heartbeats import Failure, HangEnded, Heartbeat, Stacks
 from gpumond.model.points import Ending, Launch, OutOfMemory, Point
 from gpumond.model.region_stats import TIMES, Measure, RegionStats, Site
 

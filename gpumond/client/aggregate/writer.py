@@ -13,7 +13,7 @@ from gpumond.client.system import System
 from gpumond.client.warnings import say
 from gpumond.model.captures import CaptureNote
 from gpumond.model.faults import Faults
-from gpumond.model.heartbeats import Failure, HangEnded, Heartbeat, Stacks
+from gpumond.model.health.heartbeats import Failure, HangEnded, Heartbeat, Stacks
 from gpumond.model.points import Ending, OutOfMemory, Point
 from gpumond.model.text import counted
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gpumond.client.cuda.torch_calls import distributed_rank, loaded_torch, private_call
-from gpumond.model.heartbeats import Collective
+from gpumond.model.health.heartbeats import Collective
 
 _RECORDERS = ("_dump_fr_trace", "_dump_nccl_trace")  # NCCL has one of its own
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from gpumond.logs import layout
 from gpumond.logs.live.folders import Check, RunFile, open_file
+from gpumond.logs.live.processes import process_state
 from gpumond.logs.live.tails import (
     Origin,
     Tail,
@@ -18,8 +19,7 @@ from gpumond.logs.live.tails import (
     read_tail,
     read_writer,
 )
-from gpumond.logs.processes import process_state
-from gpumond.model.hangs import RankState
+from gpumond.model.health.hangs import RankState
 
 CLOCK_SLACK_S = 600.0  # a file server's clock is not ours
 

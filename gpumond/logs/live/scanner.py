@@ -16,7 +16,7 @@ from gpumond.logs.layout import JOBS
 from gpumond.logs.live.folders import Check, NewestFiles, RunFile, names_in, open_folder
 from gpumond.logs.live.ranks import may_still_run, read_ranks, running_launches
 from gpumond.logs.live.summary import summarise
-from gpumond.model.job_status import JobListing, JobStatus
+from gpumond.model.health.job_status import JobListing, JobStatus
 from gpumond.model.text import printable
 
 _CPU_FOR_A_USER_S = 2.0  # in one look, so that nobody's logs can crowd out another's

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from gpumond.logs.live.ranks import LoggedRank
-from gpumond.model import hang_words
-from gpumond.model.hangs import RankState, find_hang
-from gpumond.model.job_status import JobStatus, RankStatus
-from gpumond.model.lags import find_lag
+from gpumond.model.health import hang_words
+from gpumond.model.health.hangs import RankState, find_hang
+from gpumond.model.health.job_status import JobStatus, RankStatus
+from gpumond.model.health.lags import find_lag
 from gpumond.model.text import printable
 
 _SILENT_FROM_S = 20.0

@@ -16,7 +16,7 @@ from gpumond.logs.events import HEADER_KIND, unpack
 from gpumond.logs.framing import Skipped, unframe
 from gpumond.logs.reader import packed_records
 from gpumond.logs.typed import typed
-from gpumond.model.heartbeats import Heartbeat, Pace
+from gpumond.model.health.heartbeats import Heartbeat, Pace
 
 _WINDOWS_BYTES = (4 << 10, 64 << 10, 1 << 20)  # each is tried if the one before is too small
 _REREADS = 8

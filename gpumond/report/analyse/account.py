@@ -10,8 +10,8 @@ from gpumond.report.analyse.hardware import Hardware
 from gpumond.report.analyse.lines.idle import LineAccount
 from gpumond.report.analyse.lines.savings import Savings
 from gpumond.report.analyse.ranks import Rank
-from gpumond.report.analyse.step_profile import StepProfile
-from gpumond.report.analyse.steps import Regions
+from gpumond.report.analyse.steps.log import Regions
+from gpumond.report.analyse.steps.profile import StepProfile
 from gpumond.report.analyse.usage import By, GpuTime
 from gpumond.report.read.commands import LoggedCommand
 from gpumond.report.read.jobs import Job

@@ -1,9 +1,11 @@
-"""The cores that a job keeps busy, against those that it may use."""
+"""The cores that a job keeps busy, against those that it may use, and what a lack costs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.ranks import Rank
+from gpumond.report.analyse.steps.profile import StepProfile
 
 _FULL_SHARE = 0.85
 
@@ -37,3 +39,23 @@ def cpu_use(rank: Rank, ranks: Sequence[Rank]) -> CpuUse | None:
     limit = min(own.cpus, own.cpu_quota or own.cpus)
     crowded = steady.crowded_s / steady.cpu_span_s
     return CpuUse(sum(sharing), limit, limit < own.cpus, len(sharing), steady.preempted, crowded)
+
+
+def lost_to_workers_ms(account: Account, rank: Rank, profile: StepProfile) -> float:
+    """Workers that share the loop's cores slow all its work, though their batches are on time."""
+    use, loader = cpu_use(rank, account.ranks), rank.probes.loader
+    if not (use and use.is_full and loader and loader.num_workers):
+        return 0.0
+    return lost_ms(account, rank, profile, use.crowded)
+
+
+def lost_ms(account: Account, rank: Rank, profile: StepProfile, share: float) -> float:
+    """What a step loses if its thread has no core for this share of the time."""
+    if not profile.step.on_gpu:
+        return share * profile.step_ms
+    if (busy := account.working_share(rank)) is None:
+        return 0.0
+    # A host that spins in a sync, or runs ahead of its GPU, has time to lose.
+    spinning_ms = sum(spot.hidden_ms for spot in rank.lines.blocked) if rank.lines else 0.0
+    idle_ms = (1 - busy) * profile.step_ms - rank.data_wait_ms[0]
+    return max(min(share * (profile.step_ms - spinning_ms), idle_ms), 0.0)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from gpumond.model.heartbeats import LONGEST_BEAT_S
+from gpumond.model.health.heartbeats import LONGEST_BEAT_S
 from gpumond.report.analyse.ranks import Rank
 
 Manner = Literal["raised", "exited", "vanished", "finished", "never_came"]

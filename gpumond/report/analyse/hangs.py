@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gpumond.logs.layout import host_name
-from gpumond.logs.processes import process_state
-from gpumond.model.hangs import Hang, RankState, find_hang
+from gpumond.logs.live.processes import process_state
+from gpumond.model.health.hangs import Hang, RankState, find_hang
 from gpumond.report.analyse.ranks import Rank
 
 _PAUSES_TRIED = 32

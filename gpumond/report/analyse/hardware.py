@@ -13,7 +13,7 @@ from gpumond.model.alerts import FIRING, RESOLVED
 from gpumond.model.samples import Incident, Owner, Process, Sample, gpu_label
 from gpumond.model.xid import APPLICATION_ERRORS
 from gpumond.report.analyse.downsample import Curve, Trend
-from gpumond.report.analyse.steps import StepLog
+from gpumond.report.analyse.steps.log import StepLog
 from gpumond.report.period import Period
 from gpumond.report.read.devices import CountedSample
 

@@ -15,7 +15,7 @@ from gpumond.report.analyse.cpu_use import CpuUse, cpu_use
 from gpumond.report.analyse.crashes import in_order_of_failing
 from gpumond.report.analyse.lines.figures import LineFigures, line_figures
 from gpumond.report.analyse.ranks import Rank
-from gpumond.report.analyse.steps import Regions
+from gpumond.report.analyse.steps.log import Regions
 from gpumond.report.analyse.wall_time import WallTime, region_s, seconds_by_phase, wall_time
 
 FAILED, RUNNING, CUT_OFF, FINISHED = "failed", "running", "cut off", "finished"

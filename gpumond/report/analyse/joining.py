@@ -11,7 +11,7 @@ from gpumond.model.points import Ending
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.hardware import HELD_FROM_MIB, Hardware
 from gpumond.report.analyse.ranks import Rank
-from gpumond.report.analyse.steps import merge_into
+from gpumond.report.analyse.steps.log import merge_into
 from gpumond.report.analyse.usage import GpuTime, UsageSplitter, job_namer, user_of
 from gpumond.report.period import Period
 from gpumond.report.read.devices import CountedSample, DeviceLog, devices_in, samples_of

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from gpumond.model.region_stats import Measure
 from gpumond.report.analyse.ranks import Rank
-from gpumond.report.analyse.step_profile import Part, StepProfile
-from gpumond.report.analyse.steps import LONG_PAUSE_MS
+from gpumond.report.analyse.steps.log import LONG_PAUSE_MS
+from gpumond.report.analyse.steps.profile import Part, StepProfile
 
 _FEW_PAUSES, _FEW_PAUSES_MS = 3, 500.0  # fewer than so many must be that long, or they are chance
 _FENCE_IQRS = 3.0  # Tukey's, so that batches of varying length are no stalls

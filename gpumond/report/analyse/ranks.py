@@ -19,9 +19,9 @@ from gpumond.report.analyse.clock import WallClock
 from gpumond.report.analyse.downsample import Curve
 from gpumond.report.analyse.lines.idle import LineAccount
 from gpumond.report.analyse.probe_log import ProbeLog
-from gpumond.report.analyse.series import BATCHES_CHARTED, BATCHES_KEPT, StepSeries
-from gpumond.report.analyse.step_profile import StepProfile
-from gpumond.report.analyse.steps import StepLog
+from gpumond.report.analyse.steps.log import StepLog
+from gpumond.report.analyse.steps.profile import StepProfile
+from gpumond.report.analyse.steps.series import BATCHES_CHARTED, BATCHES_KEPT, StepSeries
 from gpumond.report.analyse.vitals import Vitals
 from gpumond.report.period import Period
 from gpumond.report.read.exits import exit_of

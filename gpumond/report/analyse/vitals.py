@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from gpumond.model.hangs import RankState
-from gpumond.model.heartbeats import (
+from gpumond.model.health.hangs import RankState
+from gpumond.model.health.heartbeats import (
     Failure,
     HangEnded,
     Heartbeat,

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from gpumond.model.region_stats import RegionStats, Site
 from gpumond.model.region_summary import summarize
 from gpumond.report.analyse.ranks import Rank
-from gpumond.report.analyse.series import merged
-from gpumond.report.analyse.steps import Regions, StepLog
+from gpumond.report.analyse.steps.log import Regions, StepLog
+from gpumond.report.analyse.steps.series import merged
 
 _OVERLAP_FROM = 1.02
 _START_KNOWN_TO_S = 0.01

@@ -7,10 +7,11 @@ from typing import Literal
 from gpumond.model import units
 from gpumond.model.locations import Location
 from gpumond.report.analyse.account import Account
+from gpumond.report.analyse.cpu_use import CpuUse
 from gpumond.report.analyse.hardware import Hardware
 from gpumond.report.analyse.lines.idle import LineAccount
 from gpumond.report.analyse.ranks import Rank
-from gpumond.report.analyse.step_profile import Part, StepProfile
+from gpumond.report.analyse.steps.profile import Part, StepProfile
 
 FindingKind = Literal[
     "input_bound", "host_sync", "launch_bound", "low_sm_activity", "memory_leak", "memory_pressure",
@@ -105,3 +106,16 @@ def own_code_of(part: Part) -> str:
 
 def quoted(name: str) -> str:
     return f"'{name}'"
+
+
+def cores_in_use(use: CpuUse) -> str:
+    return f"The job keeps {use.cores:.1f} of its {_cores(use.limit)} busy."
+
+
+def more_cores(use: CpuUse) -> str:
+    setting = "a container's CPU limit" if use.is_quota else "--cpus-per-task, or taskset"
+    return f"The job has {_cores(use.limit)}: ask for more ({setting})."
+
+
+def _cores(count: float) -> str:
+    return f"{count:g} core{'s' * (count != 1)}"

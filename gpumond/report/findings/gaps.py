@@ -6,11 +6,11 @@ from gpumond.model import units
 from gpumond.model.text import counted
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.ranks import Rank
-from gpumond.report.analyse.step_profile import StepProfile
-from gpumond.report.analyse.steps import StepLog
+from gpumond.report.analyse.steps.log import StepLog
+from gpumond.report.analyse.steps.profile import StepProfile
 from gpumond.report.analyse.wall_time import threads_overlap
 from gpumond.report.findings.finding import own_code_of
-from gpumond.report.findings.pace import LAUNCH_SHARE
+from gpumond.report.findings.rules.pace import LAUNCH_SHARE
 
 _COVERED_SHARE = 0.9
 _SHORT_BY_S = 15.0  # a daemon's last interval may not have ended

@@ -16,7 +16,7 @@ from gpumond.report.analyse.job_figures import (
 )
 from gpumond.report.analyse.lines.causes import IN_MODEL
 from gpumond.report.analyse.ranks import Rank
-from gpumond.report.analyse.step_profile import StepProfile
+from gpumond.report.analyse.steps.profile import StepProfile
 from gpumond.report.findings.capture.kernel_advice import at_place
 from gpumond.report.findings.finding import Finding
 

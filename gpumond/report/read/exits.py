@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpumond.logs.launchers import ROLE
-from gpumond.model.heartbeats import Exits
+from gpumond.model.health.heartbeats import Exits
 from gpumond.report.period import Period
 from gpumond.report.read.jobs import JobProcess
 from gpumond.report.read.records import LogReader

@@ -7,7 +7,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 
 from gpumond.model import prometheus as names
-from gpumond.model.job_status import JobStatus
+from gpumond.model.health.job_status import JobStatus
 from gpumond.model.prometheus import PromMetric
 from gpumond.model.samples import Gpu, GpuKey
 from gpumond.model.status import GpuStatus, Status

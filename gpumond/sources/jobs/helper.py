@@ -14,7 +14,7 @@ from pathlib import Path
 
 from gpumond.logs.layout import host_name
 from gpumond.logs.live.scanner import JobScanner
-from gpumond.model.job_status import JobListing, JobStatus
+from gpumond.model.health.job_status import JobListing, JobStatus
 
 MOST_JOBS = 64
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from gpumond.logs.layout import JOBS
 from gpumond.model.errors import DriverError
 from gpumond.model.faults import Faults
-from gpumond.model.job_status import JobListing, JobStatus
+from gpumond.model.health.job_status import JobListing, JobStatus
 from gpumond.sources.children import Child, Children, describe_exit, kill, python_environment
 from gpumond.sources.schedule import Backoff
 

@@ -19,7 +19,7 @@ from gpumond.report.analyse.lines.causes import (
     waits_at_least,
 )
 from gpumond.report.analyse.probe_log import busiest_line, ms_of
-from gpumond.report.analyse.step_profile import StepProfile
+from gpumond.report.analyse.steps.profile import StepProfile
 
 FEWEST_SAMPLES = 20
 LINE_SHARE = 0.05

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.hangs import hang_of
 from gpumond.report.analyse.ranks import Rank
-from gpumond.report.analyse.series import StepBatch
+from gpumond.report.analyse.steps.series import StepBatch
 from gpumond.report.findings.finding import Finding
 from gpumond.report.period import Period
 from gpumond.report.views.charts.panels import batches_of, gaps_of

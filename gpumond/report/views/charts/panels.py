@@ -11,7 +11,7 @@ from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.downsample import Curve
 from gpumond.report.analyse.hardware import Hardware
 from gpumond.report.analyse.ranks import Rank
-from gpumond.report.analyse.series import BATCHES_CHARTED, BatchTime, StepBatch
+from gpumond.report.analyse.steps.series import BATCHES_CHARTED, BatchTime, StepBatch
 from gpumond.report.findings.finding import Finding
 from gpumond.report.period import Period
 from gpumond.report.views.time_bars import MOST_REGIONS

@@ -1,0 +1,1 @@
+"""The watchdog: heartbeats, hangs and failures, from before the first region on."""

@@ -1,0 +1,1 @@
+"""A rank's training steps: their sums, their mean, and how they change over time."""
