@@ -5,6 +5,7 @@ in long work, such as `item in some_list`, the first of those is in torch's loop
 """
 
 import inspect
+import linecache
 from pathlib import PurePath
 from typing import Any
 
@@ -22,6 +23,8 @@ def in_dataset(stack: Stack, innermost: Location, method: Location | None) -> St
     """A stack that stands in that loop, as if it stood in the data set's `method`."""
     is_in_loop = innermost.function in _LOOPS and PurePath(innermost.file).parts[-3:] in _FILES
     if method is None or not is_in_loop:
+        return stack
+    if "collate_fn" in linecache.getline(innermost.file, innermost.line):  # one without a frame
         return stack
     return stack._replace(own=(method, *stack.own), library="", innermost="", call="")
 
