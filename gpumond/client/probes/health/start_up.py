@@ -2,7 +2,7 @@
 
 from gpumond.client.probes.stacks import Folder
 from gpumond.client.process.threads import stack_of
-from gpumond.model.probes import Stacks, StackTime, add_time, folded
+from gpumond.model.probes import Stack, Stacks, StackTime, add_time, folded
 
 _STACKS_HELD = 128
 _STACKS_LOGGED = 16
@@ -19,7 +19,8 @@ class StartUp:
     def look(self, thread: int, now: float) -> None:
         before, self._looked_at = self._looked_at, now
         if frames := stack_of(thread):
-            stack = self._folder.fold(frames)._replace(scope="start")
+            line = self._folder.fold(frames).own[:1]  # whatever lies beneath it, or above
+            stack = Stack("start", "", "other", None, line)
             add_time(self._stacks, stack, StackTime(1, (now - before) * 1e3))
         if len(self._stacks) > 2 * _STACKS_HELD:
             self._stacks = folded(self._stacks, _STACKS_HELD)

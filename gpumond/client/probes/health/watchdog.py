@@ -84,8 +84,6 @@ class Watchdog:
         patience.setting = session.configuration.hang_after(session.warnings)
         patience.has_steps = progress.loop.at_step_end is not None
         self._watched_s += patience.pass_time(session.system.clock())
-        if early := self._early:
-            early.start_up.look(progress.thread, session.system.clock())
         is_due = self._watched_s >= self._next_beat_s or patience.has_news
         is_left_alone = not self._may_train() if self._early else session.rest.is_resting()
         if progress.has_new_marks() or is_left_alone:
@@ -99,6 +97,8 @@ class Watchdog:
             self._oom_kills.seconds_since_last()
             if not is_left_alone:
                 self._beat()
+        if early := self._early:
+            early.start_up.look(progress.thread, session.system.clock())
 
     def log_failure(self, error: BaseException) -> None:
         failure = self.failures.describe(error, self.progress.step)
