@@ -36,7 +36,9 @@ def encode(probed: Probed) -> dict[str, Any]:
         ],
         "files": [[file, probed.digests.get(file)] for file in files],
         "setup": probed.setup and dataclasses.asdict(probed.setup),
-        "resources": probed.resources and dataclasses.astuple(probed.resources),
+        "resources": probed.resources and [
+            figure and round(figure, 3) for figure in dataclasses.astuple(probed.resources)
+        ],
     }  # fmt: skip
     return {name: value for name, value in fields.items() if value}
 

@@ -131,7 +131,8 @@ class Resources:
     memory_limit_mib: float | None  # its cgroup's
     memory_used_mib: float | None  # of that, without the cache that can be dropped
     children_cores: float = 0.0  # of `cores`
-    preempted: float = 0.0  # the share of the time in which the training thread waited for a core
+    preempted: float = 0.0  # the share of the span in which a training step waited for a core
+    in_steps: float = 1.0  # the share of the span that training steps took
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The sampler on real stacks. A loop runs until it has been sampled, not for some time."""
 
+import collections
 import dataclasses
 import gc
 import itertools
@@ -12,6 +13,7 @@ import threading
 import time
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,6 +24,8 @@ from gpumond.client import Timer
 from gpumond.client.aggregate.probed import ProbeSums
 from gpumond.client.probes import frames
 from gpumond.client.probes.bytecode import called_at
+from gpumond.client.probes.health.start_up import StartUp
+from gpumond.client.probes.sampling import core_wait
 from gpumond.client.probes.sampling.compiles import CompileWatch
 from gpumond.client.probes.sampling.resources import ResourceMeter
 from gpumond.client.probes.sampling.setup import SetupWatch
@@ -236,13 +240,49 @@ def test_a_data_set_that_keeps_the_gil_is_named_and_not_the_loop(dataset, method
     assert busiest_line(loading(rank_of(timer))).function == method
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_collate_function_without_a_frame_is_not_taken_for_the_data_set(workers):
+    class Repeated(Listed):
+        row = torch.zeros(10**5)
+
+        def __getitem__(self, index):
+            return self.row
+
+    def loading(rank):
+        stacks = rank.probes.workers if workers else rank.steps.stacks
+        return {stack: time for stack, time in stacks.items() if stack.activity == "data"}
+
+    def is_enough(rank):
+        return sum(time.samples for time in loading(rank).values()) >= 20
+
+    loader = DataLoader(Repeated(), 64, num_workers=workers, collate_fn=torch.stack)
+    with Timer(logdir="runs") as timer:
+        collections.deque(sampled(timer, loader, is_enough), maxlen=0)
+    line = busiest_line(loading(rank_of(timer)))
+    assert line is None or line.function != "__getitem__"
+
+
+def test_only_the_wait_for_a_core_within_steps_counts(monkeypatch):
+    clock = SimpleNamespace(now=0.0, waited_s=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(core_wait, "time", clock)
+    monkeypatch.setattr(core_wait, "time_preempted_s", lambda _: clock.waited_s)
+    wait = core_wait.CoreWait()
+    for thread, seconds, waited_s in [(7, 3, 0.25), (7, 1, 0.25), (None, 2, 1.5), (7, 1, 0.5)]:
+        wait.follow(thread)
+        clock.now += seconds
+        clock.waited_s += waited_s
+    assert wait.take() == (5, 1)
+    assert wait.take() == (0, 0)
+
+
 @pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="the kernel does not tell")
 def test_a_child_that_takes_the_threads_core_is_measured():
     meter, cpus = ResourceMeter(), os.sched_getaffinity(0)
+    meter.core_wait.follow(threading.get_ident())
 
     def is_crowded():
         sum(range(10**6))
-        found = meter.read(threading.get_ident())
+        found = meter.read()
         return found and found.preempted and 0 < found.children_cores <= found.cores
 
     os.sched_setaffinity(0, [min(cpus)])
@@ -345,6 +385,25 @@ def test_readings_that_share_a_point_are_weighed_by_their_spans():
     sums.add(dataclasses.replace(idle, span_s=1.0, cores=3.0, children_cores=2.0, preempted=0.8))
     found = sums.take(is_last=True, has_steps=True).resources
     assert (found.span_s, found.cores, found.children_cores, found.preempted) == (4, 1.5, 0.5, 0.2)
+
+
+@pytest.mark.parametrize("shares", [([0.0] * 9 + [0.7]) * 13, [0.0] * 40 + [0.3] * 80])
+def test_the_mean_of_many_readings_does_not_drift(shares):
+    sums, idle = ProbeSums(), Resources(2.0, 1.0, 4, 0, None, 1, 0.0, None, None)
+    for share in shares:
+        sums.add(dataclasses.replace(idle, preempted=share))
+    found = sums.take(is_last=True, has_steps=True).resources
+    assert found.preempted == pytest.approx(sum(shares) / len(shares))
+
+
+def test_a_line_of_the_start_up_keeps_its_time_whatever_it_calls():
+    start_up = StartUp(0.0)
+    source = "def call_{0}(look, *args): look(*args)"
+    for second in range(1, 41):
+        library = {"__name__": "json"}
+        exec(compile(source.format(second), json.__file__, "exec"), library)
+        library[f"call_{second}"](start_up.look, threading.get_ident(), second)
+    assert [time.ms for stack, time in start_up.stacks().items() if stack.own] == [40_000]
 
 
 def test_folding_bounds_the_stacks_and_loses_no_time():

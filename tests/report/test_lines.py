@@ -307,6 +307,7 @@ def test_a_wait_for_a_core_is_not_always_a_cost(train, use, on_gpu):
     ("use", "title", "advice"),
     [
         ({"cores": 0.25, "cpus": 4}, "Other programs", "cores of its own"),
+        ({"cores": 3.0, "cpus": 4}, "waits for a CPU core", "own threads or workers, in bursts"),
         ({"cores": 4.0, "cpus": 4}, "more threads", "4 cores: ask for more (--cpus-per-task"),
         ({"cores": 2.0, "cpu_quota": 2.0}, "more threads", "2 cores: ask for more (a container's"),
     ],
@@ -342,6 +343,36 @@ def test_a_slowdown_from_a_wait_for_a_core_blames_no_line(train):
     (finding,) = train(step, steps=300).findings
     assert (finding.kind, finding.cause, finding.location) == ("slowdown", "cpu_limit", None)
     assert "began to use the job's cores" in finding.advice
+
+
+def test_a_line_that_grows_is_named_though_the_loop_has_always_waited_for_a_core(train):
+    def step(rank, number):
+        rank.sampled_step(host_ms=50)
+        with rank.at(30):
+            rank.wait(60 * (number >= 150))
+
+    told = [resources(cores=0.45, preempted=0.55)]
+    found = train(step, steps=300, told=told, on_gpu=False).findings
+    assert [(f.cause, f.location.line) for f in found if f.kind == "slowdown"] == [(None, 30)]
+
+
+def test_the_wait_for_a_core_is_a_share_of_the_steps_and_not_of_the_run(train):
+    told = [resources(cores=0.5, preempted=0.3, in_steps=0.5)]
+    (finding,) = train(plain, told=told, on_gpu=False).findings
+    assert finding.cost.share == pytest.approx(0.6, abs=0.02)
+
+
+@pytest.mark.parametrize(("steady_ms", "callers"), [(15, "25 and train.py:27"), (0.5, "27")])
+def test_the_caller_that_grew_is_among_those_named(train, steady_ms, callers):
+    def step(rank, number):
+        rank.sampled_step()
+        read_back(rank)
+        for caller, ms in [(25, steady_ms), (27, 40 * (number >= 300))]:
+            with rank.at(30, caller):
+                rank.wait(ms)
+
+    (slowdown,) = (f for f in train(step, steps=400).findings if f.kind == "slowdown")
+    assert f"It is called from train.py:{callers}." in slowdown.evidence
 
 
 def test_workers_that_mostly_wait_are_not_too_few(train):

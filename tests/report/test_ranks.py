@@ -179,10 +179,13 @@ def test_one_ranks_saving_is_one_finding(logdir, report):
     assert [(f.kind, f.rank, f.region) for f in report().findings] == [("stall", 0, "save")]
 
 
-@pytest.mark.parametrize(("coreless", "is_told"), [({2}, True), ({0}, False), ({0, 2, 3}, False)])
-def test_a_late_rank_is_told_of_the_core_that_it_alone_lacks(logdir, report, coreless, is_told):
+@pytest.mark.parametrize(
+    ("waits", "is_told"),
+    [({2: 0.5}, True), ({2: 0.16}, False), ({0: 0.5}, False), ({0: 0.5, 2: 0.5, 3: 0.5}, False)],
+)
+def test_a_late_rank_is_told_of_the_core_that_it_alone_lacks(logdir, report, waits, is_told):
     for number in range(4):
-        use = Resources(1.0, 0.5, 16, 0, None, 0, 0.0, None, None, 0.0, 0.5 * (number in coreless))
+        use = Resources(1.0, 0.5, 16, 0, None, 0, 0.0, None, None, 0.0, waits.get(number, 0.0))
         with running(logdir, rank=number, on_gpu=False) as rank:
             for _ in rank.timer.steps(rank.loader(100, 0.05)):
                 rank.tell(use)

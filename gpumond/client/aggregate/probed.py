@@ -66,14 +66,15 @@ class ProbeSums:
             span_s = earlier.span_s + now.span_s
 
             def mean(before: float, after: float) -> float:
-                return round(before + (after - before) * now.span_s / span_s, 2)
+                return before + (after - before) * now.span_s / span_s
 
             now = replace(
                 now,
-                span_s=round(span_s, 3),
+                span_s=span_s,
                 cores=mean(earlier.cores, now.cores),
                 children_cores=mean(earlier.children_cores, now.children_cores),
                 preempted=mean(earlier.preempted, now.preempted),
+                in_steps=mean(earlier.in_steps, now.in_steps),
             )
         self._resources = now
 

@@ -23,6 +23,11 @@ class CpuUse:
     def is_full(self) -> bool:
         return self.cores >= _FULL_SHARE * self.limit
 
+    @property
+    def may_be_full_in_bursts(self) -> bool:
+        """Whether it uses enough to fill its cores while the loop waits, and one core otherwise."""
+        return self.cores >= _FULL_SHARE * (self.preempted * self.limit + 1 - self.preempted)
+
 
 def cpu_use(rank: Rank, ranks: Sequence[Rank]) -> CpuUse | None:
     """During training, with the workers, and with the ranks that have the same cores."""
@@ -37,8 +42,8 @@ def cpu_use(rank: Rank, ranks: Sequence[Rank]) -> CpuUse | None:
         == (rank.process.host, own.cpus, own.first_cpu)
     ]
     limit = min(own.cpus, own.cpu_quota or own.cpus)
-    crowded = steady.crowded_s / steady.cpu_span_s
-    return CpuUse(sum(sharing), limit, limit < own.cpus, len(sharing), steady.preempted, crowded)
+    is_quota = limit < own.cpus
+    return CpuUse(sum(sharing), limit, is_quota, len(sharing), steady.preempted, steady.crowded)
 
 
 def lost_to_workers_ms(account: Account, rank: Rank, profile: StepProfile) -> float:

@@ -1,6 +1,6 @@
 """The sums of what a rank's probes found, apart from its steps."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 
 from gpumond.model.locations import Location
@@ -75,11 +75,14 @@ def other_lines(stacks: Stacks) -> list[str]:
     return [name for name in dict.fromkeys(names) if name != str(busiest_line(stacks))]
 
 
-def caller_of(line: Location | None, stacks: Stacks) -> Location | None:
-    """The user's line from which this one is mostly reached."""
-    there = [stack for stack in stacks if stack.location == line]
-    usual = max(there, key=lambda stack: stacks[stack].ms, default=None)
-    return next((each for each in usual.own if str(each) != str(line)), None) if usual else None
+def callers_of(line: Location | None, stacks: Stacks, least_ms: float = 0.0) -> list[str]:
+    """The user's lines from which this one is reached for that long, the busiest first."""
+    by_caller: dict[str, float] = defaultdict(float)
+    for stack, time in stacks.items():
+        above = [str(each) for each in stack.own if str(each) != str(line)]
+        if stack.location == line and above:
+            by_caller[above[0]] += time.ms
+    return [caller for caller, ms in Counter(by_caller).most_common() if ms >= least_ms]
 
 
 def _by_line(stacks: Stacks) -> Counter[Location]:

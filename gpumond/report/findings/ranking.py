@@ -106,12 +106,13 @@ def _with_causes(finding: Finding, found: Sequence[Finding], account: Account) -
 def _reasons_to_be_late(
     straggler: Finding, found: Sequence[Finding], account: Account
 ) -> list[Finding]:
-    """A slow card, or a wait for a core that most ranks do not have."""
+    """A slow card, or a wait for a core that most ranks do not have, and that is long enough."""
     gpus = [gpu.name for gpu in account.gpus if straggler.rank in gpu.ranks]
     causes = [f for gpu in gpus for f in found if f.kind in _SLOW_A_CARD and f.gpu == gpu]
     coreless = [f for f in found if (f.kind, f.cause) == ("launch_bound", "cpu_limit")]
     if len(coreless) <= len(account.profiles) / 2:
-        causes += [f for f in coreless if f.rank == straggler.rank]
+        own = [f for f in coreless if f.rank == straggler.rank]
+        causes += [f for f in own if _weight(f) >= _weight(straggler) / 2]
     return causes
 
 

@@ -12,9 +12,10 @@ from gpumond.client.cuda.queues import QueueProbe
 from gpumond.client.cuda.torch_calls import awaits_first_batch, worker_pids
 from gpumond.client.probes.frames import location_of, note_loop
 from gpumond.client.probes.sampling.compiles import CompileWatch
+from gpumond.client.probes.sampling.core_wait import time_preempted_s
 from gpumond.client.probes.sampling.datasets import in_dataset, sample_method
 from gpumond.client.probes.sampling.late_samples import BLOCKING_CALLS, LateSamples
-from gpumond.client.probes.sampling.resources import ResourceMeter, time_preempted_s
+from gpumond.client.probes.sampling.resources import ResourceMeter
 from gpumond.client.probes.sampling.setup import SetupWatch, loader_iterator
 from gpumond.client.probes.sampling.ticks import Ticks
 from gpumond.client.probes.stacks import Folder, at_work, fold_worker, module_of
@@ -92,8 +93,7 @@ class Sampler:
             else:
                 self._stopped.wait(_IDLE_GAP_S)
             self._try("follow the compiler", self._note_compiles)
-            if time.monotonic() >= self._resources_due:
-                self._try("measure the job's CPU and memory", self._read_resources)
+            self._try("measure the job's CPU and memory", self._read_resources)
 
     def _is_in_steps(self) -> bool:
         return self._stepper.steps_begun > _WARM_UP_STEPS and self._stepper.is_training()
@@ -192,9 +192,13 @@ class Sampler:
             self._send(each)
 
     def _read_resources(self) -> None:
+        step = self._stepper.training_step
+        self._meter.core_wait.follow(step.thread if step and self._is_in_steps() else None)
+        if time.monotonic() < self._resources_due:
+            return
         self._resources_due = time.monotonic() + _RESOURCES_LONGEST_GAP_S  # if this fails
         began = time.thread_time()
-        if resources := self._meter.read(self._training_thread()[0]):
+        if resources := self._meter.read():
             self._send(resources)
         affordable_s = (time.thread_time() - began) / _RESOURCES_SHARE
         early_s = (time.time() - self._began) / _RESOURCES_IN_A_SHORT_RUN

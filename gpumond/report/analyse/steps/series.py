@@ -61,9 +61,10 @@ class StepBatch:
     sampled_ms: float = 0.0
     lines: dict[Location, float] = field(default_factory=dict)  # of that, with no GPU at work
     cpu_s: float = 0.0  # of the process and its descendants, within `cpu_span_s`
-    preempted_s: float = 0.0  # in which the training thread waited for a core
-    crowded_s: float = 0.0  # the part of that which descendants can have caused
     cpu_span_s: float = 0.0
+    watched_s: float = 0.0  # the part of that span which lay in steps
+    preempted_s: float = 0.0  # the part of that in which they waited for a core
+    crowded_s: float = 0.0  # the part of that which descendants can have caused
 
     @property
     def step_ms(self) -> float:
@@ -75,8 +76,12 @@ class StepBatch:
 
     @property
     def preempted(self) -> float:
-        """As a share of the time."""
-        return self.preempted_s / self.cpu_span_s if self.cpu_span_s else 0.0
+        """As a share of the steps' time."""
+        return min(self.preempted_s / self.watched_s, 1.0) if self.watched_s else 0.0
+
+    @property
+    def crowded(self) -> float:
+        return min(self.crowded_s / self.watched_s, 1.0) if self.watched_s else 0.0
 
     def ms_at(self, line: Location) -> float:
         """Per step."""
@@ -121,6 +126,7 @@ class StepBatch:
         self.preempted_s += later.preempted_s
         self.crowded_s += later.crowded_s
         self.cpu_span_s += later.cpu_span_s
+        self.watched_s += later.watched_s
 
 
 def merged(batches: Iterable[StepBatch]) -> StepBatch:

@@ -2,7 +2,7 @@
 
 from gpumond.model import units
 from gpumond.report.analyse.account import Account
-from gpumond.report.analyse.cpu_use import cpu_use, lost_ms, lost_to_workers_ms
+from gpumond.report.analyse.cpu_use import CpuUse, cpu_use, lost_ms, lost_to_workers_ms
 from gpumond.report.analyse.ranks import Rank
 from gpumond.report.analyse.steps.profile import StepProfile
 from gpumond.report.findings.finding import Cost, Finding, cores_in_use, more_cores, per_rank
@@ -17,13 +17,9 @@ def short_of_cores(account: Account, rank: Rank, profile: StepProfile) -> Findin
         return None
     cost_ms = lost_ms(account, rank, profile, use.preempted)
     cost_ms -= lost_to_workers_ms(account, rank, profile)
-    if cost_ms < CORE_SHARE * profile.step_ms:
+    if cost_ms <= CORE_SHARE * profile.step_ms:
         return None
-    title = "Other programs take the loop's CPU"
-    advice = "Find them with top, and move or end them. Or give the job cores of its own."
-    if use.is_full:
-        title = "The job has more threads and processes at work than cores"
-        advice = f"{more_cores(use)} Or run fewer threads (OMP_NUM_THREADS) or processes."
+    title, advice = _title_and_advice(use)
     return Finding(
         "launch_bound",
         title,
@@ -35,4 +31,22 @@ def short_of_cores(account: Account, rank: Rank, profile: StepProfile) -> Findin
         Cost.of_step(cost_ms, profile.step_ms),
         advice,
         cause="cpu_limit",
+    )
+
+
+def _title_and_advice(use: CpuUse) -> tuple[str, str]:
+    if use.is_full:
+        return (
+            "The job has more threads and processes at work than cores",
+            f"{more_cores(use)} Or run fewer threads (OMP_NUM_THREADS) or processes.",
+        )
+    if use.may_be_full_in_bursts:
+        return (
+            "The loop waits for a CPU core",
+            "See with top what runs beside it. If that is the job's own threads or workers, in "
+            "bursts, run fewer of them. If it is other programs, give the job cores of its own.",
+        )
+    return (
+        "Other programs take the loop's CPU",
+        "Find them with top, and move or end them. Or give the job cores of its own.",
     )

@@ -9,7 +9,7 @@ from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.lines.causes import IN_MODEL, Blocking
 from gpumond.report.analyse.lines.idle import LineAccount, Spot
 from gpumond.report.analyse.lines.savings import Saving
-from gpumond.report.analyse.probe_log import busiest_line, caller_of, other_lines
+from gpumond.report.analyse.probe_log import busiest_line, callers_of, other_lines
 from gpumond.report.analyse.ranks import Rank
 from gpumond.report.findings.finding import Cost, Finding, with_lines
 
@@ -208,7 +208,7 @@ def _evidence(saving: Saving, lines: LineAccount) -> Iterator[str]:
         yield f"The GPU then idles for {units.millis(later_ms)}, until the host is ahead again."
     if others := other_lines(spot.stacks):
         yield f"That includes the time at {units.listed(others, 3)}."
-    if caller := caller_of(spot.location, spot.stacks):
+    for caller in callers_of(spot.location, spot.stacks)[:1]:
         yield f"It is called from {caller}."
     if usual.innermost != usual.library:
         yield f"Beneath it runs {usual.innermost}."

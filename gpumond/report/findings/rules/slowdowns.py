@@ -6,7 +6,7 @@ from dataclasses import replace
 from gpumond.model import units
 from gpumond.model.locations import Location
 from gpumond.report.analyse.account import Account
-from gpumond.report.analyse.probe_log import caller_of
+from gpumond.report.analyse.probe_log import callers_of
 from gpumond.report.analyse.ranks import Rank
 from gpumond.report.analyse.steps.changes import Change, slowdown_in
 from gpumond.report.analyse.steps.profile import Part, StepProfile
@@ -18,6 +18,7 @@ _LEAST_PASSING_S = 5.0
 _LEAST_MS = 0.2
 _MOST = 0.5
 _LINE_SHARE = 0.35  # of the growth; few samples tell it roughly
+_CALLER_SHARE = _LINE_SHARE / 2
 _CHANGED = 0.05
 _HARDWARE = {
     "utilization": ("utilization", "%"),
@@ -66,12 +67,15 @@ def slowdown(account: Account) -> Iterator[Finding]:
 
 
 def _with_wait_for_a_core(finding: Finding, change: Change, rank: Rank) -> Finding | None:
-    """If that wait is what grew. All the host's work then grows alike, so no line is to blame."""
+    """If that wait's share grew. All the host's work then grows alike, so no line is to blame."""
     before, after = (_same_steps(rank, batch) for batch in (change.before, change.after))
-    then_ms, now_ms = before.preempted * change.before_ms, after.preempted * change.after_ms
-    if now_ms - then_ms < _MOST * (change.after_ms - change.before_ms):
+    if not before.watched_s or after.preempted <= before.preempted:
         return None
-    then, now = units.millis(then_ms), units.millis(now_ms)
+    at_the_old_share_ms = change.after_ms * (1 - after.preempted) / (1 - before.preempted)
+    if change.after_ms - at_the_old_share_ms < _MOST * (change.after_ms - change.before_ms):
+        return None
+    then = units.millis(before.preempted * change.before_ms)
+    now = units.millis(after.preempted * change.after_ms)
     return replace(
         finding,
         title=f"{_title(change)}, waiting for a CPU core",
@@ -158,8 +162,9 @@ def _growth(change: Change, rank: Rank, part: Part, line: Location | None) -> It
     if line:
         then, now = (units.millis(batch.ms_at(line)) for batch in (before, after))
         yield f"The time that {line} holds a step up grew from {then} to {now}."
-        if caller := caller_of(line, rank.steps.stacks):
-            yield f"It is called from {caller}."
+        # The series does not tell which of several callers grew, but it has had that much time.
+        if callers := callers_of(line, rank.steps.stacks, _CALLER_SHARE * change.lost_ms):
+            yield f"It is called from {units.listed(callers)}."
     yield f"So far that has cost {units.duration(change.lost_ms / 1e3)}."
 
 
