@@ -102,7 +102,7 @@ def identify(index: int, handle: Handle) -> Gpu:
 
 
 def handle_of(uuid: str | None, cards: Sequence[Gpu]) -> Handle:
-    """By its index among this session's `cards`: the look-up by UUID fails if any GPU is lost."""
+    """By its index among `cards`: the look-up by UUID fails if any GPU is lost."""
     if uuid is None:
         raise GpuLostError("it has not answered since the daemon started")
     indices = [card.index for card in cards if card.uuid == uuid]

@@ -19,7 +19,7 @@ class StartUp:
     def look(self, thread: int, now: float) -> None:
         before, self._looked_at = self._looked_at, now
         if frames := stack_of(thread):
-            line = self._folder.fold(frames).own[:1]  # whatever lies beneath it, or above
+            line = self._folder.fold(frames).own[:1]  # so that one line's samples stay together
             stack = Stack("start", "", "other", None, line)
             add_time(self._stacks, stack, StackTime(1, (now - before) * 1e3))
         if len(self._stacks) > 2 * _STACKS_HELD:

@@ -17,7 +17,7 @@ def time_preempted_s(ident: int) -> float:
 
 
 class CoreWait:
-    """The wait within training steps. An evaluation may fill the cores, and costs them nothing."""
+    """The wait for a core within training steps, leaving out evaluations and other phases."""
 
     def __init__(self) -> None:
         self._thread: int | None = None

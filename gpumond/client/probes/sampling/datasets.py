@@ -24,8 +24,8 @@ def in_dataset(stack: Stack, innermost: Location, method: Location | None) -> St
     is_in_loop = innermost.function in _LOOPS and PurePath(innermost.file).parts[-3:] in _FILES
     if method is None or not is_in_loop:
         return stack
-    if "collate_fn" in linecache.getline(innermost.file, innermost.line):  # one without a frame
-        return stack
+    if "collate_fn" in linecache.getline(innermost.file, innermost.line):
+        return stack  # a collate function written in C has no frame of its own
     return stack._replace(own=(method, *stack.own), library="", innermost="", call="")
 
 

@@ -85,7 +85,7 @@ class StepWindow:
             crowded = min(resources.preempted, resources.children_cores)
             self.batch.crowded_s += crowded * resources.span_s
             self.batch.cpu_span_s += resources.span_s
-            self.batch.watched_s += resources.in_steps * resources.span_s
+            self.batch.in_steps_s += resources.in_steps * resources.span_s
             if resources.children:
                 self.readings[CHILDREN] = None, resources.children_mib
 

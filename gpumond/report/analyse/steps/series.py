@@ -62,7 +62,7 @@ class StepBatch:
     lines: dict[Location, float] = field(default_factory=dict)  # of that, with no GPU at work
     cpu_s: float = 0.0  # of the process and its descendants, within `cpu_span_s`
     cpu_span_s: float = 0.0
-    watched_s: float = 0.0  # the part of that span which lay in steps
+    in_steps_s: float = 0.0  # the part of that span which lay in steps
     preempted_s: float = 0.0  # the part of that in which they waited for a core
     crowded_s: float = 0.0  # the part of that which descendants can have caused
 
@@ -77,11 +77,11 @@ class StepBatch:
     @property
     def preempted(self) -> float:
         """As a share of the steps' time."""
-        return min(self.preempted_s / self.watched_s, 1.0) if self.watched_s else 0.0
+        return min(self.preempted_s / self.in_steps_s, 1.0) if self.in_steps_s else 0.0
 
     @property
     def crowded(self) -> float:
-        return min(self.crowded_s / self.watched_s, 1.0) if self.watched_s else 0.0
+        return min(self.crowded_s / self.in_steps_s, 1.0) if self.in_steps_s else 0.0
 
     def ms_at(self, line: Location) -> float:
         """Per step."""
@@ -126,7 +126,7 @@ class StepBatch:
         self.preempted_s += later.preempted_s
         self.crowded_s += later.crowded_s
         self.cpu_span_s += later.cpu_span_s
-        self.watched_s += later.watched_s
+        self.in_steps_s += later.in_steps_s
 
 
 def merged(batches: Iterable[StepBatch]) -> StepBatch:

@@ -208,8 +208,8 @@ def _evidence(saving: Saving, lines: LineAccount) -> Iterator[str]:
         yield f"The GPU then idles for {units.millis(later_ms)}, until the host is ahead again."
     if others := other_lines(spot.stacks):
         yield f"That includes the time at {units.listed(others, 3)}."
-    for caller in callers_of(spot.location, spot.stacks)[:1]:
-        yield f"It is called from {caller}."
+    if callers := callers_of(spot.location, spot.stacks):
+        yield f"It is called from {callers[0]}."
     if usual.innermost != usual.library:
         yield f"Beneath it runs {usual.innermost}."
     yield _sampled(spot, lines)

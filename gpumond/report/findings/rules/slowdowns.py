@@ -69,7 +69,7 @@ def slowdown(account: Account) -> Iterator[Finding]:
 def _with_wait_for_a_core(finding: Finding, change: Change, rank: Rank) -> Finding | None:
     """If that wait's share grew. All the host's work then grows alike, so no line is to blame."""
     before, after = (_same_steps(rank, batch) for batch in (change.before, change.after))
-    if not before.watched_s or after.preempted <= before.preempted:
+    if not before.in_steps_s or after.preempted <= before.preempted:
         return None
     at_the_old_share_ms = change.after_ms * (1 - after.preempted) / (1 - before.preempted)
     if change.after_ms - at_the_old_share_ms < _MOST * (change.after_ms - change.before_ms):
@@ -162,7 +162,7 @@ def _growth(change: Change, rank: Rank, part: Part, line: Location | None) -> It
     if line:
         then, now = (units.millis(batch.ms_at(line)) for batch in (before, after))
         yield f"The time that {line} holds a step up grew from {then} to {now}."
-        # The series does not tell which of several callers grew, but it has had that much time.
+        # The series does not tell which caller grew, so name all that took long enough.
         if callers := callers_of(line, rank.steps.stacks, _CALLER_SHARE * change.lost_ms):
             yield f"It is called from {units.listed(callers)}."
     yield f"So far that has cost {units.duration(change.lost_ms / 1e3)}."
