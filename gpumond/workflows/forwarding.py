@@ -16,8 +16,9 @@ from gpumond.daemon.signals import SignalListener
 from gpumond.workflows.starting import start_command
 
 _FORWARDED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
-_WAIT_S = 0.5  # for the shell to report a signal
+_WAIT_S = 0.5  # a scheduler may signal a job's processes one by one
 _RECENT_S = 2.0
+_ANSWER, _ANSWER_S = 0, 10.0  # what the shell says to a line, and how long it may take
 
 
 class SignalForwarder:
@@ -41,19 +42,21 @@ class SignalForwarder:
 
         `on_start` is given its PID.
         """
-        child = start_command(command, environ)
-        on_start(child.pid)
-
-        def wait() -> None:
-            child.wait()
-            self._events.put(None)
-
-        threading.Thread(target=wait, name="gpumond-wait", daemon=True).start()
         with contextlib.closing(_GroupSignals()) as group:
-            while (number := self._events.get()) is not None:
-                if not (group.received(number) and _is_in_our_group(child)):
+            missed = self._events.qsize()  # they came before there was a command to get them
+            child = start_command(command, environ)
+            on_start(child.pid)
+            threading.Thread(
+                target=self._wait, args=[child], name="gpumond-wait", daemon=True
+            ).start()
+            for order, number in enumerate(iter(self._events.get, None)):
+                if not (group.received(number) and order >= missed and _is_in_our_group(child)):
                     child.send_signal(number)
         return -signal.SIGKILL if child.returncode is None else child.returncode
+
+    def _wait(self, child: "subprocess.Popen[bytes]") -> None:
+        child.wait()
+        self._events.put(None)
 
 
 class _GroupSignals:
@@ -67,22 +70,37 @@ class _GroupSignals:
         self._changed = threading.Condition()
         self._shell: subprocess.Popen[bytes] | None = None
         traps = "".join(f"trap 'echo {n:d}; again=1' {n:d}; " for n in _signals())
-        script = traps + 'while again=; read _ || [ "$again" ]; do :; done'  # ends when we do
+        loop = f'while again=; read _ && echo {_ANSWER} || [ "$again" ]; do :; done'  # ends with us
         with contextlib.suppress(OSError):  # then every signal is forwarded
             pipe = subprocess.PIPE
-            self._shell = subprocess.Popen(["/bin/sh", "-c", script], stdin=pipe, stdout=pipe)
+            self._shell = subprocess.Popen(["/bin/sh", "-c", traps + loop], stdin=pipe, stdout=pipe)
             threading.Thread(target=self._listen, args=[self._shell.stdout], daemon=True).start()
+        self._catch_up()  # until its traps are set, a signal would end it
 
     def received(self, number: int) -> bool:
         since = time.monotonic() - _RECENT_S
-        with self._changed:
-            self._changed.wait_for(lambda: self._received_at.get(number, 0) > since, _WAIT_S)
-            return self._received_at.pop(number, 0) > since
+        if self._take(number, since, _WAIT_S):
+            return True
+        self._catch_up()
+        return self._take(number, since, 0)
 
     def close(self) -> None:
         if self._shell:
             self._shell.kill()
             self._shell.wait()
+
+    def _catch_up(self) -> None:
+        """Waits until the shell has said all that it knows, which takes long on a busy machine."""
+        if self._shell and self._shell.stdin:
+            asked_at = time.monotonic()
+            with contextlib.suppress(BrokenPipeError):
+                os.write(self._shell.stdin.fileno(), b"\n")
+                self._take(_ANSWER, asked_at, _ANSWER_S)
+
+    def _take(self, number: int, since: float, timeout_s: float) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._received_at.get(number, 0) >= since, timeout_s)
+            return self._received_at.pop(number, 0) >= since
 
     def _listen(self, lines: Iterable[bytes]) -> None:
         for line in lines:
