@@ -139,12 +139,15 @@ def test_a_trace_stays_small_and_keeps_every_spike():
     assert [value for _, value in dots].count(None) == 1
 
 
-def test_a_long_read_shows_progress(logdir, monkeypatch, capsys):
-    log_gpu(logdir, 2000, busy)
+@pytest.mark.parametrize(("count", "start"), [(4000, "Reading logs: 0 of 2 MB"), (100, "")])
+def test_a_long_read_shows_progress_unless_the_log_is_small(
+    logdir, monkeypatch, capsys, count, start
+):
+    log_gpu(logdir, count, busy)
     monkeypatch.setattr(progress, "_QUIET_S", 0)
     with progress.ReadProgress() as shown:
         build_report(Request([logdir]), shown)
-    assert capsys.readouterr().err.startswith("Reading logs: 0 of 1 MB")
+    assert capsys.readouterr().err.partition("\n")[0] == start
 
 
 def test_a_page_decodes_each_point_once(logdir, monkeypatch):

@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 _QUIET_S = 1.0
+_QUIET_BYTES = 1_000_000  # less would read as "0 of 0 MB"
 _BETWEEN_FRAMES_S, _BETWEEN_LINES_S = 0.1, 10.0
 
 
@@ -22,7 +23,7 @@ class ReadProgress:
 
     def __call__(self, expected: int, size: int) -> None:
         self._done = min(self._done + size, expected)
-        if time.monotonic() < self._due:
+        if time.monotonic() < self._due or expected < _QUIET_BYTES:
             return
         if sys.stderr.isatty():
             self._due = time.monotonic() + _BETWEEN_FRAMES_S
