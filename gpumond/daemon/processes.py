@@ -40,12 +40,16 @@ class ProcessTracker:
         self._started: list[Process] = []
         self._exited: list[Process] = []
         self._activity = _Activity()
+        self._filled: frozenset[str] = frozenset()  # as in the latest listing
 
     @property
     def computing(self) -> list[Process]:
         return [process for process in self._known.values() if process.compute]
 
     def note(self, listing: ProcessListing, wall_time: float) -> None:
+        if listing.failed & self._filled:
+            return  # half a list would make the other half seem to exit
+        self._filled = listing.filled
         activity = self._activity
         activity.listed_at_s, activity.listed_s = now(), activity.listed_s + listing.span_s
         gone = self._known.keys() - {process.pid for process in listing.processes}

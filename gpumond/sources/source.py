@@ -39,6 +39,9 @@ class ProcessListing:
     key: GpuKey
     span_s: float
     processes: tuple[Process, ...]
+    # Of the driver's lists that are usually empty: those that were not, and those that failed.
+    filled: frozenset[str] = frozenset()
+    failed: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)

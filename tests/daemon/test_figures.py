@@ -384,13 +384,18 @@ def test_a_buffer_that_was_read_too_late_gives_no_mean(driver, start):
     daemon.next_entries(where=lambda entry: entry.scalars.get("power/watts") == 300)
 
 
-def test_a_failing_list_of_graphics_processes_is_no_exit(driver, start):
+@pytest.mark.parametrize("loses_helper", [False, True])
+def test_a_failing_list_of_graphics_processes_is_no_exit(driver, start, loses_helper):
     driver.set_processes(0, (4_000_001, 900, 0, 1))
-    daemon = start()
+    daemon = start("--source=nvml")
     latest(daemon, ["process_memory_mib/slot_0"])
     driver.fail(UNKNOWN, "nvmlDeviceGetGraphicsRunningProcesses_v3")
     daemon.wait_for_text("cannot read graphics processes")
-    daemon.next_up()
+    if loses_helper:
+        (helper,) = daemon.process.children()
+        helper.kill()
+        daemon.wait_for_text("Sampling again")
+    daemon.next_up(2)
     assert set(daemon.values("processes/count")) == {1}
 
 

@@ -19,7 +19,6 @@ class ProcessReader:
         self._guard = guard
         self._cursor_us = 0
         self._read_s = now()
-        self._had_some: set[str] = set()  # the optional lists that were not empty when last read
 
     def read(self) -> ProcessListing | None:
         attempt = self._guard.attempt
@@ -27,10 +26,13 @@ class ProcessReader:
         span_s = self._read_s - before_s
         cursor_us, self._cursor_us = self._cursor_us, 0
         compute = attempt("processes", lambda: self._memory("Compute"))
-        graphics = self._optional("graphics processes", "Graphics")
-        clients = self._optional("MPS clients", "MPSCompute")
-        if compute is None or self._guard.failing.keys() & self._had_some:
-            return None  # half a list would make the other half seem to exit
+        optional = {  # some drivers never give these
+            "graphics": attempt("graphics processes", lambda: self._memory("Graphics")),
+            "MPS": attempt("MPS clients", lambda: self._memory("MPSCompute")),
+        }
+        if compute is None:
+            return None
+        graphics, clients = optional["graphics"] or {}, optional["MPS"] or {}
         compute |= clients
         memory, shares = graphics | compute, None
         if memory:
@@ -43,16 +45,9 @@ class ProcessReader:
             Process(pid, mib, percents.get(pid), pid in compute)
             for pid, mib in sorted(memory.items())
         )
-        return ProcessListing(self._key, span_s, processes)
-
-    def _optional(self, name: str, kind: str) -> dict[int, float | None]:
-        """A list that is usually empty, and that some drivers never give."""
-        listed = self._guard.attempt(name, lambda: self._memory(kind))
-        if listed:
-            self._had_some.add(name)
-        elif listed is not None:
-            self._had_some.discard(name)
-        return listed or {}
+        filled = frozenset(name for name, listed in optional.items() if listed)
+        failed = frozenset(name for name in optional if optional[name] is None)
+        return ProcessListing(self._key, span_s, processes, filled, failed)
 
     def _memory(self, kind: str) -> dict[int, float | None]:
         name = f"nvmlDeviceGet{kind}RunningProcesses"
