@@ -70,7 +70,7 @@ def test_a_program_that_dies_of_having_no_descriptors_is_logged_as_failed(logdir
 region()
 timer.flush()
 with exhausted():
-    open("one more", "w")
+    more = [open("more", "w") for _ in range(9)]  # a probe may have given one back
 """
     run_program(source, status=1)
     assert logged(only_run(logdir), Ending) == [Ending("OSError")]
@@ -78,6 +78,7 @@ with exhausted():
 
 def test_descriptors_that_the_program_closed_and_reused_stay_its_own(logdir):
     out, err = run_program(f"""{START}
+timer.session.system.runs_probes = False  # one of them may be amid a file of /proc
 region()
 timer.flush()
 os.closerange(3, 64)

@@ -3,6 +3,7 @@ import copy
 import enum
 import gc
 import inspect
+import mmap
 import os
 import pickle
 import threading
@@ -41,7 +42,8 @@ def test_importing_is_light_and_every_spelling_works(tmp_path):
 def test_without_cuda_a_region_has_host_time_and_rss(timer):
     with timer("load") as region:
         time.sleep(0.02)
-        kept = b"x" * (64 << 20)
+        kept = mmap.mmap(-1, 64 << 20)  # malloc may give pages that earlier tests left resident
+        kept[:: mmap.PAGESIZE] = b"x" * (len(kept) // mmap.PAGESIZE)
     result = region.result()
     assert region.done()
     assert result.host_ms >= 19
