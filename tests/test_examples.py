@@ -14,7 +14,7 @@ instrument()
 sys.path.insert(0, {folder!r})
 for name in {names!r}:
     timer.configure(run=name)
-    sys.argv = [name, "--steps=3"] + ["--fixed"] * (name in ("recompile", "settings"))
+    sys.argv = [name, "--steps=3"] + ["--fixed"] * (name == "settings")
     path, scope = pathlib.Path({folder!r}, name + ".py"), dict(__name__="__main__")
     exec(compile(path.read_text(), path, "exec"), scope)
     scope.clear()  # a loader that is left to the collector holds some thread up for 5 s
