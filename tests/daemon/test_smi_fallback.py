@@ -103,8 +103,9 @@ def test_a_gpu_that_is_lost_from_the_start_is_down_until_it_answers(driver, star
     assert uuid_of(lost) in ",".join(loops(driver)[-1])
 
 
-def test_a_slow_one_is_not_restarted_nor_taken_for_a_dead_gpu(driver, start):
-    driver.script_smi(delay_s=4)
+@pytest.mark.parametrize("slowness", [{"delay_s": 4}, {"start_s": 2}], ids=str)
+def test_a_slow_one_is_not_restarted_nor_taken_for_a_dead_gpu(driver, start, slowness):
+    driver.script_smi(**slowness)
     daemon = start("--source=smi", interval=0.5)
     daemon.next_up(3)
     assert len(loops(driver)) == 1

@@ -3,6 +3,7 @@
 unknown     fields that it does not know
 cells       field to the text that replaces its cell
 delay_s     a wait before each answer
+start_s     a wait before a loop begins
 exit        [status, text]: print that and exit
 code        the exit status after a normal answer
 noise       lines to print among the rows
@@ -207,6 +208,8 @@ def main(arguments):
     query, _, names = arguments[0].partition("=")
     fields = names.split(",") if names else []
     assert (arguments[-1] == "--format=csv,noheader,nounits") == (query not in REPORTS)
+    if "-lms" in options:
+        time.sleep(script().get("start_s", 0))
     while True:
         answer(query, fields, options["-i"].split(",") if "-i" in options else [])
         if "-lms" not in options:

@@ -25,6 +25,7 @@ from gpumond.sources.source import (
 
 _ROW_PERIOD_S = 0.2  # as often as the driver renews its utilization figure
 _FRESH_S = 1.0
+_START_S = 5.0  # for a new process's first row, on a busy machine
 _MAX_LINE_BYTES = 4096
 _MAX_STRAY_LINES = 1000
 
@@ -59,6 +60,7 @@ class SmiSource:
         began_s = now()
         self.inventory = self._smi.take_inventory()
         self._silences_s = deque([now() - began_s], maxlen=20)
+        self._awaits_first_row = False
         self._period_ms = max(round(1000 * min(_ROW_PERIOD_S, options.interval_s / 2)), 1)
         self._watched: dict[str, _WatchedGpu] = {}
         self._instances = InstanceWatcher(self._smi, self.inventory, ())
@@ -72,7 +74,8 @@ class SmiSource:
     @property
     def slowness_s(self) -> float:
         with self._changed:
-            return min(1.5 * max(self._silences_s), CALL_TIMEOUT_S)
+            least_s = _START_S if self._awaits_first_row else 0.0
+            return min(max(1.5 * max(self._silences_s), least_s), CALL_TIMEOUT_S)
 
     def watch(self, gpus: Sequence[Gpu], schedule: Schedule, deliver: Deliver) -> None:
         answering = self.inventory.answering
@@ -88,6 +91,7 @@ class SmiSource:
         except DriverError as error:
             deliver(Ended(str(error)))
             return
+        self._awaits_first_row = True
         self._ticker = _start_thread(lambda: self._tick(schedule))
         _start_thread(lambda: self._read_rows(loop))
         _start_thread(lambda: self._repeat(self._list_processes))
@@ -119,6 +123,7 @@ class SmiSource:
                     continue
                 strays, last_stray, silence_s, last_row_s = 0, b"", now() - last_row_s, now()
                 with self._changed:
+                    self._awaits_first_row = False
                     if values := list(rows.values_of(row)):
                         self._watched[row["uuid"]].aggregator.add(values)
                         self._watched[row["uuid"]].last_row_s = last_row_s
