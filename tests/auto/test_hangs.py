@@ -6,13 +6,15 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import MappingProxyType, SimpleNamespace
 
 import psutil
 import pytest
 
+from gpumond.client.probes.health.failures import exits_in
 from gpumond.logs.reader import find_runs
 from gpumond.model.errors import GpumondError
-from gpumond.model.health.heartbeats import Heartbeat, Stacks
+from gpumond.model.health.heartbeats import Exits, Heartbeat, Stacks
 from gpumond.report.build import Request, build_report
 from tests.client.support import ROOT, logged, run_program, start_program, torchrun
 from tests.support.waiting import wait_until
@@ -96,6 +98,19 @@ def test_torchrun_tells_the_signal_of_a_rank_that_was_killed(logs):
     finding = first_finding()
     assert (finding.kind, finding.rank, finding.figures["signal"]) == ("crash", 1, signal.SIGKILL)
     assert build_report(Request([Path("runs")]))[0].job.state == "cut off"
+
+
+def test_ranks_that_an_older_torchrun_does_not_list_were_ended_by_it():
+    class ChildFailedError(Exception):
+        failures = MappingProxyType({5: SimpleNamespace(pid=105, exitcode=-9)})
+
+    def launch_agent(agent):
+        raise ChildFailedError
+
+    group = SimpleNamespace(workers=[SimpleNamespace(global_rank=n, id=100 + n) for n in (4, 5)])
+    with pytest.raises(ChildFailedError) as raised:
+        launch_agent(SimpleNamespace(get_worker_group=lambda: group))
+    assert exits_in(raised.value) == Exits(((104, -15), (105, -9)), ranks=(4, 5))
 
 
 def test_steps_that_the_budget_skips_are_progress_and_a_process_after_its_loop_is_idle():

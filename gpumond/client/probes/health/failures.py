@@ -1,6 +1,8 @@
 """Describing the exception that ends a process."""
 
+import contextlib
 import re
+import signal
 import traceback
 from typing import Any, cast
 
@@ -63,12 +65,23 @@ def exits_in(error: BaseException) -> Exits | None:
     """What torchrun's or `mp.spawn`'s error tells of its processes."""
     name, told = type(error).__name__, cast(Any, error)
     if name == "ChildFailedError":
-        statuses = tuple((each.pid, each.exitcode) for each in told.failures.values())
-        return Exits(statuses, ranks=tuple(told.failures))
+        # It ends the others, but an older torchrun lists only those that had failed by then.
+        by_rank = {each.global_rank: (each.id, -int(signal.SIGTERM)) for each in _workers(error)}
+        by_rank |= {rank: (each.pid, each.exitcode) for rank, each in told.failures.items()}
+        return Exits(tuple(by_rank.values()), ranks=tuple(by_rank))
     if name == "ProcessExitedException":
         pid = getattr(told, "error_pid", None) or told.pid  # by the version of torch
         return Exits(((pid, told.exit_code),))
     return None
+
+
+def _workers(error: BaseException) -> list[Any]:
+    """Those of the agent that raised torchrun's error."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_name == "launch_agent":
+            with contextlib.suppress(KeyError, AttributeError):
+                return list(frame.f_locals["agent"].get_worker_group().workers)
+    return []
 
 
 def _text_of(error: BaseException) -> str:
