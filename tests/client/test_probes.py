@@ -108,7 +108,7 @@ def test_a_stack_folds_to_the_users_lines_and_knows_what_torch_is_doing():
         return torch.ones(1)
 
     model = Net(1, 1)
-    optimizer = torch.optim.SGD(model.parameters())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     optimizer.register_step_pre_hook(lambda *_: seen.update(optimizer=stack_here()))
     model.weight.register_hook(lambda _: seen.update(backward=stack_here()))
     for x in DataLoader([0], collate_fn=collate):
