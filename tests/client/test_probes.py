@@ -262,17 +262,67 @@ def test_a_collate_function_without_a_frame_is_not_taken_for_the_data_set(worker
     assert line is None or line.function != "__getitem__"
 
 
-def test_only_the_wait_for_a_core_within_steps_counts(monkeypatch):
-    clock = SimpleNamespace(now=0.0, waited_s=0.0, monotonic=lambda: clock.now)
+def test_a_graph_that_torch_generated_counts_as_torch():
+    stacks = []
+
+    def look(x):
+        frames = stack_of(threading.get_ident())
+        names = [frame.f_code.co_name for frame in frames]
+        stacks.append(Folder().fold(frames[names.index("look") + 1 :]))
+        return x
+
+    graph = torch.fx.Graph()
+    graph.output(graph.call_function(look, (graph.placeholder("x"),)))
+    torch.fx.GraphModule(torch.nn.Module(), graph)(torch.ones(1))
+    assert stacks[0].innermost == "torch.fx.graph_module.forward"
+
+
+@pytest.fixture
+def kernel(monkeypatch, tmp_path):
+    """Lets seconds pass, in which the loop's thread and autograd's each run and wait so long."""
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
     monkeypatch.setattr(core_wait, "time", clock)
-    monkeypatch.setattr(core_wait, "time_preempted_s", lambda _: clock.waited_s)
-    wait = core_wait.CoreWait()
-    for thread, seconds, waited_s in [(7, 3, 0.25), (7, 1, 0.25), (None, 2, 1.5), (7, 1, 0.5)]:
-        wait.follow(thread)
+    monkeypatch.setattr(core_wait, "_TASKS", tmp_path)
+    names = {threading.get_native_id(): "python", 1: "pt_autograd_0", 2: "pt_data_pin"}
+    sums_s = torch.full((len(names), 2), 100.0)
+
+    def passing(seconds, loop=(0, 0), autograd=(0, 0)):
         clock.now += seconds
-        clock.waited_s += waited_s
+        sums_s.add_(torch.tensor([loop, autograd, (0, seconds)]))
+        for (task, name), (ran_s, waited_s) in zip(names.items(), sums_s.tolist(), strict=True):
+            (directory := tmp_path / str(task)).mkdir(exist_ok=True)
+            (directory / "comm").write_text(f"{name}\n")
+            (directory / "schedstat").write_text(f"{ran_s * 1e9:.0f} {waited_s * 1e9:.0f} 7\n")
+
+    passing(0)
+    return passing
+
+
+def test_only_the_wait_for_a_core_within_steps_counts(kernel):
+    wait, own = core_wait.CoreWait(), threading.get_ident()
+    for thread, seconds, waited_s in [
+        (own, 3, 0.25),
+        (own, 1, 0.25),
+        (None, 2, 1.5),
+        (own, 1, 0.5),
+    ]:
+        wait.follow(thread)
+        kernel(seconds, loop=(0.5, waited_s))
     assert wait.take() == (5, 1)
     assert wait.take() == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("loop", "autograd", "lost_s"),
+    [((3, 3), (2, 2), 5), ((6, 2), (4, 0), 0), ((3, 0), (2, 1), 1), ((9, 0), (4, 1), 0)],
+    ids=["a busy core", "one core to themselves", "waiting for data", "side by side"],
+)
+def test_autograds_thread_is_a_part_of_the_loop(kernel, loop, autograd, lost_s):
+    wait = core_wait.CoreWait()
+    wait.follow(threading.get_ident())
+    wait.take()
+    kernel(10, loop, autograd)
+    assert wait.take() == (10, lost_s)
 
 
 @pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="the kernel does not tell")

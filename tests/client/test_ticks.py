@@ -84,8 +84,28 @@ def placed(late_s, preempted_s, stacks):
     return Counter(late.placed(stack, late_s) for stack in stacks)
 
 
-def test_a_late_sample_that_lands_in_the_next_torch_call_counts_for_the_gils_holder():
-    assert placed(0.004, 0.0001, [DUMPS, COPY] * 100) == {DUMPS: 198, COPY: 2}
+@pytest.mark.parametrize(
+    "later",
+    [
+        COPY,
+        COPY._replace(call="autocast"),
+        COPY._replace(innermost="torch.amp.autocast_mode.__enter__", call="is_autocast_enabled"),
+        COPY._replace(activity="forward", innermost="torch.fx.graph_module.forward", call="linear"),
+        *(
+            COPY._replace(activity="forward", call=call)
+            for call in ("linear", "einsum", "view", "")
+        ),
+    ],
+)
+def test_a_late_sample_that_lands_in_the_next_torch_call_counts_for_the_gils_holder(later):
+    pytest.importorskip("torch")
+    assert placed(0.004, 0.0001, [DUMPS, later] * 100) == {DUMPS: 198, later: 2}
+
+
+@pytest.mark.parametrize("call", ["tolist", "sorted"])
+def test_a_second_holder_in_the_model_keeps_its_samples(call):
+    second = COPY._replace(activity="forward", call=call)
+    assert placed(0.004, 0.0001, [DUMPS, second] * 100) == {DUMPS: 100, second: 100}
 
 
 @pytest.mark.parametrize(("late_s", "preempted_s"), [(0.0004, 0), (0.004, 0.004)])

@@ -100,6 +100,13 @@ def private_call(torch: Any, name: str, fallback: Any) -> Any:
     return getattr(torch._C, name, fallback)
 
 
+def is_torch_function(name: str) -> bool:
+    """Whether torch, its tensors or `torch.nn.functional` have something of that name."""
+    places = (sys.modules.get(module) for module in ("torch", "torch.nn.functional"))
+    is_function = any(name in vars(place) for place in places if place)
+    return is_function or hasattr(getattr(loaded_torch(), "Tensor", None), name)
+
+
 def version_of(tensor: Any) -> int:
     """How often it has been changed in place."""
     return int(getattr(tensor, "_version", 0))

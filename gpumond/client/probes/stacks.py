@@ -92,7 +92,8 @@ def fold_worker(frames: Sequence[tuple[Location, bool]]) -> Stack:
 
 
 def module_of(frame: Frame) -> str:
-    return str(frame.f_globals.get("__name__", ""))
+    is_graph = frame.f_code.co_filename.startswith("<eval_with_key")  # which has no module
+    return "torch.fx.graph_module" if is_graph else str(frame.f_globals.get("__name__", ""))
 
 
 def _name_of(frame: Frame) -> str:

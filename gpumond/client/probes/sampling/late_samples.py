@@ -7,10 +7,13 @@ DataLoader's batches does half the time. The loop then runs on, and is seen in i
 from collections import deque
 from collections.abc import Callable
 
+from gpumond.client.cuda.torch_calls import is_torch_function
 from gpumond.model.probes import Stack
 
 BLOCKING_CALLS = ("acquire", "poll", "select", "sleep")
 
+_BRIEF_CALLS = ("to", "cuda", "autocast")
+_CONVERSIONS = ("tolist", "tensor", "as_tensor")  # between tensors and Python's objects
 _LATE_S = 0.001
 _REMEMBERED = 16
 _LEAST_SEEN = 3  # of those, for a call to be known to keep the GIL
@@ -42,5 +45,14 @@ class LateSamples:
 
 
 def _lets_go(stack: Stack) -> bool:
-    is_training = stack.activity != "other" and stack.innermost.startswith("torch.")
-    return is_training or stack.call in ("to", "cuda", *BLOCKING_CALLS)
+    """Whether it cannot have kept the GIL for long."""
+    if stack.call in (*_BRIEF_CALLS, *BLOCKING_CALLS) or stack.innermost.startswith("torch.amp."):
+        return True
+    if stack.activity == "other":
+        return False
+    if stack.innermost:
+        return stack.innermost.startswith("torch.")
+    is_operator = not stack.call or is_torch_function(stack.call)  # in a model written by hand
+    return (
+        stack.activity in ("forward", "backward") and is_operator and stack.call not in _CONVERSIONS
+    )
