@@ -74,7 +74,7 @@ CASES = {
     "too few workers": _on_gpu("input_bound.py --cause workers", "input_bound", "few_workers", "planted", CNN),
     "one core": Case("input_bound.py --cause cores --steps 60", "input_bound", {"cause": "cpu_limit"}, "planted"),
     "a busy core": Case("busy_core.py", "launch_bound", {"cause": "cpu_limit"}, mended=FIXED),
-    "workers restart": _on_gpu("input_bound.py --cause restarts", "input_bound", "worker_restart", "planted: restarts", FIXED),
+    "workers restart": _on_gpu("input_bound.py --cause restarts --steps 168", "input_bound", "worker_restart", "planted: restarts", FIXED),
     "batch of 4": _on_gpu("launch_bound.py", "launch_bound", None, None, FIXED),
     "one thread": _on_gpu("low_sm_activity.py", "low_sm_activity", None, None, CNN),
     "GPU leak": _leak("gpu"),

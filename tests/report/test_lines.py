@@ -403,6 +403,22 @@ def test_only_workers_that_restart_are_told_to_persist(logdir, report, every, pe
     assert ("Set it to True" in finding.advice) == (restart and not persistent)
 
 
+def test_two_restarts_in_a_short_run_are_neither_chance_nor_a_leak(logdir, report):
+    with running(logdir) as rank:
+
+        def batches():
+            for number in range(64):
+                rank.tell(Setup(loader=Loader(14, True, False, 2), workers_restart=True))
+                with rank.at(9, activity="loader_start", **NEXT):
+                    rank.wait(450 * (number % 24 == 0))
+                rank.tell(resources(children=14, children_mib=100 + 12.0 * number))
+                yield number
+
+        for _ in rank.timer.steps(batches()):
+            rank.sampled_step()
+    assert [(f.kind, f.cause) for f in report().findings] == [("input_bound", "worker_restart")]
+
+
 def test_a_periodic_pause_names_its_line_and_lists_its_steps(train):
     def step(rank, number):
         python_after_a_sync(8)(rank, number)

@@ -39,6 +39,10 @@ class ProbeLog:
     def loader(self) -> Loader | None:
         return self.setup.loader if self.setup else None
 
+    @property
+    def workers_restart(self) -> bool | None:
+        return self.setup.workers_restart if self.setup else None
+
     def for_other_steps(self) -> "ProbeLog":
         """What still holds when training replaces what was timed before it."""
         return ProbeLog(start_up=self.start_up, sources=self.sources)

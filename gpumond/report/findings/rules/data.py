@@ -24,7 +24,9 @@ _UNEVEN_FROM = 1.5
 def input_bound(account: Account, rank: Rank, profile: StepProfile) -> Finding | None:
     exposed_ms, wait_ms = rank.data_wait_ms
     pauses = LongSteps.of(profile)
-    rare_ms = sum(map(pauses.ms_in, profile.data)) if pauses.are_rare else 0.0  # that is a stall
+    # Rare waits are a stall, or chance. But workers that have restarted will do so again.
+    will_recur = pauses.may_be_chance and rank.probes.workers_restart
+    rare_ms = sum(map(pauses.ms_in, profile.data)) if pauses.are_rare and not will_recur else 0.0
     crowded_ms = lost_to_workers_ms(account, rank, profile)
     lost_ms = exposed_ms + crowded_ms
     if lost_ms - rare_ms < max(INPUT_SHARE * profile.step_ms, _LEAST_MS / profile.steps):

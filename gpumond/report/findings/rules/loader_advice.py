@@ -55,8 +55,7 @@ def _advised(finding: Finding, account: Account, rank: Rank, stacks: Stacks) -> 
 
 
 def _at_epoch_starts(finding: Finding, rank: Rank, loader: Loader) -> Finding:
-    restarts = rank.probes.setup and rank.probes.setup.workers_restart
-    if restarts is None:
+    if (restarts := rank.probes.workers_restart) is None:
         restarts = not loader.persistent_workers
     if not restarts:
         evidence = "Most of the wait is for the first batch of an epoch, which is not made ahead."

@@ -27,6 +27,7 @@ _NOTABLE_SHARE = 0.1  # of the growth or of the largest, for a line to be named
 _URGENT_WITHIN_RUNS = 100  # times as many steps as were seen
 _STRETCHES = (8, 4)
 _FINEST_STRETCHES = 32
+_FEWEST_WITH_RESTARTS = 16  # readings
 _LASTING_SHARE = 0.6
 _STEADY_SHARE = 0.4
 _SETTLES_WITHIN_S, _SETTLES_BY = 120.0, 0.1  # allocators and caches grow so for a while
@@ -90,10 +91,16 @@ def _growth_over(levels: Sequence[Level], count: int) -> Growth | None:
 def memory_leak(account: Account) -> Iterator[Finding]:
     for rank in account.profiles:
         for name, levels in rank.steps.series.levels().items():
-            if name == CHILDREN and levels[1:] and levels[-1][1] < levels[-2][1]:
-                levels.pop()  # the workers were ending
-            if (growth := _growth_of(levels)) and (leak := _leak(account, rank, name, growth)):
+            growth = _growth_of(_telling(levels, rank) if name == CHILDREN else levels)
+            if growth and (leak := _leak(account, rank, name, growth)):
                 yield leak
+
+
+def _telling(levels: Sequence[Level], rank: Rank) -> Sequence[Level]:
+    """The workers' memory is read at any moment, also as they start or end."""
+    if rank.probes.workers_restart and len(levels) < _FEWEST_WITH_RESTARTS:
+        return []
+    return levels[:-1] if levels[1:] and levels[-1][1] < levels[-2][1] else levels
 
 
 def _leak(account: Account, rank: Rank, name: str, growth: Growth) -> Finding | None:
