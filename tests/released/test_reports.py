@@ -39,6 +39,7 @@ def figures(text):
         ("format_1_hung", ["format_1_hung"]),
         ("format_1_crashed", ["format_1_crashed"]),
         ("format_1_mig", ["format_1_mig"]),
+        ("format_1_slow", ["format_1_slow"]),
     ],
 )
 def test_stored_logs_give_the_figures_that_they_gave(saved, arguments):

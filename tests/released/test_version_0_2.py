@@ -3,6 +3,7 @@
 - `format_1_hung`: two gloo ranks of which one stops, beside a daemon on an H100.
 - `format_1_crashed`: the same ranks. The stop ends, and then that rank raises an error.
 - `format_1_mig`: a daemon on the stand-in driver, with two MIG instances of which one is removed.
+- `format_1_slow`: `run --capture` on an H200, of a compiled model with `json.dumps` in each step.
 
 test_reports.py has what their records mean.
 """
@@ -27,6 +28,10 @@ RECORDS = {
     },
     "format_1_mig": {
         "gpu": 3, "process": 2, "sample": 32, "incident": 1,
+    },
+    "format_1_slow": {
+        "gpu": 1, "process": 1, "sample": 73, "ending": 2, "launch": 1, "heartbeat": 6,
+        "point": 23, "capture": 2,
     },
 }  # fmt: skip
 
