@@ -133,6 +133,7 @@ class Resources:
     children_cores: float = 0.0  # of `cores`
     preempted: float = 0.0  # the share of the span in which a training step waited for a core
     in_steps: float = 1.0  # the share of the span that training steps took
+    step: int | None = None  # the latest training step to have begun
 
 
 @dataclass(frozen=True)

@@ -501,6 +501,16 @@ def test_a_leak_in_the_workers_counts_down_to_the_jobs_limit(train):
     assert finding.figures == pytest.approx({"mib_per_step": 10, "steps_until_full": 400}, rel=0.05)
 
 
+def test_the_workers_memory_counts_at_the_step_in_which_it_was_read(train):
+    def step(rank, number):
+        rank.sampled_step()
+        if number % 23 == 0:
+            rank.tell(resources(children=4, children_mib=500 + 10.0 * number, step=number))
+
+    (finding,) = train(step).findings
+    assert finding.figures["mib_per_step"] == pytest.approx(10)
+
+
 def test_a_leak_in_the_workers_is_found_though_they_have_ended_at_the_last_reading(train):
     def step(rank, number):
         rank.sampled_step()

@@ -34,7 +34,7 @@ class ResourceMeter:
     def _cgroups(self) -> Cgroups:
         return Cgroups()
 
-    def read(self) -> Resources | None:
+    def read(self, step: int | None = None) -> Resources | None:
         """None the first time, since CPU use is a difference."""
         children = self._process.children(recursive=True)
         own = self._process.cpu_times()
@@ -63,6 +63,7 @@ class ResourceMeter:
             children_cores=children_cores,
             preempted=waited_s / span_s,
             in_steps=steps_s / span_s,
+            step=step,
         )
 
 

@@ -198,7 +198,7 @@ class Sampler:
             return
         self._resources_due = time.monotonic() + _RESOURCES_LONGEST_GAP_S  # if this fails
         began = time.thread_time()
-        if resources := self._meter.read():
+        if resources := self._meter.read(self._recorder.step):
             self._send(resources)
         affordable_s = (time.thread_time() - began) / _RESOURCES_SHARE
         early_s = (time.time() - self._began) / _RESOURCES_IN_A_SHORT_RUN

@@ -87,7 +87,7 @@ class StepWindow:
             self.batch.cpu_span_s += resources.span_s
             self.batch.in_steps_s += resources.in_steps * resources.span_s
             if resources.children:
-                self.readings[CHILDREN] = None, resources.children_mib
+                self.readings[CHILDREN] = resources.step, resources.children_mib
 
     @property
     def loops(self) -> list[Site]:
