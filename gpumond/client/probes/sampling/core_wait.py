@@ -62,12 +62,11 @@ def _tasks_of(ident: int) -> list[Path]:
 
 
 def _autograd_tasks() -> list[Path]:
-    found = []
-    for name in _TASKS.glob("*/comm"):
-        with contextlib.suppress(OSError):  # it has just ended
-            if name.read_bytes().startswith(_AUTOGRAD):
-                found.append(name.parent)
-    return found
+    try:
+        tasks = _TASKS.iterdir()
+        return [task for task in tasks if (task / "comm").read_bytes().startswith(_AUTOGRAD)]
+    except OSError:  # also where one has just ended; the next reading looks again
+        return []
 
 
 def _ran_and_waited_s(tasks: list[Path]) -> tuple[float, float]:
