@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Protocol, TypeVar, cast
 
-from gpumond.client.aggregate.finished import Finisher
+from gpumond.client.aggregate.finished import FinishedRegion
 from gpumond.client.cuda.streams import Place
 from gpumond.client.cuda.torch_calls import is_tracing
 from gpumond.client.record.decorators import timed
@@ -106,7 +106,7 @@ class Region(EnterableWhenKept):
         thread, limit_s = session.thread, math.inf if timeout is None else timeout
         if thread is not None and not thread.wait(lambda: _has_times(end), limit_s):
             raise TimeoutError(f"The GPU has not finished this region within {timeout} s.")
-        return occurrence_of(Finisher().finish(end))
+        return occurrence_of(FinishedRegion(*end))
 
     def _last_end(self) -> End | None:
         """None while it is open again."""

@@ -30,21 +30,22 @@ class Occurrence:
 
 
 def occurrence_of(region: FinishedRegion) -> Occurrence:
-    is_logged, memory = region.node.label is not None, region.memory
+    start, memory = region.start, region.memory
+    is_logged = start.node.label is not None
     return Occurrence(
-        label=region.node.label,
-        path=region.node.site.path if is_logged else None,
-        step=region.step,
-        occurrence=region.occurrence if is_logged else None,
-        device=region.stream.device.index if region.stream else None,
-        gpu_ms=region.gpu_ms,
+        label=start.node.label,
+        path=start.node.site.path if is_logged else None,
+        step=start.step,
+        occurrence=start.occurrence if is_logged else None,
+        device=start.stream.device.index if start.stream else None,
+        gpu_ms=region.gpu.ms,
         host_ms=region.host_ms,
-        lag_ms=region.lag_ms,
+        lag_ms=region.gpu.lag_ms,
         cuda_delta_mib=memory.cuda_delta_mib if memory else None,
         cuda_peak_mib=memory.cuda_peak_mib if memory else None,
         rss_delta_mib=memory.rss_delta_mib if memory else None,
         raised=region.outcome == "raised",
-        overlapped=region.overlapped,
+        overlapped=region.gpu.overlapped,
     )
 
 

@@ -204,7 +204,7 @@ class Session:
     def history(self) -> list[FinishedRegion]:
         self._catch_up()
         with self._aggregator.lock:
-            return list(self._aggregator.history)
+            return list(map(FinishedRegion._make, self._aggregator.history))
 
     def metrics(self) -> dict[str, float]:
         if (thread := self.thread) is not None and not self.points.count:

@@ -14,7 +14,7 @@ from gpumond.client.aggregate.finished import FinishedRegion
 from gpumond.client.aggregate.points import LATE_SPACING_S, PointMaker
 from gpumond.client.aggregate.writer import JobWriter
 from gpumond.client.cuda.streams import Streams
-from gpumond.client.record.marks import MemoryLevels, MemoryUse
+from gpumond.client.record.marks import GpuTimes, MemoryLevels, MemoryUse, Start
 from gpumond.client.record.tree import Tree
 from gpumond.client.settings import Settings
 from gpumond.client.system import SYSTEM
@@ -159,27 +159,27 @@ class Simulation:
     def run(self, steps, step_s):
         node = self.tree.child(self.tree.root, "step", "step")
         for number in itertools.islice(self.numbers, steps):
-            step = self.region(node, number, step_s, counts={"samples": 256})
+            step = self.region(node, number, step_s)
             inner = [self.region(self.tree.child(node, r), number, step_s / 6) for r in REGIONS]
             self.now += step_s
             allocator = Allocator(self.noisy(9000), self.noisy(20_000), 19_000.5, 0, 0)
             levels = MemoryLevels({self.stream.device: allocator}, self.noisy(5000), 800, number)
             self.points.levels = levels
-            self.points.window.regions += *inner, step
+            for region in (*inner, step):
+                self.points.window.batches[region.start.node, self.stream, 1, None] += region
+            self.points.window.add_counts("", 0.0, {"samples": 256})
             self.points.training_step_ended(step)
             if self.spool.held > 100:
                 assert self.spool.flush(60)
 
-    def region(self, node, number, seconds, counts=None):
+    def region(self, node, number, seconds):
         host_ms, gpu_ms, lag_ms = (self.noisy(seconds * 1e3) for _ in range(3))
-        inner_ms = 0.0 if counts is None else self.noisy(seconds * 800)
-        return FinishedRegion(
-            node, self.stream, weight=1, outcome=None, step=number, occurrence=number, thread=0,
-            began=self.now, ended=self.now + seconds, counts=counts, overlapped=False,
-            memory=MemoryUse(self.noisy(500), self.noisy(900), self.noisy(0.1), 1),
-            host_ms=host_ms, host_inner_ms=inner_ms, lag_ms=lag_ms,
-            gpu_ms=gpu_ms, gpu_inner_ms=inner_ms * 1.01, gpu_away_ms=0.0,
-        )  # fmt: skip
+        start = Start()
+        start.node, start.step, start.began = node, number, self.now
+        start.inner_ms = self.noisy(seconds * 800) if node.is_step else 0.0
+        start.gpu = GpuTimes(gpu_ms, start.inner_ms * 1.01, lag_ms=lag_ms)
+        memory = MemoryUse(self.noisy(500), self.noisy(900), self.noisy(0.1), 1)
+        return FinishedRegion(start, self.now + seconds, host_ms, None, memory)
 
     def noisy(self, value):
         return value * self.random.lognormvariate(0, 0.2)

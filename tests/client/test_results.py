@@ -207,10 +207,10 @@ def test_the_trace_keeps_the_streams_order_and_nothing_before_zero(
     for _ in timer.steps(range(4)):
         with timer("forward"), timer("attention"):
             cuda.launch(20)
-    regions = [
-        region._replace(lag_ms=errors_ms and (region.lag_ms or 0.0) + errors_ms[number % 3] - 1)
-        for number, region in enumerate(timer.session.history())
-    ]
+    regions = timer.session.history()
+    for number, region in enumerate(regions):
+        lag_ms = errors_ms and (region.gpu.lag_ms or 0.0) + errors_ms[number % 3] - 1
+        region.start.gpu = region.gpu._replace(lag_ms=lag_ms)
     save_trace(tmp_path / "trace.json", regions)
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     _, on_gpu = (e["tid"] for e in events if e["ph"] == "M")
@@ -220,7 +220,7 @@ def test_the_trace_keeps_the_streams_order_and_nothing_before_zero(
     assert [e["name"] for e in slices] == 4 * ["step", "data", "forward", "forward/attention"]
     assert depths == 4 * [0, 1, 1, 2]
     drawn_ms = [e["dur"] / 1e3 for e in slices if e["name"] == "forward/attention"]
-    assert drawn_ms == pytest.approx([region.gpu_ms for region in regions[1::4]], abs=1e-5)
+    assert drawn_ms == pytest.approx([region.gpu.ms for region in regions[1::4]], abs=1e-5)
 
 
 def test_a_single_timed_call(no_cuda):

@@ -3,17 +3,18 @@
 import threading
 from collections import deque
 
-from gpumond.client.aggregate.finished import FinishedRegion, Finisher
 from gpumond.client.aggregate.points import PointMaker
 from gpumond.client.record.marks import (
     Capturing,
     Counts,
+    End,
     Mark,
     MemoryLevels,
     NewSource,
     Restart,
     Sample,
     SourceFile,
+    Start,
     StepCounts,
     StepsBegin,
 )
@@ -22,7 +23,7 @@ from gpumond.model.points import Ending, Pauses
 from gpumond.model.probes import Compile, Resources, Setup
 
 HISTORY_LENGTH = 10_000
-_BATCH = 4096  # regions that are summed at once
+_SUM_AT = 32_768  # values that wait in the window
 
 
 class Aggregator:
@@ -31,41 +32,54 @@ class Aggregator:
     def __init__(self, points: PointMaker) -> None:
         self.lock = threading.RLock()
         self.points = points
-        self.history: deque[FinishedRegion] = deque(maxlen=HISTORY_LENGTH)
-        self._finisher = Finisher()
+        self.history: deque[End] = deque(maxlen=HISTORY_LENGTH)
+        self._inner_share = 0.0  # of the latest timed step, in the regions inside it
+        self._counts: dict[Start, dict[str, float]] = {}  # of steps yet to be finished
         self._counted_in_steps: set[str] = set()  # names
         self._counted_until: dict[str, float] = {}  # by phase
 
     def take(self, marks: deque[Mark]) -> None:
         """Take marks from the left, up to the first that waits for the GPU."""
-        points, finish, remember = self.points, self._finisher.finish, self.history.append
+        points, history = self.points, self.history
         while marks:
             mark = marks.popleft()
-            if type(mark) is Node:
-                points.window.counted.append(mark)
-            elif isinstance(mark, tuple):
-                start, ended, _, outcome, _ = mark
-                if start.stream is not None and start.gpu is None:
+            if type(mark) is tuple:
+                start, _, host_ms, outcome, _ = mark
+                node, stream, weight = start.node, start.stream, start.weight
+                if stream is not None and start.gpu is None:
                     marks.appendleft(mark)
                     break
-                region, node = finish(mark), start.node
-                if outcome == "cancelled" or node.label is None:
-                    if region.counts:  # in the fetch that ended a loop
-                        points.window.add_counts(node.site.phase or "", 0.0, region.counts)
-                    continue
-                points.window.regions.append(region)
-                is_captured = points.is_capturing and node.site.in_training_step
-                if start.weight and outcome != "abandoned" and not is_captured:
-                    remember(region)
+                if node.label is not None and outcome != "cancelled":
+                    points.window.batches[node, stream, weight, outcome].extend(mark)
+                    if weight and outcome != "abandoned":
+                        around = start.interrupts[-1].parent if start.interrupts else start.parent
+                        if around is not None:
+                            around.inner_ms += host_ms
+                        if not (points.is_capturing and node.site.in_training_step):
+                            history.append(mark)
                 if node.is_step:
-                    phase = node.site.phase
-                    self._counted_until[phase or ""] = ended
-                    if phase is None:
-                        points.training_step_ended(region)
+                    self._finish_step(mark)
+            elif type(mark) is Node:
+                points.window.counted.append(mark)
             else:
                 self.obey(mark)
-        if len(points.window.regions) + len(points.window.counted) >= _BATCH:
+        if points.window.size >= _SUM_AT:
             points.window.totals()
+
+    def _finish_step(self, end: End) -> None:
+        step, ended, host_ms, outcome, _ = end
+        phase = step.node.site.phase
+        if step in self._counts:
+            self.points.window.add_counts(phase or "", 0.0, self._counts.pop(step))
+        if outcome == "cancelled":
+            return
+        self._counted_until[phase or ""] = ended
+        if phase is None:
+            if not step.weight:  # taken to be divided like the last step that was timed
+                step.inner_ms = host_ms * self._inner_share
+            elif step.inner_ms and host_ms > 0:
+                self._inner_share = step.inner_ms / host_ms
+            self.points.training_step_ended(end)
 
     def end_log(self, ending: Ending) -> None:
         with self.lock:
@@ -73,9 +87,11 @@ class Aggregator:
 
     def obey(self, message: Mark) -> None:
         match message:
-            case StepCounts():
-                self._finisher.add_counts(message)
-                self._counted_in_steps.update(message.counts)
+            case StepCounts(step, counts):
+                totals = self._counts.setdefault(step, {})
+                for name, amount in counts.items():
+                    totals[name] = totals.get(name, 0) + amount
+                self._counted_in_steps.update(counts)
             case MemoryLevels():
                 self.points.levels = message
             case Counts(phase, counts, since, now):
@@ -91,8 +107,8 @@ class Aggregator:
                 self._counted_until[phase] = now
             case Pauses():
                 self.points.pauses += message
-            case StepsBegin(step):
-                self.points.steps_begin(step)
+            case StepsBegin(number):
+                self.points.steps_begin(number)
             case Restart(keep_results):
                 self.points.restart(keep_totals=keep_results)
                 if not keep_results:

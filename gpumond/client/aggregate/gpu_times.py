@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from gpumond.client.cuda.clocks import Anchor, StreamClock
 from gpumond.client.cuda.streams import Stream
-from gpumond.client.record.marks import End, GpuTimes, Start
+from gpumond.client.record.marks import End, GpuRow, Start
 
 _OVERLAPS_CHECKED = 64  # with more open on a stream, the earlier ones have been flagged already
 
@@ -49,11 +49,11 @@ class StreamReader:
                     self._flag_overlaps(mark)
                 labelled.append(mark)
 
-    def _times(self, end: End, ended_ms: float | None, origin: float | None) -> GpuTimes:
-        start, ended, host_away_ms, _, _ = end
+    def _times(self, end: End, ended_ms: float | None, origin: float | None) -> GpuRow:
+        start, ended, host_ms, _, _ = end
         began_ms, inner_ms = self._began_ms.pop(start), self._inner_ms.pop(start, 0.0)
         # A phase on another stream keeps this one waiting for as long as it does the host.
-        away_ms = self._away_ms.pop(start, host_away_ms)
+        away_ms = self._away_ms.pop(start, (ended - start.began) * 1e3 - host_ms)
         is_labelled = start.node.label is not None
         overlapped = is_labelled and self._leave(start)
         if began_ms is None or ended_ms is None:

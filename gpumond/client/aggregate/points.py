@@ -3,14 +3,13 @@
 import math
 from dataclasses import replace
 
-from gpumond.client.aggregate.finished import FinishedRegion
 from gpumond.client.aggregate.probed import ProbeSums
 from gpumond.client.aggregate.scalars import PendingScalars, flattened
 from gpumond.client.aggregate.totals import Totals, merged, regrouped
 from gpumond.client.aggregate.window import Window
 from gpumond.client.aggregate.writer import JobWriter
 from gpumond.client.cuda.streams import Device, Streams
-from gpumond.client.record.marks import MemoryLevels
+from gpumond.client.record.marks import End, MemoryLevels
 from gpumond.client.record.memory import read_levels
 from gpumond.client.system import System
 from gpumond.client.warnings import Warnings
@@ -66,12 +65,12 @@ class PointMaker:
             self.window = Window()
         self._source = source
 
-    def training_step_ended(self, region: FinishedRegion) -> None:
+    def training_step_ended(self, end: End) -> None:
         """A window is a power of two of steps, aligned to that power."""
-        first, step = self.window.training_step_ended(region), region.step or 0
-        self.probes.last_step = region
+        start, ended, host_ms, _, _ = self.probes.last_step = end
+        first, step = self.window.training_step_ended(start, ended, host_ms), start.step or 0
         if self.probes.waiting:
-            self.probes.training_step_ended(region)
+            self.probes.place_samples()
         if self._step is None or step > self._step:
             self._step = step
         self._steps_ended += 1
@@ -79,7 +78,7 @@ class PointMaker:
         if origin is None or origin > step:
             origin = self._window_origin = first.step or 0
         size = 1 << (origin ^ step + 1).bit_length() - 1  # the largest of which an edge was passed
-        step_s = (region.ended - first.began) / (step + 1 - origin)
+        step_s = (ended - first.began) / (step + 1 - origin)
         if size * step_s >= self._spacing_s or self._steps_ended in WARM_UP_ENDS:
             self.write()
 

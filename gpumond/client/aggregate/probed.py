@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import replace
 
 from gpumond.client.aggregate.finished import FinishedRegion
-from gpumond.client.record.marks import Sample, SourceFile
+from gpumond.client.record.marks import End, Sample, SourceFile
 from gpumond.model.probes import (
     Compile,
     Probed,
@@ -29,7 +29,7 @@ class ProbeSums:
 
     def __init__(self) -> None:
         self.waiting: deque[Sample] = deque()
-        self.last_step: FinishedRegion | None = None  # its end may overtake a sample of it
+        self.last_step: End | None = None  # its end may overtake a sample of it
         self._setup: Setup | None = None
         self._digests: dict[str, str] = {}
         self._stacks: Stacks = {}
@@ -55,8 +55,7 @@ class ProbeSums:
             self._add(sample)
             return
         self.waiting.append(sample)
-        if self.last_step is not None:
-            self.training_step_ended(self.last_step)
+        self.place_samples()
         if len(self.waiting) == _SAMPLES_HELD:
             pairs = zip(list(self.waiting)[::2], list(self.waiting)[1::2], strict=True)
             self.waiting = deque(replace(kept, ms=kept.ms + other.ms) for other, kept in pairs)
@@ -78,11 +77,14 @@ class ProbeSums:
             )
         self._resources = now
 
-    def training_step_ended(self, step: FinishedRegion) -> None:
-        """An abandoned one has no known end, and may hold all that came after the loop."""
+    def place_samples(self) -> None:
+        """An abandoned step has no known end, and may hold all that came after the loop."""
+        if self.last_step is None:
+            return
+        step = FinishedRegion(*self.last_step)
         while self.waiting and self.waiting[0].time <= step.ended:
             sample = self.waiting.popleft()
-            if sample.time >= step.began and step.outcome != "abandoned":
+            if sample.time >= step.start.began and step.outcome != "abandoned":
                 self._add(replace(sample, stack=sample.stack._replace(scope="step")), step.host_ms)
             else:
                 self._add(sample)

@@ -1,41 +1,43 @@
 """Summing finished regions. All statistics of the client come from here."""
 
 import math
+from bisect import bisect
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from operator import itemgetter
 from typing import Any
 
-from gpumond.client.aggregate.finished import FinishedRegion, column
+from gpumond.client.aggregate.finished import ROW_LENGTH, Batch, Likeness, column
 from gpumond.client.cuda.streams import Device
 from gpumond.model.points import Throughput
 from gpumond.model.region_stats import MEMORY, RegionStats, Site
 
 Key = tuple[Device | None, Site]
 
-_ALIKE = itemgetter(0, 1, 2, 3)  # node, stream, weight and outcome
 
-
-def _statistics(regions: Sequence[FinishedRegion]) -> RegionStats:
-    """Of regions that are alike. Whole columns cost a fraction of going one by one."""
-    first, calls = regions[0], len(regions)
-    stats = RegionStats(calls, raised=calls if first.outcome == "raised" else 0)
-    # Under a budget, every step's host time is kept.
-    weight, host_weight = first.weight, 1 if first.node.is_step else first.weight
-    if first.outcome == "abandoned" or not host_weight:
-        return stats
-    stats.host_ms.add_times(column(regions, "host_ms"), host_weight)
-    stats.host_inner_ms = sum(column(regions, "host_inner_ms")) * host_weight
-    if first.stream is not None:
-        stats.overlapped = sum(column(regions, "overlapped"))
-        stats.gpu_inner_ms = sum(column(regions, "gpu_inner_ms")) * weight
-        stats.gpu_ms.add_times([ms for ms in column(regions, "gpu_ms") if ms is not None], weight)
-        stats.lag_ms.add_times([ms for ms in column(regions, "lag_ms") if ms is not None], weight)
-    for use in filter(None, column(regions, "memory")):
+def _add(stats: RegionStats, likeness: Likeness, batch: Batch) -> None:
+    """Whole columns cost a fraction of going one by one."""
+    node, stream, weight, outcome = likeness
+    calls = len(batch) // ROW_LENGTH
+    stats.calls += calls
+    stats.raised += calls if outcome == "raised" else 0
+    host_weight = 1 if node.is_step else weight  # under a budget, every step's host time is kept
+    if not calls or outcome == "abandoned" or not host_weight:
+        return
+    starts = column(batch, "start")
+    stats.host_ms.add_times(column(batch, "host_ms"), host_weight)
+    stats.host_inner_ms += sum([start.inner_ms for start in starts]) * host_weight
+    if stream is not None:
+        rows = [start.gpu for start in starts]
+        gpu_ms, inner_ms, _, lag_ms, overlapped = (map(itemgetter(n), rows) for n in range(5))
+        stats.gpu_ms.add_times([ms for ms in gpu_ms if ms is not None], weight)
+        stats.lag_ms.add_times([ms for ms in lag_ms if ms is not None], weight)
+        stats.gpu_inner_ms += sum(inner_ms) * weight
+        stats.overlapped += sum(overlapped)
+    for use in filter(None, column(batch, "memory")):
         for name in MEMORY:
             if (amount_mib := getattr(use, name)) is not None:
                 getattr(stats, name).add(amount_mib, use.weight)
-    return stats
 
 
 class Totals:
@@ -50,27 +52,24 @@ class Totals:
         self.in_open_step: dict[Key, RegionStats] = defaultdict(RegionStats)
         self.throughput: dict[str, Throughput] = defaultdict(Throughput)  # by phase
 
-    @classmethod
-    def of(cls, regions: Iterable[FinishedRegion]) -> "Totals":
-        """`regions` are in the order in which they ended."""
-        totals = cls()
-        groups: dict[Hashable, list[FinishedRegion]] = defaultdict(list)
-        for region in regions:
-            groups[_ALIKE(region)].append(region)
-        step_ends: dict[str | None, float] = defaultdict(lambda: -math.inf)
-        for group in groups.values():
-            if (node := group[0].node).is_step:
-                step_ends[node.site.path] = max(step_ends[node.site.path], group[-1].ended)
-                totals._add_throughput(node.site.phase or "", group)
-        for group in groups.values():
-            site, stream, whole = group[0].node.site, group[0].stream, len(group)
-            while site.step and whole and group[whole - 1].ended > step_ends[site.step]:
-                whole -= 1
-            key = stream.device if stream else None, site
-            totals.regions[key].merge(_statistics(group[:whole]) if whole else RegionStats())
-            if whole < len(group):
-                totals.in_open_step[key].merge(_statistics(group[whole:]))
-        return totals
+    def add(self, batches: Mapping[Likeness, Batch]) -> None:
+        """Take in regions that have ended after all those so far."""
+        step_ends: dict[str | None, float] = {}
+        for (node, *_), batch in batches.items():
+            if node.is_step:
+                site, ended = node.site, column(batch, "ended")[-1]
+                step_ends[site.path] = max(ended, step_ends.get(site.path, ended))
+                self.throughput[site.phase or ""].seconds += sum(column(batch, "host_ms")) / 1e3
+        self._end_steps(step_ends)
+        for likeness, batch in batches.items():
+            node, stream, *_ = likeness
+            key, whole = (stream.device if stream else None, node.site), len(batch)
+            if node.site.step:
+                step_ended = step_ends.get(node.site.step, -math.inf)
+                whole = bisect(column(batch, "ended"), step_ended) * ROW_LENGTH
+            _add(self.regions[key], likeness, batch[:whole])
+            if whole < len(batch):
+                _add(self.in_open_step[key], likeness, batch[whole:])
 
     def add_calls(self, calls: Mapping[Site, int], *, in_open_step: bool = False) -> None:
         """Count occurrences of which nothing else is known."""
@@ -80,11 +79,9 @@ class Totals:
                 self.in_open_step[None, site].calls += count
 
     def merge(self, later: "Totals") -> None:
-        ended = {
-            s.path for (_, s), stats in later.regions.items() if s.kind == "step" and stats.calls
-        }
-        for key in [key for key in self.in_open_step if key[1].step in ended]:
-            self.regions[key].merge(self.in_open_step.pop(key))
+        self._end_steps(
+            {s.path for (_, s), stats in later.regions.items() if s.kind == "step" and stats.calls}
+        )
         for key, stats in later.regions.items():
             self.regions[key].merge(stats)
         for key, stats in later.in_open_step.items():
@@ -125,11 +122,9 @@ class Totals:
         yield from self.regions.items()
         yield from self.in_open_step.items()
 
-    def _add_throughput(self, phase: str, steps: Sequence[FinishedRegion]) -> None:
-        counted = self.throughput[phase]
-        counted.seconds += sum(column(steps, "host_ms")) / 1e3
-        for counts in filter(None, column(steps, "counts")):
-            counted.add(0.0, counts)
+    def _end_steps(self, paths: Container[str | None]) -> None:
+        for key in [key for key in self.in_open_step if key[1].step in paths]:
+            self.regions[key].merge(self.in_open_step.pop(key))
 
 
 def merged(*stretches: Totals) -> Totals:

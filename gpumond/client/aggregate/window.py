@@ -1,11 +1,12 @@
 """What has ended since the last point."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from gpumond.client.aggregate.finished import FinishedRegion, column
+from gpumond.client.aggregate.finished import Batch, Likeness, column
 from gpumond.client.aggregate.totals import Totals
+from gpumond.client.record.marks import Start
 from gpumond.client.record.tree import Node
 from gpumond.model.points import Steps
 
@@ -14,29 +15,33 @@ class Window:
     """Regions are summed in batches, and only when their totals are wanted."""
 
     def __init__(self) -> None:
-        self.regions: list[FinishedRegion] = []  # not yet summed
+        self.batches: dict[Likeness, Batch] = defaultdict(list)  # not yet summed
         self.counted: list[Node] = []  # likewise, from the steps that are only counted
-        self.first_step: FinishedRegion | None = None
+        self.first_step: Start | None = None
         self.began, self.ended = math.inf, -math.inf  # of what has been summed
         self._totals = Totals()
         self._counted_in_whole_steps = 0
-        self._steps = 0
-        self._last_step: FinishedRegion | None = None
-        self._slowest_step: FinishedRegion | None = None
+        self._steps = self._last_step = self._slowest_step = 0
+        self._last_step_ended = self._slowest_ms = -math.inf
 
     @property
     def is_empty(self) -> bool:
-        return not (self.regions or self.counted or self._totals.regions or self._totals.throughput)
+        return not (self.batches or self.counted or self._totals.regions or self._totals.throughput)
 
-    def training_step_ended(self, step: FinishedRegion) -> FinishedRegion:
+    @property
+    def size(self) -> int:
+        """How many values wait to be summed."""
+        return sum(map(len, self.batches.values())) + len(self.counted)
+
+    def training_step_ended(self, step: Start, ended: float, host_ms: float) -> Start:
         """Returns the window's first."""
-        if self.first_step is None or self._slowest_step is None:
-            self.first_step = self._slowest_step = step
-        elif step.host_ms > self._slowest_step.host_ms:
-            self._slowest_step = step
-        self._last_step = step
         self._steps += 1
+        self._last_step, self._last_step_ended = step.step or 0, ended
         self._counted_in_whole_steps = len(self.counted)
+        if host_ms > self._slowest_ms:
+            self._slowest_step, self._slowest_ms = self._last_step, host_ms
+        if self.first_step is None:
+            self.first_step = step
         return self.first_step
 
     def add_calls(self, calls: Mapping[Node, int]) -> None:
@@ -46,29 +51,28 @@ class Window:
         self._totals.throughput[phase].add(seconds, counts)
 
     def totals(self) -> Totals:
-        batch, whole = Totals.of(self.regions), self._counted_in_whole_steps
+        self._totals.add(self.batches)
+        whole = self._counted_in_whole_steps
         for nodes, in_open_step in ((self.counted[:whole], False), (self.counted[whole:], True)):
             calls = {node.site: count for node, count in Counter(nodes).items()}
-            batch.add_calls(calls, in_open_step=in_open_step)
-        self._totals.merge(batch)
-        if self.regions:
-            self.began = min(self.began, min(column(self.regions, "began")))
-            self.ended = max(self.ended, self.regions[-1].ended)
-        self.regions.clear()
+            self._totals.add_calls(calls, in_open_step=in_open_step)
+        for batch in self.batches.values():
+            self.began = min(self.began, *[start.began for start in column(batch, "start")])
+            self.ended = max(self.ended, column(batch, "ended")[-1])
+        self.batches.clear()
         self.counted.clear()
         self._counted_in_whole_steps = 0
         return self._totals
 
     def steps(self, to_unix_time: float) -> Steps | None:
-        first, last, slowest = self.first_step, self._last_step, self._slowest_step
-        if first is None or last is None or slowest is None:
+        if self.first_step is None:
             return None
         return Steps(
-            first=first.step or 0,
-            last=last.step or 0,
+            first=self.first_step.step or 0,
+            last=self._last_step,
             count=self._steps,
-            began=first.began + to_unix_time,
-            ended=last.ended + to_unix_time,
-            slowest=slowest.step or 0,
-            slowest_ms=slowest.host_ms,
+            began=self.first_step.began + to_unix_time,
+            ended=self._last_step_ended + to_unix_time,
+            slowest=self._slowest_step,
+            slowest_ms=self._slowest_ms,
         )

@@ -26,23 +26,31 @@ def trace_events(regions: Sequence[FinishedRegion]) -> Iterator[dict[str, Any]]:
         yield {"ph": "M", "name": "thread_name", "args": {"name": name}, **place}
         for began_ns, ended_ns, region in row:
             times = {"ts": (began_ns - origin_ns) / 1e3, "dur": (ended_ns - began_ns) / 1e3}
-            details = {"step": region.step, "occurrence": region.occurrence}
-            yield {"ph": "X", "name": region.node.site.path, "args": details, **times, **place}
+            details = {"step": region.start.step, "occurrence": region.start.occurrence}
+            yield {
+                "ph": "X",
+                "name": region.start.node.site.path,
+                "args": details,
+                **times,
+                **place,
+            }
 
 
 def _host_tracks(regions: Sequence[FinishedRegion]) -> dict[str, list[_Slice]]:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     tracks = defaultdict(list)
     for region in regions:
-        name = f"Host: {names.get(region.thread, region.thread)}"
-        tracks[name].append(_Slice(round(region.began * 1e9), round(region.ended * 1e9), region))
+        name = f"Host: {names.get(region.start.thread, region.start.thread)}"
+        tracks[name].append(
+            _Slice(round(region.start.began * 1e9), round(region.ended * 1e9), region)
+        )
     return tracks
 
 
 def _gpu_tracks(regions: Sequence[FinishedRegion]) -> dict[str, list[_Slice]]:
     streams = defaultdict(list)
     for region in regions:
-        if region.gpu_ms is not None and (stream := region.stream) is not None:
+        if region.gpu.ms is not None and (stream := region.start.stream) is not None:
             name = f"GPU {stream.device.number}: stream {stream.torch_stream.cuda_stream:#x}"
             streams[name].append(region)
     return {name: list(_in_stream_order(own)) for name, own in streams.items()}
@@ -50,22 +58,22 @@ def _gpu_tracks(regions: Sequence[FinishedRegion]) -> dict[str, list[_Slice]]:
 
 def _in_stream_order(regions: Sequence[FinishedRegion]) -> Iterator[_Slice]:
     """A stream reaches events in the order of their recording, though its clock may blur that."""
-    entries = [(region.began, True, region) for region in regions]
+    entries = [(region.start.began, True, region) for region in regions]
     exits = [
-        (max(region.ended, math.nextafter(region.began, math.inf)), False, region)
+        (max(region.ended, math.nextafter(region.start.began, math.inf)), False, region)
         for region in regions
     ]
     began_ns: dict[int, int] = {}  # by id
     reached_ns = 0
     for _, is_entry, region in sorted(entries + exits, key=lambda event: event[:2]):
-        length_ns = round(((region.gpu_ms or 0.0) + region.gpu_away_ms) * 1e6)
+        length_ns = round(((region.gpu.ms or 0.0) + region.gpu.away_ms) * 1e6)
         if not is_entry:
             reached_ns = max(began_ns[id(region)] + length_ns, reached_ns + 1)
             yield _Slice(began_ns[id(region)], reached_ns, region)
             continue
-        seen_ns = round(region.began * 1e9)
-        if region.lag_ms is not None:
-            seen_ns = round(region.ended * 1e9 + region.lag_ms * 1e6) - length_ns
+        seen_ns = round(region.start.began * 1e9)
+        if region.gpu.lag_ms is not None:
+            seen_ns = round(region.ended * 1e9 + region.gpu.lag_ms * 1e6) - length_ns
         reached_ns = began_ns[id(region)] = max(seen_ns, reached_ns + 1)
 
 

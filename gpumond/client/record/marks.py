@@ -38,8 +38,18 @@ class MemoryUse(NamedTuple):
     weight: int
 
 
-GpuTimes = tuple[float | None, float, float, float | None, bool]
-"""A region's times on its stream: the last five fields of a `FinishedRegion`."""
+class GpuTimes(NamedTuple):
+    """A region's times on its stream."""
+
+    ms: float | None = None  # None where it could not be read
+    inner_ms: float = 0.0  # in the regions inside it
+    away_ms: float = 0.0  # in the phases that interrupted it, which `ms` leaves out
+    lag_ms: float | None = None
+    overlapped: bool = False
+
+
+GpuRow = tuple[float | None, float, float, float | None, bool]
+"""The fields of `GpuTimes`."""
 
 
 class Start:
@@ -49,8 +59,8 @@ class Start:
     """
 
     __slots__ = (
-        "began", "gpu", "interrupts", "memory", "node", "occurrence", "parent", "step", "stream",
-        "thread", "weight",
+        "began", "gpu", "inner_ms", "interrupts", "memory", "node", "occurrence", "parent", "step",
+        "stream", "thread", "weight",
     )  # fmt: skip
 
     node: Node
@@ -63,12 +73,15 @@ class Start:
     stream: Stream | None
     memory: MemoryReading | None
     interrupts: "tuple[Start, ...]"  # the open regions whose times leave this one's out
-    gpu: GpuTimes | None  # the future of `region.result()`, and all that our thread writes back
+
+    # The consumer alone writes these two, and only until the region is finished.
+    gpu: GpuRow | None  # the future of `region.result()`
+    inner_ms: float  # the host's time in the regions inside it
 
 
 End = tuple[Start, float, float, Outcome, MemoryUse | None]
-"""The mark of a region's end: its start, the time, the ms in which it was interrupted, how it
-ended, and what it did to memory. A plain tuple costs a quarter of a named one."""
+"""The mark of a region's end: its start, the time, its ms on the host without interruptions, how
+it ended, and what it did to memory. A plain tuple costs a quarter of a named one."""
 
 
 @dataclass(slots=True)

@@ -122,6 +122,7 @@ class Recorder:
         start.weight = weight
         start.stream = start.memory = start.gpu = None
         start.interrupts = ()
+        start.inner_ms = 0.0
         if weight:
             self.regions_timed += 1
             try:
@@ -156,15 +157,17 @@ class Recorder:
         """Mark an end, unless the region has ended already."""
         if ended is None:
             ended = self.clock()
+        host_ms, queue = (ended - start.began) * 1e3, self.queue
         if self.open.pop(start, start) is start:
-            return start, ended, 0.0, "abandoned", None
-        queue, away_ms = self.queue, self._away_ms.pop(start, 0.0) if self._away_ms else 0.0
+            return start, ended, host_ms, "abandoned", None
+        if self._away_ms:
+            host_ms -= self._away_ms.pop(start, 0.0)
         if not start.weight and outcome is None and not start.node.is_step:
             if len(queue.marks) < queue.limit:
                 queue.marks.append(start.node)
             else:
                 queue.count_overflow(start.node)
-            return start, ended, away_ms, None, None
+            return start, ended, host_ms, None, None
         stream, event, memory = start.stream, None, None
         if stream is not None and (outcome is None or outcome == "raised"):
             event = self._record(stream)
@@ -176,7 +179,7 @@ class Recorder:
         if start.interrupts:
             for outer in filter(self.open.__contains__, start.interrupts):
                 self._away_ms[outer] = self._away_ms.get(outer, 0.0) + (ended - start.began) * 1e3
-        end = start, ended, away_ms, outcome, memory
+        end = start, ended, host_ms, outcome, memory
         if stream is not None:
             stream.marks += end, event
         queue.room -= 1

@@ -175,12 +175,15 @@ class Stepper:
         """`begin_step()`, without its searches where a loop has left all as it was."""
         recorder, parent = self._recorder, step.parent
         outer = recorder.tree.root if parent is None else parent.node
+        now = recorder.clock()
         if (
-            recorder.innermost() is step
+            now < self._boundary.due_at
+            and recorder.innermost() is step
             and (parent is None or parent in recorder.open)
             and outer.children.get(_STEP_KEY) is step.node
         ):
-            return self._begin_step(step.node, parent, None, self.end_step(step), still_runs)
+            end = recorder.end(step, None, now)
+            return self._begin_step(step.node, parent, None, end, still_runs)
         return self.begin_step(None, still_runs)
 
     def next_step_at(self, step: Start, ended: float, outcome: Outcome = None) -> Start:
