@@ -91,12 +91,12 @@ def _growth_over(levels: Sequence[Level], count: int) -> Growth | None:
 def memory_leak(account: Account) -> Iterator[Finding]:
     for rank in account.profiles:
         for name, levels in rank.steps.series.levels().items():
-            growth = _growth_of(_telling(levels, rank) if name == CHILDREN else levels)
+            growth = _growth_of(_usable_worker_levels(levels, rank) if name == CHILDREN else levels)
             if growth and (leak := _leak(account, rank, name, growth)):
                 yield leak
 
 
-def _telling(levels: Sequence[Level], rank: Rank) -> Sequence[Level]:
+def _usable_worker_levels(levels: Sequence[Level], rank: Rank) -> Sequence[Level]:
     """The workers' memory is read at any moment, also as they start or end."""
     if rank.probes.workers_restart and len(levels) < _FEWEST_WITH_RESTARTS:
         return []
