@@ -2,6 +2,8 @@
 """How fast the report reads, and how that scales. It writes its own logs, and needs no GPU.
 
 Usage: bench_report.py [CHECKOUT...]    other checkouts to time beside this one
+
+What another checkout imports, such as the first release's orjson, can go on PYTHONPATH.
 """
 
 import os
@@ -106,7 +108,8 @@ def measure(name: str, logdir: Path, checkouts: list[Path], since: float = 0) ->
     tries = defaultdict(list)
     for checkout in checkouts * TRIES:
         command = [sys.executable, "-c", REPORT, logdir, str(since)]
-        environment = os.environ | {"PYTHONPATH": str(checkout)}
+        paths = filter(None, [str(checkout), os.environ.get("PYTHONPATH")])
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
         output = subprocess.check_output(command, cwd=logdir, env=environment)
         tries[checkout].append(tuple(map(float, output.split())))
     megabytes = sum(path.stat().st_size for path in logdir.rglob("*tfevents*")) / 1e6
