@@ -102,8 +102,13 @@ def read_between(
 
 def _scalars(event: Any) -> dict[str, float]:
     """Without the copies for TensorBoard's first screen."""
-    scalars = (value for value in event.summary.value if value.HasField("simple_value"))
-    return {tag: v.simple_value for v in scalars if not (tag := v.tag).startswith(FIRST_SCREEN)}
+    scalars = {}
+    for value in event.summary.value:
+        tag, number = value.tag, value.simple_value
+        is_scalar = number != 0.0 or value.HasField("simple_value")  # which is slow to ask
+        if is_scalar and not tag.startswith(FIRST_SCREEN):
+            scalars[tag] = number
+    return scalars
 
 
 def packed_records(event: Any) -> list[tuple[str, bytes]]:
