@@ -1,4 +1,7 @@
-"""What a log holds: a header, then entries of scalars and notes."""
+"""What a log holds: a header, then entries of scalars and notes.
+
+Nothing changes an Entry or a Record. They are not frozen, since that makes each slow to create.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -40,7 +43,7 @@ class Run:
     header: Header
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Record:
     """A JSON object for programs to read. TensorBoard ignores it."""
 
@@ -66,7 +69,7 @@ class Layout:
 Note = Record | Text | Layout
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Entry:
     """All that is logged at one step. It reaches the disk whole or not at all."""
 

@@ -1,4 +1,8 @@
-"""What the client logs of a job. Times named `began` and `ended` are Unix times."""
+"""What the client logs of a job. Times named `began` and `ended` are Unix times.
+
+Nothing changes a Point, its Steps or its Allocator. They are not frozen, since a report makes them
+for each entry, and a frozen one takes four times as long to create.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -33,7 +37,7 @@ class Launch:
     commit: str | None = None  # of the git checkout that the program runs from
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Steps:
     """The training steps that ended within a point."""
 
@@ -59,7 +63,7 @@ class Throughput:
             self.counts[name] = self.counts.get(name, 0) + amount
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Allocator:
     """torch's CUDA allocator on one GPU. The counts run from the start of the process."""
 
@@ -90,7 +94,7 @@ class Pauses:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Point:
     """The regions that ended on one GPU since its last point.
 
