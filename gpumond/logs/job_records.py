@@ -110,7 +110,7 @@ def _point(fields: Mapping[str, Any], wall_time: float) -> Point:
     return Point(
         began,
         ended,
-        regions=dict([_region(row) for row in fields.get("regions", ())]),
+        regions=_regions(fields.get("regions", ())),
         steps=steps,
         throughput={phase: Throughput(*row[:2]) for phase, row in fields.get("counts", {}).items()},
         allocator=Allocator(*fields["cuda"][:5]) if "cuda" in fields else None,
@@ -139,9 +139,14 @@ def _region_row(site: Site, stats: RegionStats) -> list[Any]:
     return [row, sums, *(_measure_row(getattr(stats, name)) for name in TIMES + MEMORY)]
 
 
-def _region(row: list[Any]) -> tuple[Site, RegionStats]:
-    measures = [Measure(*each) if len(each) <= 4 else _with_histogram(each) for each in row[2:8]]
-    return _site(*row[0]), RegionStats(*row[1][: len(SUMS)], *measures)
+def _regions(rows: Sequence[Any]) -> dict[Site, RegionStats]:
+    regions = {}
+    for row in rows:
+        figures = row[1][: len(SUMS)]
+        for measure in row[2:8]:
+            figures.append(Measure(*measure) if len(measure) <= 4 else _with_histogram(measure))
+        regions[_site(*row[0])] = RegionStats(*figures)
+    return regions
 
 
 @functools.lru_cache(maxsize=4096)
