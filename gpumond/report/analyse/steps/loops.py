@@ -14,7 +14,7 @@ class NumberedLoops:
 
     def in_first(self, site: Site) -> Site:
         """The same place in the first of the loops that are alike."""
-        if site not in self._sites:
+        if (same := self._sites.get(site)) is None:
             own = (site.step or "").removesuffix(STEP_LABEL)
             first = self._first.setdefault(re.sub(r"\d+", "#", own), own)
             self.has_several |= first != own
@@ -22,5 +22,5 @@ class NumberedLoops:
                 each and f"{each}/".replace(own, first, 1)[:-1]
                 for each in (site.path, site.parent, site.step)
             )
-            self._sites[site] = site._replace(path=path or "", parent=parent, step=step)
-        return self._sites[site]
+            same = self._sites[site] = site._replace(path=path or "", parent=parent, step=step)
+        return same
