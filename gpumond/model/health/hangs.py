@@ -17,9 +17,9 @@ _AHEAD_FROM_STEPS = 3  # the host runs ahead of its collectives
 _OF_ANY_SIZE = ("all_to_all", "scatter", "send", "recv")  # on each rank
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class RankState:
-    """The last that is known of a rank."""
+    """The last that is known of a rank. Not frozen, since a report makes one for each entry."""
 
     rank: int
     heard_at: float  # the Unix time of its last entry
