@@ -13,6 +13,10 @@ _hints = functools.cache(typing.get_type_hints)
 
 def typed(kind: Any, value: Any) -> Any:
     """Raises TypeError if `value` does not fit."""
+    if kind is float and type(value) in (int, float) and abs(value) < math.ldexp(1, 64):
+        return float(value)
+    if kind is not float and type(value) is kind:
+        return value
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin in (typing.Union, types.UnionType):  # each is some type or None
         return None if value is None else typed(parts[0], value)
@@ -27,8 +31,4 @@ def typed(kind: Any, value: Any) -> Any:
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, Mapping):
         hints = _hints(kind)
         return kind(**{name: typed(hints[name], value[name]) for name in hints.keys() & value})
-    if kind is float and type(value) in (int, float) and abs(value) < math.ldexp(1, 64):
-        return float(value)
-    if kind is not float and type(value) is kind:
-        return value
     raise TypeError(f"a {type(value).__name__} is no {kind}")
