@@ -5,6 +5,7 @@ import re
 from bisect import bisect, bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from gpumond.model.roles import Role
@@ -86,19 +87,23 @@ class Measure:
         self.total += other.total
         if other.maximum > self.maximum:
             self.maximum = other.maximum
-        if other.buckets:
-            buckets = self.buckets
+        if not other.buckets:
+            return
+        if buckets := self.buckets:
             for bucket, weight in other.buckets.items():
                 buckets[bucket] = buckets.get(bucket, 0) + weight
+        else:
+            buckets.update(other.buckets)
+
+    def percentiles(self, *percents: float) -> list[float | None]:
+        """The least times that so many percent of the occurrences do not exceed, to within 1.5%."""
+        buckets = sorted(self.buckets)
+        up_to = list(accumulate(map(self.buckets.__getitem__, buckets), initial=0))
+        places = (bisect_left(up_to, up_to[-1] * percent / 100, 1) - 1 for percent in percents)
+        return [self.middle(buckets[n]) if n < len(buckets) else None for n in places]
 
     def percentile(self, percent: float) -> float | None:
-        """The least time that `percent` of the occurrences do not exceed, to within 1.5%."""
-        wanted = sum(self.buckets.values()) * percent / 100
-        for bucket in sorted(self.buckets):
-            wanted -= self.buckets[bucket]
-            if wanted <= 0:
-                return self.middle(bucket)
-        return None
+        return self.percentiles(percent)[0]
 
     def beyond(self, limit_ms: float) -> tuple[int, float]:
         """How many of the occurrences took longer than this, and their time in all."""

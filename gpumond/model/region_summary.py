@@ -48,7 +48,7 @@ def _times(measure: Measure, inner_ms: float, scale: float) -> Times | None:
         return None
     if not measure.is_sampled:
         scale = 1.0  # a call whose end was missed gets no time
-    p50, p95, p99 = map(measure.percentile, (50, 95, 99))
+    p50, p95, p99 = measure.percentiles(50, 95, 99)
     total, self_total = measure.total * scale, max(measure.total - inner_ms, 0.0) * scale
     return Times(measure.measured, total, self_total, measure.mean, p50, p95, p99, measure.maximum)
 

@@ -31,3 +31,11 @@ def test_labels_that_differ_keep_different_paths():
     parts = [path_part(label) for label in ("a/b", "a%2Fb", "a%252Fb", "a%/b", "50%")]
     assert len(set(parts)) == 5
     assert "/" not in "".join(parts)
+
+
+def test_percentiles_run_from_the_shortest_time_to_the_longest_and_no_further():
+    measure = Measure()
+    measure.add_times([1.0, 10.0, 100.0, 1000.0], weight=3)
+    *within, beyond = measure.percentiles(0, 25, 26, 100, 101)
+    assert within == pytest.approx([1.0, 1.0, 10.0, 1000.0], rel=0.015)
+    assert beyond is None

@@ -160,7 +160,7 @@ def _steps(rank: Rank) -> StepFigures | None:
     if (profile := rank.profile) is None:
         return None
     times = profile.step.times
-    p50, p95, p99 = map(times.percentile, (50, 95, 99))
+    p50, p95, p99 = times.percentiles(50, 95, 99)
     counts = profile.steps, sum(batch.count for batch in rank.steps.warm_up)
     noises = rank.steps.series.noise(times), rank.steps.series.median_noise(times)
     numbers = [*rank.steps.warm_up, rank.steps.steady][0].first, rank.steps.steady.last

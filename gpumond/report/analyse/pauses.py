@@ -27,7 +27,7 @@ class LongSteps:
     @classmethod
     def of(cls, profile: StepProfile) -> "LongSteps":
         times = profile.step.times
-        low, usual, high = (times.percentile(percent) or 0.0 for percent in (25, 50, 75))
+        low, usual, high = (ms or 0.0 for ms in times.percentiles(25, 50, 75))
         fence_ms = max(
             high + _FENCE_IQRS * (high - low), usual + max(_LONGER_BY * usual, LONG_PAUSE_MS)
         )

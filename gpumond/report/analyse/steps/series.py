@@ -189,7 +189,7 @@ class StepSeries:
 
     def median_noise(self, step_times: Measure) -> float | None:
         """The same for the median step, which a few long pauses leave alone."""
-        low, median, high = map(step_times.percentile, (25, 50, 75))
+        low, median, high = step_times.percentiles(25, 50, 75)
         paces = [batch.step_ms for batch in self.batches(_MOST_BATCHES)]
         if not (low and median and high) or len(paces) < _FEWEST_BATCHES:
             return None
