@@ -52,15 +52,14 @@ class Region(EnterableWhenKept):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if is_tracing() or self._start is None:
+        if is_tracing() or (start := self._start) is None:
             return
         session = self._timer.session
         recorder = session.recorder
-        start = recorder.latest.get()
-        if error is None and start is not None and recorder.open.get(start) is self:
+        if error is None and recorder.innermost() is start:
             self._end = recorder.end(start)
         else:
-            self._end = session.leave(recorder.owned_by(self, self._start), error)
+            self._end = session.leave(recorder.owned_by(self, start), error)
 
     def __call__(self, function: F) -> F:
         """Time each call of `function`, under its own name if the region has no label."""

@@ -58,15 +58,20 @@ class StreamReader:
         overlapped = is_labelled and self._leave(start)
         if began_ms is None or ended_ms is None:
             return None, 0.0, 0.0, None, overlapped
-        ms = max(ended_ms - began_ms - away_ms, 0.0)
+        if (ms := ended_ms - began_ms - away_ms) < 0.0:  # a call of `max` costs several times this
+            ms = 0.0
+        around = start.parent
         for outer in start.interrupts:
+            around = outer.parent
             if outer in self._began_ms:
                 self._away_ms[outer] = self._away_ms.get(outer, 0.0) + ms
-        around = start.interrupts[-1].parent if start.interrupts else start.parent
         if is_labelled and around is not None and around in self._began_ms:
             weighted_ms = ms * start.weight / around.weight
             self._inner_ms[around] = self._inner_ms.get(around, 0.0) + weighted_ms
-        lag_ms = None if origin is None else max(ended_ms + (origin - ended) * 1e3, 0.0)
+        if origin is None:
+            return ms, inner_ms, away_ms, None, overlapped
+        if (lag_ms := ended_ms + (origin - ended) * 1e3) < 0.0:
+            lag_ms = 0.0
         return ms, inner_ms, away_ms, lag_ms, overlapped
 
     def _leave(self, start: Start) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpumond.client.cuda.api import CudaApi
 from gpumond.client.cuda.clocks import SAME_EVENT
-from gpumond.client.cuda.streams import Event, Place, Stream, Streams
+from gpumond.client.cuda.streams import Place, Stream, Streams
 from gpumond.client.record.marks import End, Outcome, Start
 from gpumond.client.record.memory import MemoryProbe
 from gpumond.client.record.queue import MarkQueue
@@ -170,7 +170,10 @@ class Recorder:
             return start, ended, host_ms, None, None
         stream, event, memory = start.stream, None, None
         if stream is not None and (outcome is None or outcome == "raised"):
-            event = self._record(stream)
+            try:
+                event = stream.record()
+            except Exception as error:  # noqa: BLE001 - no fault of ours reaches the program
+                self._warnings.failed("time the GPU", error)
         if start.memory is not None and self.memory_probe is not None:
             memory = self.memory_probe.after(start, start.memory, ended)
         if start.parent is not None and start.parent not in self.open:
@@ -188,13 +191,6 @@ class Recorder:
         else:
             queue.put_without_room(end, event is not None)
         return end
-
-    def _record(self, stream: Stream) -> Event | None:
-        try:
-            return stream.record()
-        except Exception as error:  # noqa: BLE001 - no fault of ours reaches the program
-            self._warnings.failed("time the GPU", error)
-            return None
 
     def _end_steps_in(self, start: Start) -> bool:
         """False if `start` is not around the current region."""
