@@ -44,6 +44,16 @@ def test_a_budget_keeps_counts_exact_and_totals_unbiased(logdir):
     assert values(only_run(logdir), "gpu_ms/step")[-1] == pytest.approx(1, rel=0.25)
 
 
+def test_steps_that_are_only_counted_are_no_self_time_of_the_region_around_them(logdir):
+    with running(logdir, budget=0.01) as rank:
+        with rank.timer("epoch"):
+            train(rank, 1000)
+            rank.wait(30)
+        summary = rank.timer.summary()
+    assert summary["epoch/forward"].host_ms.measured < 500
+    assert summary["epoch"].host_ms.self_total == pytest.approx(30, abs=1)
+
+
 def test_a_budget_times_few_of_the_steps_that_are_all_overhead(no_cuda):
     with Timer(logdir=None, budget=0.01) as timer:
         for _ in timer.steps(range(20_000)):

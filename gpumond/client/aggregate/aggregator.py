@@ -51,11 +51,11 @@ class Aggregator:
                     break
                 if node.label is not None and outcome != "cancelled":
                     points.window.batches[node, stream, weight, outcome].extend(mark)
-                    if weight and outcome != "abandoned":
+                    if outcome != "abandoned":
                         around = start.interrupts[-1].parent if start.interrupts else start.parent
                         if around is not None:
                             around.inner_ms += host_ms
-                        if not (points.is_capturing and node.site.in_training_step):
+                        if weight and not (points.is_capturing and node.site.in_training_step):
                             history.append(mark)
                 if node.is_step:
                     self._finish_step(mark)
