@@ -89,7 +89,7 @@ def _about(capture: Capture, step_ms: float | None) -> Iterator[str]:
         peak = ""
         if capture.peak_tflops:
             share = percent(tflops / capture.peak_tflops)
-            peak = f": {share} of the card's {capture.peak_tflops:,.0f} in half precision"
+            peak = f": {share} of the card's {_rate(capture.peak_tflops)} in half precision"
         yield f"Over {which}, the products reach {_rate(tflops)}{peak}."
 
 

@@ -17,6 +17,7 @@ def test_the_terminal_has_the_verdict_first_and_then_the_account():
     assert text.startswith("A dimension of 50,257 misses the fast kernels at models.py:49")
     for words in ("matrix products", "aten::mm, backward", "TFLOP/s", "Idle gaps"):
         assert words in text
+    assert "of the card's 989 TFLOP/s in half precision" in " ".join(text.split())
 
 
 def test_the_json_needs_no_torch():
