@@ -232,6 +232,7 @@ def test_steps_and_times_can_be_mixed_and_cut_the_export_too(slowed):
     found = package.diagnose(since=EPOCH + 20, until=999)
     assert 250 < found.job.steps.first < 350
     assert 960 < found.job.steps.last <= 999
+    assert f"running at step {found.job.steps.last}:" in " ".join(repr(found).split())
     assert not [
         note for note in package.diagnose(since=100, until=300).not_measured if "add up" in note
     ]

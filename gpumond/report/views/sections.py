@@ -6,7 +6,7 @@ from gpumond.model import units
 from gpumond.model.text import counted
 from gpumond.model.units import MISSING, duration, number, percent, whole
 from gpumond.report.analyse.gpu_figures import GpuFigures, Usage
-from gpumond.report.analyse.job_figures import CUT_OFF, FAILED, JobFigures
+from gpumond.report.analyse.job_figures import CUT_OFF, FAILED, RUNNING, JobFigures
 from gpumond.report.findings.comparison import ComparedRun, Comparison
 from gpumond.report.findings.finding import Finding
 from gpumond.report.findings.report import JobListing, Report
@@ -72,10 +72,12 @@ def _subject(report: Report) -> str:
     if job := report.job:
         hosts = sorted({rank.host for rank in job.ranks})
         where = f"{counted(len(job.ranks), 'rank')} on {units.listed(hosts, 3)}"
-        subject = f"Job {job.name}, {job.state}: {where}, from {units.clock(job.began)}."
+        state, part = job.state, ""
         if job.is_partial and job.steps:
-            subject += f" Only steps {job.steps.first:,} to {job.steps.last:,} are counted."
-        return subject
+            part = f" Only steps {job.steps.first:,} to {job.steps.last:,} are counted."
+            if state == RUNNING:  # it may have ended since
+                state += f" at step {job.steps.last:,}"
+        return f"Job {job.name}, {state}: {where}, from {units.clock(job.began)}.{part}"
     if command := report.command:
         return f"The latest command is {command.name}, from {units.clock(command.began)}."
     if report.captures:
