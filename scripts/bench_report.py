@@ -16,11 +16,12 @@ from pathlib import Path, PurePath
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from gpumond.logs import job_records, samples
 from gpumond.logs.entries import Entry, Header, Run
+from gpumond.logs.records import job_records, samples
 from gpumond.logs.writer import Rotation, RunWriter
-from gpumond.model import client_tags, points
-from gpumond.model.catalogue import GPU_METRICS
+from gpumond.model import points
+from gpumond.model.metrics import client_tags
+from gpumond.model.metrics.catalogue import GPU_METRICS
 from gpumond.model.region_stats import TIMES, Measure, RegionStats, Site
 from gpumond.model.roles import role_of
 from gpumond.model.samples import Gpu, Process, Sample

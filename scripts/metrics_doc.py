@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from gpumond.model import catalogue, prometheus
+from gpumond.model.metrics import catalogue, prometheus
 
 PAGE = Path(__file__).parents[1] / "docs/metrics.md"
 _TABLE = re.compile(r"(<!-- (\w+) -->\n)(?:\|.*\n)*")

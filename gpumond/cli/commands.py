@@ -11,7 +11,7 @@ import click
 
 from gpumond.model.captures import CAPTURE_VARIABLE, DEFAULT_STEPS
 from gpumond.model.errors import GpumondError, SettingError
-from gpumond.model.text import printable
+from gpumond.model.printing.text import printable
 from gpumond.model.version import __version__
 
 Command = TypeVar("Command", bound=Callable[..., None])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import click
 
-from gpumond.model.text import paragraph
+from gpumond.model.printing.text import paragraph
 from gpumond.workflows.doctor import Check, Outcome
 
 _COLOURS = {Outcome.WORKS: "green", Outcome.LIMITED: "yellow", Outcome.BROKEN: "red"}

@@ -12,7 +12,7 @@ import click
 
 from gpumond.cli.commands import capture_option, logdir_option, main
 from gpumond.model.errors import GpumondError, SettingError
-from gpumond.model.text import counted, printable
+from gpumond.model.printing.text import counted, printable
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -51,7 +51,7 @@ def _standard_output() -> Iterator[TextIO]:
 @contextlib.contextmanager
 def _output(name: str) -> Iterator[IO[str]]:
     """A file that is replaced only once it is whole, or for `-` the standard output."""
-    from gpumond.logs.files import replacing
+    from gpumond.logs.disk.files import replacing
 
     if not name.strip():
         raise SettingError("The name of the file is empty. Give one, or - for the output.")

@@ -11,11 +11,11 @@ from rich.text import Text
 
 from gpumond.model.errors import GpumondError
 from gpumond.model.health.job_status import JobStatus
+from gpumond.model.printing.tables import Cell, table_lines
+from gpumond.model.printing.text import counted, printable
+from gpumond.model.printing.units import MISSING, dated, duration, exact_seconds, number, whole
 from gpumond.model.samples import SOURCE_TITLES, Gpu, Incident, Process
 from gpumond.model.status import GpuStatus, Status
-from gpumond.model.tables import Cell, table_lines
-from gpumond.model.text import counted, printable
-from gpumond.model.units import MISSING, dated, duration, exact_seconds, number, whole
 
 _REFRESH_S = 1.0
 _BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", "_.:-=+*#"

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from gpumond.client.aggregate.finished import FinishedRegion
 from gpumond.client.aggregate.totals import Totals, regrouped
-from gpumond.model.client_tags import rates
 from gpumond.model.displays import regions_as_html, regions_as_text
+from gpumond.model.metrics.client_tags import rates
 from gpumond.model.region_summary import RegionSummary, Times, summarize
 
 

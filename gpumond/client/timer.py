@@ -20,8 +20,8 @@ from gpumond.client.results import Occurrence, Summary, occurrence_of
 from gpumond.client.session import Session
 from gpumond.client.system import SYSTEM
 from gpumond.model.captures import DEFAULT_STEPS, CaptureRequest
-from gpumond.model.client_tags import mlflow_key
 from gpumond.model.errors import SettingError
+from gpumond.model.metrics.client_tags import mlflow_key
 from gpumond.model.region_stats import path_part
 
 if TYPE_CHECKING:

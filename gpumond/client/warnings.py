@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 
 from gpumond.model.faults import Faults
-from gpumond.model.text import printable
+from gpumond.model.printing.text import printable
 
 
 def say(message: str) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from gpumond.daemon.settings import DaemonSettings
+from gpumond.model.printing.units import MIB, duration, whole
 from gpumond.model.samples import Process, Sample
-from gpumond.model.units import MIB, duration, whole
 from gpumond.model.xid import explain_xid
 
 Problems = Mapping[int | None, str] | None

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 
 from gpumond.daemon.supervisor import Connected
 from gpumond.daemon.tracker import GpuTracker
-from gpumond.model.catalogue import END, only
 from gpumond.model.faults import Faults
+from gpumond.model.metrics.catalogue import END, only
 from gpumond.model.samples import GpuKey, Process, Sample
 from gpumond.sources.host import HostReader
 from gpumond.sources.owners import OwnerLookup

@@ -10,7 +10,7 @@ import psutil
 
 from gpumond.daemon.state import is_running, read_live_status, read_status, start_ticks
 from gpumond.model.errors import GpumondError
-from gpumond.model.text import printable
+from gpumond.model.printing.text import printable
 
 _SIGTERM_WAIT_S = 10.0
 _SIGKILL_WAIT_S = 3.0

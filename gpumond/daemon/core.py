@@ -16,17 +16,17 @@ from gpumond.daemon.maintenance import Maintenance
 from gpumond.daemon.settings import DaemonSettings
 from gpumond.daemon.state import own_identity, refuse_if_taken
 from gpumond.daemon.supervisor import Connected, Message, Supervisor
-from gpumond.logs.directories import check_writable
+from gpumond.logs.disk.directories import check_writable
 from gpumond.logs.layout import host_name
 from gpumond.logs.reader import last_gpu_uuids
+from gpumond.logs.records.samples import next_step
 from gpumond.logs.retention import Retention
-from gpumond.logs.samples import next_step
 from gpumond.logs.spool import Spool
 from gpumond.model.alerts import JOB_HUNG
-from gpumond.model.catalogue import describe
 from gpumond.model.errors import NoDriverError
 from gpumond.model.faults import Faults, Say
 from gpumond.model.health.job_status import JobListing
+from gpumond.model.metrics.catalogue import describe
 from gpumond.model.samples import Sample
 from gpumond.model.status import DaemonStatus, Status
 from gpumond.sinks.sink import IncidentSink, Sink

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gpumond.daemon import state
 from gpumond.daemon.settings import DaemonSettings
-from gpumond.logs.directories import make_directory
+from gpumond.logs.disk.directories import make_directory
 from gpumond.logs.layout import JOBS
 from gpumond.logs.retention import Retention
 from gpumond.model.errors import GpumondError

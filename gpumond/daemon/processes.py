@@ -4,7 +4,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Callable
 
-from gpumond.model.catalogue import PROCESS_SLOTS, SLOT_METRICS, slot_tag
+from gpumond.model.metrics.catalogue import PROCESS_SLOTS, SLOT_METRICS, slot_tag
 from gpumond.model.samples import Owner, Process
 from gpumond.sources.schedule import POLL_S, SLOW_S, now
 from gpumond.sources.source import GpuReading, ProcessListing

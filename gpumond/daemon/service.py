@@ -11,11 +11,11 @@ from gpumond.daemon.settings import DaemonSettings
 from gpumond.daemon.signals import SignalListener
 from gpumond.daemon.supervisor import Connected
 from gpumond.daemon.systemd import SystemdNotifier
-from gpumond.logs.directories import make_directory
+from gpumond.logs.disk.directories import make_directory
 from gpumond.logs.layout import STATE
+from gpumond.model.printing.text import counted, how_to_view, printable
+from gpumond.model.printing.units import clock, exact_seconds
 from gpumond.model.samples import SOURCE_TITLES
-from gpumond.model.text import counted, how_to_view, printable
-from gpumond.model.units import clock, exact_seconds
 from gpumond.sinks.console import ConsoleSink
 from gpumond.sinks.printer import Printer
 

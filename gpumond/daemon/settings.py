@@ -16,7 +16,7 @@ from gpumond.daemon.selection import Selection, parse_selection
 from gpumond.logs.layout import DEFAULT_LOGDIR, resolve_logdir
 from gpumond.model.alerts import ALERTS
 from gpumond.model.errors import SettingError
-from gpumond.model.text import printable
+from gpumond.model.printing.text import printable
 
 SOURCES = ("auto", "nvml", "smi")
 

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import psutil
 
-from gpumond.logs.directories import make_directory
+from gpumond.logs.disk.directories import make_directory
 from gpumond.logs.layout import STATE, host_name
 from gpumond.model.errors import GpumondError
+from gpumond.model.printing.text import printable
 from gpumond.model.status import ProcessIdentity, Status
-from gpumond.model.text import printable
 from gpumond.sources import forks
 
 _STALE_AFTER_S = 20.0  # a daemon rewrites its status every few seconds

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from gpumond.logs.typed import typed
+from gpumond.logs.records.typed import typed
 from gpumond.model.captures import CaptureRequest
 
 _TRACE = re.compile(r"capture-[0-9]+-[0-9a-f]+\.json\.gz")

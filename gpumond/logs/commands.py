@@ -4,9 +4,9 @@ import os
 import time
 from pathlib import Path
 
-from gpumond.logs import job_records
 from gpumond.logs.entries import Entry, Header, Run
 from gpumond.logs.layout import COMMAND_RUN, host_name
+from gpumond.logs.records import job_records
 from gpumond.logs.spool import Spool
 from gpumond.model.faults import Say
 from gpumond.model.points import Ending

@@ -10,8 +10,8 @@ from pathlib import Path, PurePath
 
 import psutil
 
-from gpumond.logs.descriptors import require_free_descriptor
-from gpumond.logs.directories import is_of_another_user, make_directory
+from gpumond.logs.disk.descriptors import require_free_descriptor
+from gpumond.logs.disk.directories import is_of_another_user, make_directory
 from gpumond.logs.entries import Header, Run
 from gpumond.logs.layout import JOBS, safe_name
 from gpumond.logs.reader import gpu_numbers

@@ -5,10 +5,10 @@ import time
 from pathlib import Path
 from typing import Final
 
-from gpumond.logs import vitals
 from gpumond.logs.entries import Entry, Header, Run
 from gpumond.logs.jobs import job_directory, make_new
 from gpumond.logs.layout import JOBS, host_name
+from gpumond.logs.records import vitals
 from gpumond.logs.spool import Spool
 from gpumond.model.faults import Say
 from gpumond.model.health.heartbeats import Exits

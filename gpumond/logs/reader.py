@@ -16,8 +16,8 @@ from gpumond.logs import layout
 from gpumond.logs.entries import FORMAT_VERSION, Entry, Header
 from gpumond.logs.events import HEADER_KIND, RECORD_PREFIX, OversizedError, unpack
 from gpumond.logs.framing import Skipped, unframe
-from gpumond.model.catalogue import FIRST_SCREEN
 from gpumond.model.errors import GpumondError
+from gpumond.model.metrics.catalogue import FIRST_SCREEN
 from gpumond.model.parsing import from_fields
 
 OnSkip = Callable[[Path, Skipped], None]

@@ -13,7 +13,7 @@ from gpumond.logs.entries import Entry, Record, Run
 from gpumond.logs.events import Describe
 from gpumond.logs.writer import Rotation, RunWriter
 from gpumond.model.faults import Faults, Say
-from gpumond.model.text import counted
+from gpumond.model.printing.text import counted
 
 
 @dataclass

@@ -6,8 +6,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpumond.logs.descriptors import HeldFile
-from gpumond.logs.directories import make_directory
+from gpumond.logs.disk.descriptors import HeldFile
+from gpumond.logs.disk.directories import make_directory
 from gpumond.logs.entries import Entry, Run
 from gpumond.logs.events import Describe, FileEncoder
 from gpumond.logs.layout import next_event_file

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from gpumond.model.printing.tables import html_table, table_lines
+from gpumond.model.printing.units import MISSING, number, percent
 from gpumond.model.region_summary import RegionSummary
-from gpumond.model.tables import html_table, table_lines
-from gpumond.model.units import MISSING, number, percent
 
 Regions = Mapping[str, RegionSummary]
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
+from gpumond.model.printing.text import printable
 from gpumond.model.roles import Role
-from gpumond.model.text import printable
 
 # Bucket k holds the times from edge k - 1 up to edge k. Its middle is within 1.5% of them all.
 FIRST_EDGE_MS = 1e-4

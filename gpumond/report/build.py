@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gpumond.model import units
 from gpumond.model.errors import GpumondError, SettingError
-from gpumond.model.text import counted
+from gpumond.model.printing import units
+from gpumond.model.printing.text import counted
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.capture.summary import summarize_trace
 from gpumond.report.analyse.gpu_figures import gpu_figures, usage_figures

@@ -1,7 +1,7 @@
 """The sink that prints a line for each sample of a GPU."""
 
+from gpumond.model.printing.units import clock, whole
 from gpumond.model.samples import Sample
-from gpumond.model.units import clock, whole
 from gpumond.sinks.printer import Printer
 
 _COLUMNS = (

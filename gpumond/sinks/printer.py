@@ -5,7 +5,7 @@ import threading
 from collections import deque
 
 from gpumond.model.faults import Say
-from gpumond.model.text import counted
+from gpumond.model.printing.text import counted
 
 _CAPACITY = 1000
 

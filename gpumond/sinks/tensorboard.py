@@ -5,10 +5,10 @@ import math
 from collections import deque
 from collections.abc import Sequence
 
-from gpumond.logs import samples
 from gpumond.logs.entries import Entry, Note, Record, Run
+from gpumond.logs.records import samples
 from gpumond.logs.spool import Spool
-from gpumond.model.catalogue import with_first_screen
+from gpumond.model.metrics.catalogue import with_first_screen
 from gpumond.model.samples import Gpu, Incident, Sample
 from gpumond.sinks.tensorboard_tabs import OVERVIEW, event_texts, gpu_text
 

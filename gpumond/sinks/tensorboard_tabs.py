@@ -2,8 +2,8 @@
 
 from gpumond.logs.entries import Layout, Text
 from gpumond.logs.layout import host_name
+from gpumond.model.printing.text import markdown_literal
 from gpumond.model.samples import SOURCE_TITLES, Gpu, Process, Sample, tags_by_method
-from gpumond.model.text import markdown_literal
 
 OVERVIEW = Layout(
     {

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from gpumond.model.catalogue import MEAN, METRICS, PEAK
+from gpumond.model.metrics.catalogue import MEAN, METRICS, PEAK
 
 Values = Iterable[tuple[str, float]]
 

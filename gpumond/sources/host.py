@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 from gpumond.model.faults import Faults
-from gpumond.model.units import MIB
+from gpumond.model.printing.units import MIB
 from gpumond.sources.aggregation import Values
 from gpumond.sources.schedule import RateLimiter, now
 

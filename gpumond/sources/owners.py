@@ -6,8 +6,8 @@ import re
 import threading
 from pathlib import Path
 
+from gpumond.model.printing.text import printable
 from gpumond.model.samples import Owner
-from gpumond.model.text import printable
 
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # a constant of the kernel
 _LOOKUP_TIMEOUT_S = 0.2

@@ -13,13 +13,13 @@ from gpumond.logs.layout import host_name
 from gpumond.logs.live.following import RankFollower
 from gpumond.logs.liveness import LocalProcesses
 from gpumond.logs.stored_jobs import StoredFile
-from gpumond.model import units
 from gpumond.model.captures import CaptureNote, CaptureRequest
 from gpumond.model.errors import GpumondError
 from gpumond.model.faults import Say
 from gpumond.model.health.heartbeats import LONGEST_BEAT_S, Heartbeat
 from gpumond.model.points import Ending, Point
-from gpumond.model.text import counted
+from gpumond.model.printing import units
+from gpumond.model.printing.text import counted
 from gpumond.report.read.jobs import Job, JobProcess, choose_job, find_jobs
 from gpumond.report.read.records import LogReader
 

@@ -14,15 +14,15 @@ from pathlib import Path
 from gpumond.daemon.monitor import BackgroundDaemon
 from gpumond.daemon.settings import DaemonSettings
 from gpumond.daemon.tracker import GpuTracker
-from gpumond.logs.directories import check_writable
-from gpumond.logs.samples import next_step
+from gpumond.logs.disk.directories import check_writable
+from gpumond.logs.records.samples import next_step
 from gpumond.logs.spool import Spool
-from gpumond.model.catalogue import describe
 from gpumond.model.errors import GpumondError, NoDriverError
 from gpumond.model.faults import Faults, Say
+from gpumond.model.metrics.catalogue import describe
+from gpumond.model.printing.text import how_to_view, printable
+from gpumond.model.printing.units import exact_seconds
 from gpumond.model.samples import Owner
-from gpumond.model.text import how_to_view, printable
-from gpumond.model.units import exact_seconds
 from gpumond.report.build import Request, build_report
 from gpumond.report.period import Period
 from gpumond.report.views import terminal

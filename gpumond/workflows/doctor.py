@@ -15,11 +15,11 @@ from pathlib import Path
 from gpumond.daemon.monitor import BackgroundDaemon
 from gpumond.daemon.settings import DaemonSettings
 from gpumond.daemon.state import read_live_status
-from gpumond.logs.directories import check_writable
+from gpumond.logs.disk.directories import check_writable
 from gpumond.model.errors import GpumondError, NoDriverError
+from gpumond.model.printing.units import disk_space, exact_seconds
 from gpumond.model.samples import SOURCE_TITLES, tags_by_method
 from gpumond.model.status import GpuStatus, Status
-from gpumond.model.units import disk_space, exact_seconds
 from gpumond.model.xid import APPLICATION_ERRORS
 from gpumond.sinks.prometheus.listener import listen, metrics_url
 from gpumond.sources.owners import OwnerLookup

@@ -12,8 +12,8 @@ from pathlib import Path
 from gpumond.logs.live.scanner import JobScanner
 from gpumond.model.faults import Say
 from gpumond.model.health.job_status import JobStatus, LastingHangs
-from gpumond.model.text import printable
-from gpumond.model.units import listed
+from gpumond.model.printing.text import printable
+from gpumond.model.printing.units import listed
 from gpumond.workflows.command_processes import MARK_VARIABLE, CommandProcesses
 
 _POLL_S = 2.0  # longer than a resumed rank takes to write a heartbeat

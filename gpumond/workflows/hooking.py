@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from gpumond.model.faults import Say
-from gpumond.model.text import printable
+from gpumond.model.printing.text import printable
 from gpumond.startup.sitecustomize import FOLDER, NOTES_VARIABLE
 
 _POLL_S = 1.0

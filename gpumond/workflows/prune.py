@@ -9,10 +9,10 @@ from gpumond.logs import layout
 from gpumond.logs.liveness import Liveness, LocalProcesses, liveness
 from gpumond.logs.reader import NewerFormatError
 from gpumond.logs.stored_jobs import StoredJob, delete, stored_jobs
-from gpumond.model import units
 from gpumond.model.errors import GpumondError, SettingError
 from gpumond.model.faults import Say
-from gpumond.model.text import counted, printable
+from gpumond.model.printing import units
+from gpumond.model.printing.text import counted, printable
 
 
 def prune_jobs(logdir: Path, older_than: str, *, dry_run: bool, unfinished: bool, say: Say) -> None:

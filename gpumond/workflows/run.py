@@ -17,13 +17,13 @@ from gpumond.daemon.monitor import BackgroundDaemon
 from gpumond.daemon.selection import CudaVisible
 from gpumond.daemon.settings import DaemonSettings, from_environment, from_flags, parse_settings
 from gpumond.logs.commands import log_command
-from gpumond.logs.directories import check_writable
+from gpumond.logs.disk.directories import check_writable
 from gpumond.logs.jobs import job_directory, make_new
 from gpumond.logs.layout import COMMAND_RUN, host_name
 from gpumond.logs.reader import find_runs
 from gpumond.model.errors import GpumondError, NoDriverError
 from gpumond.model.points import Ending
-from gpumond.model.text import how_to_view, printable
+from gpumond.model.printing.text import how_to_view, printable
 from gpumond.sinks.printer import Printer
 from gpumond.startup.sitecustomize import is_wanted
 from gpumond.workflows.forwarding import SignalForwarder

@@ -14,8 +14,8 @@ from gpumond.logs.layout import DEFAULT_LOGDIR, JOBS, host_name, resolve_logdir
 from gpumond.logs.live.scanner import JobScanner
 from gpumond.model.errors import GpumondError, NoDriverError
 from gpumond.model.health.job_status import JobListing
+from gpumond.model.printing.units import clock
 from gpumond.model.status import Status
-from gpumond.model.units import clock
 from gpumond.sources.schedule import RateLimiter
 
 if TYPE_CHECKING:

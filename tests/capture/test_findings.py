@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from gpumond.logs import job_records
 from gpumond.logs.entries import Entry, Record
+from gpumond.logs.records import job_records
 from gpumond.model.captures import CaptureNote
 from tests.capture.support import report_on
 from tests.report.capture.support import recorded

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from gpumond.client import Timer
 from gpumond.client.system import SYSTEM
-from gpumond.logs import job_records
 from gpumond.logs.layout import event_files
 from gpumond.logs.reader import find_runs, read_header, read_run
+from gpumond.logs.records import job_records
 from gpumond.model.points import Point
 from gpumond.model.region_stats import RegionStats
 from gpumond.startup.sitecustomize import FOLDER

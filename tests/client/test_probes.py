@@ -32,8 +32,8 @@ from gpumond.client.probes.sampling.setup import SetupWatch
 from gpumond.client.probes.stacks import Folder
 from gpumond.client.process.limits import Cgroups
 from gpumond.client.process.threads import stack_of
-from gpumond.logs import job_records
 from gpumond.logs.entries import Entry, Record
+from gpumond.logs.records import job_records
 from gpumond.model.errors import SettingError
 from gpumond.model.locations import Location
 from gpumond.model.probes import Loader, Resources, Stack, StackTime, folded

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from gpumond.logs import job_records
 from gpumond.logs.reader import read_run
+from gpumond.logs.records import job_records
 from gpumond.model.points import Ending
 from tests.client.support import ROOT, calls, only_run, run_program, runs
 from tests.support.waiting import wait_until

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from gpumond.model.catalogue import GPU_METRICS, HOST_METRICS, METRICS
+from gpumond.model.metrics.catalogue import GPU_METRICS, HOST_METRICS, METRICS
 from gpumond.sources.owners import OwnerLookup
 from tests.standins.driver import NOT_SUPPORTED, UNKNOWN, build_library
 from tests.standins.driver_state import MPS_CLIENT

@@ -1,5 +1,5 @@
 from gpumond.daemon.processes import ProcessTracker, process_values
-from gpumond.model.catalogue import METRICS
+from gpumond.model.metrics.catalogue import METRICS
 from gpumond.model.samples import Owner, Process
 from gpumond.sources.source import GpuReading, ProcessListing
 

@@ -9,9 +9,9 @@ import socket
 import pytest
 
 from gpumond.daemon.tracker import GpuTracker
-from gpumond.model.catalogue import GPU_METRICS
 from gpumond.model.faults import Faults
-from gpumond.model.prometheus import DCGM_SERIES, GPU_SERIES, sum_of
+from gpumond.model.metrics.catalogue import GPU_METRICS
+from gpumond.model.metrics.prometheus import DCGM_SERIES, GPU_SERIES, sum_of
 from gpumond.model.samples import Incident, Owner, Process
 from gpumond.model.status import Status
 from gpumond.sinks.prometheus.listener import listen

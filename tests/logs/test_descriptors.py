@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from gpumond.logs.descriptors import HeldFile
+from gpumond.logs.disk.descriptors import HeldFile
 
 
 @pytest.mark.parametrize("name", ["theirs", "ours"])

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from gpumond.logs.entries import Entry, Record
-from gpumond.logs.job_records import decode, encode
+from gpumond.logs.records.job_records import decode, encode
 from gpumond.model.points import (
     Allocator,
     Ending,

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from gpumond.logs import layout, reader
 from gpumond.logs.entries import Entry, Header, Record, Run
 from gpumond.logs.framing import frame
-from gpumond.logs.samples import next_step
+from gpumond.logs.records.samples import next_step
 from gpumond.logs.writer import RunWriter
 
 RUN = Run(PurePath("gpu_0"), Header("gpu", "node", 0, "GPU-a"))

@@ -6,7 +6,7 @@ from pathlib import PurePath
 import pytest
 
 from gpumond.logs import layout, writer
-from gpumond.logs.directories import check_writable, make_directory
+from gpumond.logs.disk.directories import check_writable, make_directory
 from gpumond.logs.entries import Entry, Header, Record, Run, Text
 from gpumond.logs.reader import read_file, read_header, read_run
 from gpumond.logs.writer import Rotation, RunWriter

@@ -1,7 +1,13 @@
 import re
 
-from gpumond.model.catalogue import GPU_METRICS, HOST_METRICS, METRICS, SLOT_METRICS
-from gpumond.model.prometheus import DCGM_SERIES, GPU_SERIES, JOB_SERIES, OTHER_SERIES, OWNER_SERIES
+from gpumond.model.metrics.catalogue import GPU_METRICS, HOST_METRICS, METRICS, SLOT_METRICS
+from gpumond.model.metrics.prometheus import (
+    DCGM_SERIES,
+    GPU_SERIES,
+    JOB_SERIES,
+    OTHER_SERIES,
+    OWNER_SERIES,
+)
 from gpumond.sinks.tensorboard_tabs import OVERVIEW
 from scripts.metrics_doc import PAGE, with_tables
 

@@ -1,4 +1,4 @@
-from gpumond.model.tables import Cell, table_lines
+from gpumond.model.printing.tables import Cell, table_lines
 from tests.support.daemons import run_python
 
 
@@ -18,6 +18,8 @@ def test_in_a_narrow_terminal_names_wrap_and_figures_stay_whole():
 
 
 def test_importing_it_loads_neither_rich_nor_click():
-    loaded = run_python("import sys, gpumond.model.tables; print(*sys.modules)").stdout.split()
-    assert "gpumond.model.tables" in loaded
+    loaded = run_python(
+        "import sys, gpumond.model.printing.tables; print(*sys.modules)"
+    ).stdout.split()
+    assert "gpumond.model.printing.tables" in loaded
     assert not {"rich", "click"} & {*loaded}

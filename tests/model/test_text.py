@@ -1,6 +1,6 @@
 import pytest
 
-from gpumond.model.text import counted
+from gpumond.model.printing.text import counted
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from gpumond.logs import job_records, layout, reader
+from gpumond.logs import layout, reader
+from gpumond.logs.records import job_records
 from gpumond.model.points import Allocator, Ending, Launch, OutOfMemory, Pauses, Point
 from tests.support.logs import points
 

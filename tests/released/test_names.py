@@ -17,10 +17,11 @@ from gpumond.client.aggregate.totals import Totals
 from gpumond.client.profile import base as profiling
 from gpumond.client.profile import benchmark as benchmarking
 from gpumond.daemon import settings as daemon_settings
-from gpumond.model import catalogue, client_tags, region_summary
-from gpumond.model import prometheus as series
+from gpumond.model import region_summary
 from gpumond.model.alerts import ALERTS
 from gpumond.model.health.job_status import JobStatus, RankStatus
+from gpumond.model.metrics import catalogue, client_tags
+from gpumond.model.metrics import prometheus as series
 from gpumond.model.samples import Incident, Process
 from gpumond.model.status import DaemonStatus, GpuStatus, ProcessIdentity, Status
 from gpumond.report.findings.finding import FindingKind

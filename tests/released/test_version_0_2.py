@@ -13,7 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from gpumond.logs import job_records, reader
+from gpumond.logs import reader
+from gpumond.logs.records import job_records
 from tests.support.logs import points
 
 HERE = Path(__file__).parent

@@ -14,8 +14,8 @@ from gpumond.client.process.facts import ProcessFacts, Rss
 from gpumond.client.record import marks
 from gpumond.logs import layout
 from gpumond.logs.spool import Spool
-from gpumond.model.catalogue import describe
 from gpumond.model.locations import Location
+from gpumond.model.metrics.catalogue import describe
 from gpumond.model.probes import Stack
 from gpumond.model.samples import Gpu, Owner, Process, Sample
 from gpumond.sinks.tensorboard import TensorBoardSink

@@ -7,8 +7,8 @@ from pathlib import PurePath
 import pytest
 
 from gpumond.client.process.facts import read_facts
-from gpumond.logs import job_records
 from gpumond.logs.entries import Entry, Header, Record, Run
+from gpumond.logs.records import job_records
 from gpumond.logs.writer import RunWriter
 from gpumond.model.health.heartbeats import (
     Collective,

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from gpumond.logs import job_records
 from gpumond.logs.entries import Entry, Header, Run
+from gpumond.logs.records import job_records
 from gpumond.logs.writer import RunWriter
 from gpumond.model.points import Ending, Launch
 from gpumond.report.read.index import LogIndex

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from gpumond.client.record.marks import Sample, SourceFile
-from gpumond.logs.source_files import digest_of
+from gpumond.logs.disk.source_files import digest_of
 from gpumond.model.locations import Location
 from gpumond.model.probes import Compile, Loader, Optimizer, Resources, Setup, Stack
 from gpumond.report.views.sections import report_document

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from gpumond.logs.entries import Entry, Header, Record, Run
-from gpumond.logs.job_records import encode
+from gpumond.logs.records.job_records import encode
 from gpumond.logs.writer import RunWriter
 from gpumond.model.points import Allocator, Launch, Pauses, Point, Steps, Throughput
 from gpumond.model.region_stats import Measure, RegionStats, Site

@@ -9,7 +9,7 @@ from werkzeug.test import Client
 from werkzeug.wrappers import Response
 
 from gpumond.logs.commands import log_command
-from gpumond.logs.source_files import digest_of
+from gpumond.logs.disk.source_files import digest_of
 from gpumond.model.locations import Location
 from gpumond.model.points import Ending
 from gpumond.report.plugin import contents, entry

@@ -9,8 +9,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from gpumond.logs import job_records, layout
+from gpumond.logs import layout
 from gpumond.logs.entries import Entry, Header, Record, Run
+from gpumond.logs.records import job_records
 from gpumond.logs.writer import Rotation, RunWriter
 from gpumond.model.errors import GpumondError
 from gpumond.model.points import Ending, Launch, Point

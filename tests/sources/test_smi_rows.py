@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpumond.model.catalogue import METRICS
+from gpumond.model.metrics.catalogue import METRICS
 from gpumond.model.samples import Gpu, Process
 from gpumond.sources.smi import rows
 from tests.support.daemons import CHECKOUT

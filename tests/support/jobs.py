@@ -6,8 +6,9 @@ from pathlib import Path
 
 import psutil
 
-from gpumond.logs import job_records, layout
+from gpumond.logs import layout
 from gpumond.logs.entries import Entry, Header, Run
+from gpumond.logs.records import job_records
 from gpumond.logs.writer import RunWriter
 from gpumond.model.health.heartbeats import Collective, Heartbeat, Pace, Stand
 from gpumond.model.locations import Location

@@ -9,9 +9,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gpumond.logs import job_records, layout, stored_jobs
+from gpumond.logs import layout, stored_jobs
 from gpumond.logs.entries import Entry, Header, Run
 from gpumond.logs.launchers import log_exits
+from gpumond.logs.records import job_records
 from gpumond.logs.writer import RunWriter
 from gpumond.model.errors import GpumondError
 from gpumond.model.health.heartbeats import Exits

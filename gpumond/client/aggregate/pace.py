@@ -1,7 +1,7 @@
 """The figures of a point that a heartbeat repeats."""
 
-from gpumond.model.client_tags import rates
 from gpumond.model.health.heartbeats import Pace
+from gpumond.model.metrics.client_tags import rates
 from gpumond.model.points import Point, Throughput
 
 _RATES_KEPT = 4

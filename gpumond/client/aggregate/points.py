@@ -13,7 +13,7 @@ from gpumond.client.record.marks import End, MemoryLevels
 from gpumond.client.record.memory import read_levels
 from gpumond.client.system import System
 from gpumond.client.warnings import Warnings
-from gpumond.model.client_tags import level_scalars
+from gpumond.model.metrics.client_tags import level_scalars
 from gpumond.model.points import Ending, Pauses, Point, StepSource, standing_of
 from gpumond.model.region_stats import RegionStats, Site
 

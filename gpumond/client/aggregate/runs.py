@@ -12,13 +12,13 @@ from gpumond.client.process.signals import signals_blocked
 from gpumond.client.settings import Settings
 from gpumond.client.system import System
 from gpumond.client.warnings import say
-from gpumond.logs import job_records
-from gpumond.logs.descriptors import require_free_descriptor
+from gpumond.logs.disk.descriptors import require_free_descriptor
+from gpumond.logs.disk.sharing import is_shared
 from gpumond.logs.entries import Entry, Header, Record, Run
-from gpumond.logs.sharing import is_shared
-from gpumond.model import client_tags
+from gpumond.logs.records import job_records
 from gpumond.model.captures import CaptureNote
 from gpumond.model.health.heartbeats import Failure, HangEnded, Heartbeat, Stacks
+from gpumond.model.metrics import client_tags
 from gpumond.model.points import Ending, Launch, OutOfMemory, Point
 from gpumond.model.region_stats import TIMES, Measure, RegionStats, Site
 

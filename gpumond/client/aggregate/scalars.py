@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from gpumond.client.aggregate.totals import Totals, merged, regrouped
 from gpumond.client.cuda.streams import Device
-from gpumond.model.client_tags import region_scalars, throughput_scalars
+from gpumond.model.metrics.client_tags import region_scalars, throughput_scalars
 
 Scalars = dict[Device | None, dict[str, float]]
 """By the device whose run takes them; None without CUDA."""

@@ -15,7 +15,7 @@ from gpumond.model.captures import CaptureNote
 from gpumond.model.faults import Faults
 from gpumond.model.health.heartbeats import Failure, HangEnded, Heartbeat, Stacks
 from gpumond.model.points import Ending, OutOfMemory, Point
-from gpumond.model.text import counted
+from gpumond.model.printing.text import counted
 
 if TYPE_CHECKING:
     from gpumond.logs.spool import Spool

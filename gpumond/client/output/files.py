@@ -11,11 +11,11 @@ from typing import Any
 from gpumond.client.aggregate.finished import FinishedRegion
 from gpumond.client.output.perfetto import trace_events
 from gpumond.client.results import Occurrence, Summary
-from gpumond.logs.files import replacing
+from gpumond.logs.disk.files import replacing
 from gpumond.model.errors import SettingError
+from gpumond.model.printing.text import csv_literal
 from gpumond.model.region_stats import RegionStats, Site
 from gpumond.model.region_summary import Amounts, RegionSummary, Times, summarize
-from gpumond.model.text import csv_literal
 
 SAVE_VERSION = 1
 

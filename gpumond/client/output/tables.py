@@ -6,9 +6,9 @@ from typing import IO, Literal
 
 from gpumond.client.results import Summary
 from gpumond.model.errors import SettingError
+from gpumond.model.printing.tables import table_lines
+from gpumond.model.printing.text import counted
 from gpumond.model.region_summary import Amounts, RegionSummary, Times
-from gpumond.model.tables import table_lines
-from gpumond.model.text import counted
 
 Unit = Literal["s", "ms", "us", "ns", "auto", "row"]
 

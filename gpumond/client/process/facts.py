@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpumond.client.process.checkout import program_commit
-from gpumond.logs.descriptors import HeldFile
+from gpumond.logs.disk.descriptors import HeldFile
 from gpumond.logs.layout import host_name
 
 

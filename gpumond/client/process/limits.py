@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
-from gpumond.model.units import MIB
+from gpumond.model.printing.units import MIB
 
 _NO_LIMIT_FROM = 2**60  # version 1 writes "none" as a huge number
 

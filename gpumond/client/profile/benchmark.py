@@ -16,7 +16,7 @@ from gpumond.client.profile import benchmark_display
 from gpumond.client.settings import require_count
 from gpumond.client.system import SYSTEM
 from gpumond.model.errors import SettingError
-from gpumond.model.text import printable
+from gpumond.model.printing.text import printable
 
 _MAX_REPEATS = 10_000
 _WARMUP_SHARE = 0.25  # of the time budget

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from gpumond.client.output.tables import choose_unit, in_unit
-from gpumond.model.tables import html_table
-from gpumond.model.text import counted, printable
+from gpumond.model.printing.tables import html_table
+from gpumond.model.printing.text import counted, printable
 
 if TYPE_CHECKING:
     from gpumond.client.profile.benchmark import Benchmark

@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from gpumond.logs import job_records, layout
+from gpumond.logs import layout
 from gpumond.logs.reader import read_between, read_header
+from gpumond.logs.records import job_records
 
 # The end of a file may be a record that is half written, so each look goes back over this much.
 _OVERLAP_BYTES = 1 << 16

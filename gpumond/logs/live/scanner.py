@@ -17,7 +17,7 @@ from gpumond.logs.live.folders import Check, NewestFiles, RunFile, names_in, ope
 from gpumond.logs.live.ranks import may_still_run, read_ranks, running_launches
 from gpumond.logs.live.summary import summarise
 from gpumond.model.health.job_status import JobListing, JobStatus
-from gpumond.model.text import printable
+from gpumond.model.printing.text import printable
 
 _CPU_FOR_A_USER_S = 2.0  # in one look, so that nobody's logs can crowd out another's
 _MOST_RUNS = 16_384  # of one job

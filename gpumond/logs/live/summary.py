@@ -10,7 +10,7 @@ from gpumond.model.health import hang_words
 from gpumond.model.health.hangs import RankState, find_hang
 from gpumond.model.health.job_status import JobStatus, RankStatus
 from gpumond.model.health.lags import find_lag
-from gpumond.model.text import printable
+from gpumond.model.printing.text import printable
 
 _SILENT_FROM_S = 20.0
 _RATES_KEPT = 4

@@ -15,7 +15,7 @@ from gpumond.logs.entries import FORMAT_VERSION
 from gpumond.logs.events import HEADER_KIND, unpack
 from gpumond.logs.framing import Skipped, unframe
 from gpumond.logs.reader import packed_records
-from gpumond.logs.typed import typed
+from gpumond.logs.records.typed import typed
 from gpumond.model.health.heartbeats import Heartbeat, Pace
 
 _WINDOWS_BYTES = (4 << 10, 64 << 10, 1 << 20)  # each is tried if the one before is too small

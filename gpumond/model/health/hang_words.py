@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from gpumond.model import units
 from gpumond.model.health.hangs import Hang, RankState, by_place
 from gpumond.model.health.heartbeats import Failure, Stand
 from gpumond.model.locations import Location
+from gpumond.model.printing import units
 
 _GROUPS_TOLD = 4
 _SILENCES = {

@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpumond.model import units
 from gpumond.model.health import hang_words
 from gpumond.model.health.hangs import RankState
+from gpumond.model.printing import units
 
 _DATA_SHARE = 0.1  # of a step, beyond the others' wait
 _SLOWER_BY = 1.25

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from gpumond.model.client_tags import rates
+from gpumond.model.metrics.client_tags import rates
 from gpumond.model.points import StepSource
 from gpumond.model.probes import Compile, Setup
 from gpumond.model.region_stats import Site

@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpumond.model import units
 from gpumond.model.captures import Capture, capture_of
 from gpumond.model.errors import GpumondError
+from gpumond.model.printing import units
 from gpumond.report.analyse.job_figures import CUT_OFF, FAILED
 from gpumond.report.findings.capture.operator_changes import OperatorChange, operator_changes
 from gpumond.report.findings.report import REPORT_VERSION

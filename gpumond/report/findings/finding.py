@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from gpumond.model import units
 from gpumond.model.locations import Location
+from gpumond.model.printing import units
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.cpu_use import CpuUse
 from gpumond.report.analyse.hardware import Hardware

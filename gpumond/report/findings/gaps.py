@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from gpumond.model import units
-from gpumond.model.text import counted
+from gpumond.model.printing import units
+from gpumond.model.printing.text import counted
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.ranks import Rank
 from gpumond.report.analyse.steps.log import StepLog

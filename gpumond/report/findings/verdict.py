@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from gpumond.model import units
 from gpumond.model.captures import capture_of
-from gpumond.model.text import counted
+from gpumond.model.printing import units
+from gpumond.model.printing.text import counted
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.crashes import in_order_of_failing
 from gpumond.report.analyse.job_figures import (

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpumond.model import units
 from gpumond.model.errors import GpumondError
-from gpumond.model.text import counted, printable
+from gpumond.model.printing import units
+from gpumond.model.printing.text import counted, printable
 from gpumond.report.analyse.job_figures import SILENT_AFTER_S
 from gpumond.report.build import Request, build_report
 from gpumond.report.period import Period

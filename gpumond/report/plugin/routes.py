@@ -10,7 +10,7 @@ from tensorboard.backend.http_util import Respond
 from werkzeug.wrappers import Request
 
 from gpumond.model.errors import GpumondError
-from gpumond.model.text import printable
+from gpumond.model.printing.text import printable
 from gpumond.report.plugin import contents
 from gpumond.report.views import page
 

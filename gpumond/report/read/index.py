@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpumond.logs import job_records, layout
+from gpumond.logs import layout
 from gpumond.logs.entries import Entry, Header
 from gpumond.logs.reader import NewerFormatError, last_in_file, read_between, read_header
+from gpumond.logs.records import job_records
 from gpumond.model.errors import GpumondError
 from gpumond.model.points import Launch
-from gpumond.model.text import counted
-from gpumond.model.units import listed
+from gpumond.model.printing.text import counted
+from gpumond.model.printing.units import listed
 from gpumond.report.period import Period
 
 _NOTES_KEPT = 20

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from gpumond.model.errors import GpumondError
 from gpumond.model.points import Launch
-from gpumond.model.units import listed
+from gpumond.model.printing.units import listed
 from gpumond.report.period import Period
 from gpumond.report.read.index import LogFile, LogIndex
 

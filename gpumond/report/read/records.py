@@ -8,13 +8,13 @@ from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from gpumond.logs import job_records
 from gpumond.logs.entries import Entry
 from gpumond.logs.framing import Skipped
 from gpumond.logs.reader import read_between
-from gpumond.logs.samples import SampleDecoder
+from gpumond.logs.records import job_records
+from gpumond.logs.records.samples import SampleDecoder
+from gpumond.model.printing.text import counted
 from gpumond.model.samples import Sample
-from gpumond.model.text import counted
 from gpumond.report.period import Period
 from gpumond.report.read.index import LogFile, LogIndex
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 
-from gpumond.logs.source_files import digest_of, read_source
+from gpumond.logs.disk.source_files import digest_of, read_source
 from gpumond.model.locations import Location
 
 _FILES_KEPT = 512

@@ -3,8 +3,8 @@
 import statistics
 from collections.abc import Iterator, Sequence
 
-from gpumond.model import units
-from gpumond.model.text import counted
+from gpumond.model.printing import units
+from gpumond.model.printing.text import counted
 from gpumond.report.analyse.gpu_figures import GpuFigures
 from gpumond.report.analyse.job_figures import JobFigures
 from gpumond.report.findings.report import Report

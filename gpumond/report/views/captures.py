@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
-from gpumond.model import units
 from gpumond.model.captures import Capture, Operator, capture_of
-from gpumond.model.text import counted
-from gpumond.model.units import MISSING, millis, number, percent
+from gpumond.model.printing import units
+from gpumond.model.printing.text import counted
+from gpumond.model.printing.units import MISSING, millis, number, percent
 from gpumond.report.findings.capture.operator_changes import OperatorChange
 from gpumond.report.findings.finding import Finding
 from gpumond.report.findings.report import Report

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gpumond.model.locations import Location
-from gpumond.model.units import MISSING
+from gpumond.model.printing.units import MISSING
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from datetime import datetime, timezone
 from typing import IO
 
-from gpumond.model.catalogue import SLOT_METRICS, slot_tag
-from gpumond.model.text import csv_literal, printable
+from gpumond.model.metrics.catalogue import SLOT_METRICS, slot_tag
+from gpumond.model.printing.text import csv_literal, printable
 from gpumond.report.read.records import Decoded
 
 COLUMNS = (

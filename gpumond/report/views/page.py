@@ -9,9 +9,9 @@ from pathlib import PurePath
 from string import Template
 from typing import Any
 
-from gpumond.model.tables import NO_FORMULAS
-from gpumond.model.text import html_literal, printable
-from gpumond.model.units import percent
+from gpumond.model.printing.tables import NO_FORMULAS
+from gpumond.model.printing.text import html_literal, printable
+from gpumond.model.printing.units import percent
 from gpumond.report.views.document import Bar, Block, Card, Document, Table
 
 _SHADES = {"work": 5, "loss": 3, "plain": 3}  # that report.css has of each tone

@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from gpumond.model import units
+from gpumond.model.printing import units
+from gpumond.model.printing.units import MISSING, number
 from gpumond.model.region_summary import Amounts, Times
-from gpumond.model.units import MISSING, number
 from gpumond.report.analyse.job_figures import RegionFigures
 from gpumond.report.views.document import Table
 

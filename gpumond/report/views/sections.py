@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from gpumond.model import units
-from gpumond.model.text import counted
-from gpumond.model.units import MISSING, duration, number, percent, whole
+from gpumond.model.printing import units
+from gpumond.model.printing.text import counted
+from gpumond.model.printing.units import MISSING, duration, number, percent, whole
 from gpumond.report.analyse.gpu_figures import GpuFigures, Usage
 from gpumond.report.analyse.job_figures import CUT_OFF, FAILED, RUNNING, JobFigures
 from gpumond.report.findings.comparison import ComparedRun, Comparison

@@ -6,8 +6,8 @@ from typing import TextIO
 
 import click
 
-from gpumond.model.tables import table_lines
-from gpumond.model.text import paragraph, printable
+from gpumond.model.printing.tables import table_lines
+from gpumond.model.printing.text import paragraph, printable
 from gpumond.report.views.document import Block, Card, Document, Table
 
 _WIDEST = 100

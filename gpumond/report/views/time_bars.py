@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from gpumond.model import units
+from gpumond.model.printing import units
 from gpumond.report.analyse.job_figures import JobFigures, RankFigures
 from gpumond.report.findings.finding import Finding
 from gpumond.report.views.document import Bar, Segment

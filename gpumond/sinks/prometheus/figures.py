@@ -3,8 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from gpumond.model.catalogue import GPU_METRICS, MEAN
-from gpumond.model.prometheus import FREE_MIB, GPU_SERIES, LAST_XID, OBSERVED_S, SAMPLE_TIME, sum_of
+from gpumond.model.metrics.catalogue import GPU_METRICS, MEAN
+from gpumond.model.metrics.prometheus import (
+    FREE_MIB,
+    GPU_SERIES,
+    LAST_XID,
+    OBSERVED_S,
+    SAMPLE_TIME,
+    sum_of,
+)
 from gpumond.model.samples import Sample
 from gpumond.model.status import GpuStatus
 

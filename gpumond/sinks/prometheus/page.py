@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 
-from gpumond.model import prometheus as names
 from gpumond.model.health.job_status import JobStatus
-from gpumond.model.prometheus import PromMetric
+from gpumond.model.metrics import prometheus as names
+from gpumond.model.metrics.prometheus import PromMetric
+from gpumond.model.printing.text import printable
 from gpumond.model.samples import Gpu, GpuKey
 from gpumond.model.status import GpuStatus, Status
-from gpumond.model.text import printable
 from gpumond.model.version import __version__
 from gpumond.sinks.prometheus.figures import Figures, GpuTotals, gpu_figures
 from gpumond.sinks.prometheus.owners import usage_by_owner

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 
 from gpumond.logs.layout import host_name
 from gpumond.model.faults import Faults
+from gpumond.model.printing.text import printable
 from gpumond.model.samples import Incident, Sample
-from gpumond.model.text import printable
 from gpumond.sinks.webhook.endpoint import Endpoint, PostFailure
 
 CAPACITY = 200

@@ -7,7 +7,7 @@ from functools import partial
 
 import pynvml as nvml
 
-from gpumond.model.units import MIB
+from gpumond.model.printing.units import MIB
 from gpumond.sources.aggregation import POWER_CAPPED, Values, memory_in_use, throttling
 from gpumond.sources.nvml.calls import NOT_SUPPORTED, Handle, field, first_known
 from gpumond.sources.nvml.cumulative import Gpm, Rate, SampleBuffer

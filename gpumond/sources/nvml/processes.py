@@ -5,8 +5,8 @@ from typing import Any
 
 import pynvml
 
+from gpumond.model.printing.units import MIB
 from gpumond.model.samples import GpuKey, Process
-from gpumond.model.units import MIB
 from gpumond.sources.nvml.calls import Handle, ReadGuard, first_known, or_empty
 from gpumond.sources.schedule import now
 from gpumond.sources.source import ProcessListing, memory_by_pid

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from gpumond.model.catalogue import END, PEAK, only
+from gpumond.model.metrics.catalogue import END, PEAK, only
 from gpumond.model.samples import GpuKey
 from gpumond.sources.aggregation import (
     BOUNDS,

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpumond.model.errors import DriverError
+from gpumond.model.printing.text import printable
 from gpumond.model.samples import Gpu
-from gpumond.model.text import printable
 from gpumond.sources.children import Child, Children, describe_exit, kill
 from gpumond.sources.smi import mig, rows
 from gpumond.sources.source import Inventory

@@ -5,8 +5,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from gpumond.model.catalogue import MEAN, METRICS, PEAK
 from gpumond.model.errors import DriverError
+from gpumond.model.metrics.catalogue import MEAN, METRICS, PEAK
 from gpumond.model.samples import Gpu
 from gpumond.sources.aggregation import IntervalAggregator, RangeCheck, add_derived
 from gpumond.sources.children import Child, Children, describe_exit, kill

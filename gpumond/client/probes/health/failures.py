@@ -12,7 +12,7 @@ from gpumond.client.process.endings import SeenError, ending_of
 from gpumond.client.record.marks import Start
 from gpumond.model.health.heartbeats import Exits, Failure, FailureReason
 from gpumond.model.locations import Location
-from gpumond.model.text import shortened
+from gpumond.model.printing.text import shortened
 
 _MAX_MESSAGE_LENGTH = 300
 _FROM_WORKER = re.compile(r"Caught (\w+) in DataLoader worker process (\d+)")

@@ -12,8 +12,8 @@ import psutil
 
 from gpumond.client.probes.sampling.core_wait import CoreWait
 from gpumond.client.process.limits import Cgroups
+from gpumond.model.printing.units import MIB
 from gpumond.model.probes import Resources
-from gpumond.model.units import MIB
 
 _OWN_PAGES = re.compile(rb"^Pss_Anon:\s*(\d+) kB", re.MULTILINE)
 

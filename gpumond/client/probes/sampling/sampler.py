@@ -28,7 +28,7 @@ from gpumond.client.record.marks import Message, Sample, SourceFile, Start
 from gpumond.client.record.recorder import Recorder
 from gpumond.client.record.steps import Stepper
 from gpumond.client.warnings import Warnings
-from gpumond.logs.source_files import digest_of, read_source
+from gpumond.logs.disk.source_files import digest_of, read_source
 from gpumond.model.locations import Location
 from gpumond.model.probes import Stack, Stacks
 from gpumond.model.region_stats import Site

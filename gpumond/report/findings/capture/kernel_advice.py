@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from gpumond.model import units
 from gpumond.model.captures import Capture, Cause, Operator, SlowWork
+from gpumond.model.printing import units
 
 _WIDE = 512  # from here on, a multiple of 64 costs little more memory than one of 8
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from gpumond.model import units
 from gpumond.model.captures import Capture, Gap, Operator, SlowWork
-from gpumond.model.text import counted
+from gpumond.model.printing import units
+from gpumond.model.printing.text import counted
 from gpumond.report.analyse.account import Account
 from gpumond.report.findings.capture.kernel_advice import at_place, wording_of
 from gpumond.report.findings.finding import Cost, Finding

@@ -1,6 +1,6 @@
 """A loop that is ready to run, and has to wait for a CPU core."""
 
-from gpumond.model import units
+from gpumond.model.printing import units
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.cpu_use import CpuUse, cpu_use, lost_ms, lost_to_workers_ms
 from gpumond.report.analyse.ranks import Rank

@@ -3,10 +3,10 @@
 import signal
 from collections.abc import Iterator
 
-from gpumond.model import units
 from gpumond.model.health.hang_words import in_function, ranks_named, where
 from gpumond.model.health.hangs import Hang
 from gpumond.model.health.heartbeats import Failure
+from gpumond.model.printing import units
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.crashes import Crash, EarlyDeath, crash_of, early_death
 from gpumond.report.analyse.hangs import hang_of

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
-from gpumond.model import units
+from gpumond.model.printing import units
 from gpumond.model.region_stats import mean_of_longest
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.cpu_use import lost_to_workers_ms

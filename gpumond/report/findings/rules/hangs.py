@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from gpumond.model import units
 from gpumond.model.health import hang_words
 from gpumond.model.health.hangs import Hang, HangCause
 from gpumond.model.locations import Location
+from gpumond.model.printing import units
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.hangs import hang_of
 from gpumond.report.findings.finding import Cost, Finding

@@ -1,6 +1,6 @@
 """What the daemon saw of one GPU: narrow kernels, heat, neighbours, faults and idle memory."""
 
-from gpumond.model import units
+from gpumond.model.printing import units
 from gpumond.model.samples import Incident
 from gpumond.model.xid import APPLICATION_ERRORS, is_only_a_warning
 from gpumond.report.analyse import contention

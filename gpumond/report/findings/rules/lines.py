@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from gpumond.model import units
+from gpumond.model.printing import units
+from gpumond.model.printing.text import counted
 from gpumond.model.probes import Loader
-from gpumond.model.text import counted
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.lines.causes import IN_MODEL, Blocking
 from gpumond.report.analyse.lines.idle import LineAccount, Spot

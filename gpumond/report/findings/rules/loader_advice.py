@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpumond.model import units
+from gpumond.model.printing import units
+from gpumond.model.printing.text import counted
 from gpumond.model.probes import LOADING, Loader, Stacks
-from gpumond.model.text import counted
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.cpu_use import CpuUse, cpu_use
 from gpumond.report.analyse.probe_log import busiest_line, ms_of

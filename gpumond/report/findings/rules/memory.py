@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpumond.model import units
 from gpumond.model.captures import LineMemory
 from gpumond.model.points import Ending
-from gpumond.model.text import counted
+from gpumond.model.printing import units
+from gpumond.model.printing.text import counted
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.ranks import CudaMemory, Rank
 from gpumond.report.analyse.steps.log import CHILDREN, RSS

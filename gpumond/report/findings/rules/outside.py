@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpumond.model import units
+from gpumond.model.printing import units
 from gpumond.model.probes import LOADING, Stacks
 from gpumond.model.roles import role_of_path
 from gpumond.report.analyse.account import Account

@@ -6,7 +6,7 @@ GPU still has that much to do, and shows as time on the stream once it has not.
 
 import itertools
 
-from gpumond.model import units
+from gpumond.model.printing import units
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.pauses import LongSteps, exposed_gc_ms
 from gpumond.report.analyse.ranks import Rank

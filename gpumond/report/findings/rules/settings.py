@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpumond.model import units
 from gpumond.model.locations import Location
+from gpumond.model.printing import units
+from gpumond.model.printing.text import counted
 from gpumond.model.probes import Setup, Stacks, add_time
-from gpumond.model.text import counted
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.lines.causes import TRACEBACKS
 from gpumond.report.analyse.lines.idle import LINE_SHARE, LineAccount

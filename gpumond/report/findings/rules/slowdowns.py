@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpumond.model import units
 from gpumond.model.locations import Location
+from gpumond.model.printing import units
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.probe_log import callers_of
 from gpumond.report.analyse.ranks import Rank

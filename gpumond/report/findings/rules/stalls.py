@@ -4,9 +4,9 @@ import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from gpumond.model import units
+from gpumond.model.printing import units
+from gpumond.model.printing.text import counted
 from gpumond.model.probes import LOADING, Stacks
-from gpumond.model.text import counted
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.pauses import LongSteps, exposed_gc_ms, median_ms
 from gpumond.report.analyse.probe_log import busiest_line, ms_of, other_lines

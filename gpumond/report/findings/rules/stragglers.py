@@ -7,8 +7,8 @@ import itertools
 import statistics
 from collections.abc import Iterator, Sequence
 
-from gpumond.model import units
 from gpumond.model.locations import Location
+from gpumond.model.printing import units
 from gpumond.report.analyse.account import Account
 from gpumond.report.analyse.contention import is_contended
 from gpumond.report.analyse.ranks import Rank

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
-from gpumond.model.text import html_literal
+from gpumond.model.printing.text import html_literal
 from gpumond.report.analyse.account import Account
 from gpumond.report.findings.report import Report
 from gpumond.report.views.charts.marks import Mark, marks_of

@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from gpumond.logs import probe_records, vitals
 from gpumond.logs.entries import Entry, Record
-from gpumond.logs.typed import typed
+from gpumond.logs.records import probe_records, vitals
+from gpumond.logs.records.typed import typed
 from gpumond.model.captures import CaptureNote
 from gpumond.model.health.heartbeats import Vital
 from gpumond.model.parsing import from_fields

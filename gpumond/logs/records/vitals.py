@@ -5,7 +5,7 @@ import typing
 from typing import Any
 
 from gpumond.logs.entries import Record
-from gpumond.logs.typed import typed
+from gpumond.logs.records.typed import typed
 from gpumond.model.health.heartbeats import Exits, Failure, HangEnded, Heartbeat, Stacks, Vital
 
 KINDS: dict[str, type] = {

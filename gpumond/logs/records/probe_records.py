@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from gpumond.logs.typed import typed
+from gpumond.logs.records.typed import typed
 from gpumond.model.locations import Location
 from gpumond.model.probes import (
     Compile,

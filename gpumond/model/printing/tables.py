@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from gpumond.model.text import html_literal, printable
-from gpumond.model.units import MISSING
+from gpumond.model.printing.text import html_literal, printable
+from gpumond.model.printing.units import MISSING
 
 NO_FORMULAS = "tex2jax_ignore mathjax_ignore"
 """The classes that keep a notebook from taking the text between two $ for a formula."""

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from gpumond.model.catalogue import END, METRICS
-from gpumond.model.units import MIB
+from gpumond.model.metrics.catalogue import END, METRICS
+from gpumond.model.printing.units import MIB
 
 _TO_BASE_UNIT = {"%": 0.01, "MiB": MIB, "MiB/s": MIB, "MHz": 1e6}
 _OBSERVED = "Time in which utilization was measured: the whole of which busy seconds are a part"

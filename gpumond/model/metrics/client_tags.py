@@ -4,7 +4,7 @@ import re
 import zlib
 from collections.abc import Iterator, Mapping
 
-from gpumond.model.catalogue import FIRST_SCREEN
+from gpumond.model.metrics.catalogue import FIRST_SCREEN
 from gpumond.model.points import Allocator, Pauses, Throughput
 from gpumond.model.region_stats import RegionStats, Site
 

@@ -1,0 +1,1 @@
+"""The names and meanings of the figures that TensorBoard and Prometheus are given."""

@@ -1,0 +1,1 @@
+"""Text for people: escaping it, formatting numbers, and laying out tables."""
