@@ -6,12 +6,11 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Protocol, TypeVar, cast
 
-from gpumond.client.aggregate.finished import FinishedRegion
 from gpumond.client.cuda.streams import Place
 from gpumond.client.cuda.torch_calls import is_tracing
 from gpumond.client.record.decorators import timed
 from gpumond.client.record.kept import EnterableWhenKept
-from gpumond.client.record.marks import End, Start
+from gpumond.client.record.marks import End, FinishedRegion, Start
 from gpumond.client.results import Occurrence, occurrence_of
 from gpumond.client.session import Session
 from gpumond.model.errors import GpumondError

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from gpumond.client.aggregate.finished import FinishedRegion
 from gpumond.client.aggregate.totals import Totals, regrouped
+from gpumond.client.record.marks import FinishedRegion
 from gpumond.model.displays import regions_as_html, regions_as_text
 from gpumond.model.metrics.client_tags import rates
 from gpumond.model.region_summary import RegionSummary, Times, summarize
@@ -30,7 +30,7 @@ class Occurrence:
 
 
 def occurrence_of(region: FinishedRegion) -> Occurrence:
-    start, memory = region.start, region.memory
+    start, gpu, memory = region.start, region.gpu, region.memory
     is_logged = start.node.label is not None
     return Occurrence(
         label=start.node.label,
@@ -38,14 +38,14 @@ def occurrence_of(region: FinishedRegion) -> Occurrence:
         step=start.step,
         occurrence=start.occurrence if is_logged else None,
         device=start.stream.device.index if start.stream else None,
-        gpu_ms=region.gpu.ms,
+        gpu_ms=gpu.ms,
         host_ms=region.host_ms,
-        lag_ms=region.gpu.lag_ms,
+        lag_ms=gpu.lag_ms,
         cuda_delta_mib=memory.cuda_delta_mib if memory else None,
         cuda_peak_mib=memory.cuda_peak_mib if memory else None,
         rss_delta_mib=memory.rss_delta_mib if memory else None,
         raised=region.outcome == "raised",
-        overlapped=region.gpu.overlapped,
+        overlapped=gpu.overlapped,
     )
 
 

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from gpumond.client import running
 from gpumond.client.aggregate.aggregator import Aggregator
 from gpumond.client.aggregate.consumer import Consumer
-from gpumond.client.aggregate.finished import FinishedRegion
 from gpumond.client.aggregate.points import PointMaker
 from gpumond.client.aggregate.thread import ConsumerThread
 from gpumond.client.aggregate.writer import JobWriter
@@ -25,7 +24,7 @@ from gpumond.client.process.inherit import is_child_starting
 from gpumond.client.record.boundary import StepBoundary
 from gpumond.client.record.budget import Budget
 from gpumond.client.record.gc_pauses import GcWatch
-from gpumond.client.record.marks import End, NewSource, Restart, Start
+from gpumond.client.record.marks import End, FinishedRegion, NewSource, Restart, Start
 from gpumond.client.record.memory import MemoryProbe, read_levels
 from gpumond.client.record.queue import MarkQueue
 from gpumond.client.record.recorder import Recorder

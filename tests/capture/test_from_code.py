@@ -97,6 +97,15 @@ def test_the_steps_that_it_slows_are_counted_but_not_timed(limited, logdir):
     assert sum(point.captured_s or 0 for point in logged(only_run(logdir))) == pytest.approx(24)
 
 
+def test_a_program_with_long_steps_is_given_the_time_for_them(limited, logdir, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(recording, "_LONG_STEP_S", 0.0)
+    timer = limited(clock=lambda: now[0], unix_time=lambda: 1.8e9 + now[0], capture_deadline_s=0)
+    train(timer, 12, also=lambda _: now.__setitem__(0, now[0] + 60))
+    (capture,) = report_on(logdir).captures
+    assert (capture.first_step, capture.steps) == (4, 3)
+
+
 def test_its_steps_stay_out_of_the_stack_samples(timer, logdir):
     def sleep_while_profiled(step):
         if profiling():

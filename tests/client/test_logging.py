@@ -10,11 +10,10 @@ import threading
 import pytest
 
 from gpumond.client import Timer
-from gpumond.client.aggregate.finished import FinishedRegion
 from gpumond.client.aggregate.points import LATE_SPACING_S, PointMaker
 from gpumond.client.aggregate.writer import JobWriter
 from gpumond.client.cuda.streams import Streams
-from gpumond.client.record.marks import GpuTimes, MemoryLevels, MemoryUse, Start
+from gpumond.client.record.marks import FinishedRegion, GpuTimes, MemoryLevels, MemoryUse, Start
 from gpumond.client.record.tree import Tree
 from gpumond.client.settings import Settings
 from gpumond.client.system import SYSTEM
@@ -165,8 +164,9 @@ class Simulation:
             allocator = Allocator(self.noisy(9000), self.noisy(20_000), 19_000.5, 0, 0)
             levels = MemoryLevels({self.stream.device: allocator}, self.noisy(5000), 800, number)
             self.points.levels = levels
-            for region in (*inner, step):
-                self.points.window.batches[region.start.node, self.stream, 1, None] += region
+            for start, ended, host_ms, _, memory in (*inner, step):
+                figures = start.began, ended, host_ms, start.inner_ms, memory, start.gpu
+                self.points.window.batches[start.node, self.stream, 1, None] += figures
             self.points.window.add_counts("", 0.0, {"samples": 256})
             self.points.training_step_ended(step)
             if self.spool.held > 100:

@@ -1,3 +1,4 @@
+import asyncio
 import threading
 import time
 import types
@@ -208,3 +209,52 @@ def test_a_count_of_something_else_between_loops_lowers_no_rate(clocked):
     clocked.spend(5000)
     clocked.count(checkpoints=1)
     assert clocked.summary().per_second["samples"] == pytest.approx(100)
+
+
+def test_steps_of_several_threads_may_end_in_the_reverse_order(timer):
+    def loop(depth):
+        for _ in timer.steps(range(1)):
+            if depth:
+                thread = threading.Thread(target=loop, args=(depth - 1,))
+                thread.start()
+                thread.join()
+
+    loop(2)
+    assert timer.flush()
+    assert steps_of(timer, "step") == [2, 1, 0]
+
+
+def test_a_phase_that_outlives_the_region_around_its_step_leaves_that_as_it_ended(clocked):
+    async def save(may_end):
+        with clocked.phase("save"):
+            await may_end.wait()
+
+    async def train():
+        may_end = asyncio.Event()
+        with clocked("epoch"):
+            clocked.spend(100)
+            for _ in clocked.steps(range(1)):
+                saving = asyncio.create_task(save(may_end))
+                await asyncio.sleep(0)
+                clocked.spend(10)
+        clocked.spend(500)
+        may_end.set()
+        await saving
+
+    asyncio.run(train())
+    epoch = clocked.summary()["epoch"].host_ms
+    assert (epoch.total, epoch.self_total) == pytest.approx((110, 100))
+
+
+def test_a_cancelled_step_says_nothing_of_how_the_counted_ones_are_divided(clocked):
+    clocked.configure(budget=0.01)
+    stepper = clocked.session.stepper
+    for number in range(2500):
+        is_cancelled = number % 5 == 4
+        clocked.step(number)
+        with clocked("forward"):
+            clocked.spend(0.1 if is_cancelled else 0.9)
+        clocked.spend(0.1)
+        if is_cancelled:
+            stepper.cancel_step(stepper.training_step)
+    assert clocked.summary()["step"].host_ms.self_total == pytest.approx(2000 * 0.1)

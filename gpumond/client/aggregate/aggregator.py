@@ -11,6 +11,7 @@ from gpumond.client.record.marks import (
     Mark,
     MemoryLevels,
     NewSource,
+    Outcome,
     Restart,
     Sample,
     SourceFile,
@@ -23,7 +24,6 @@ from gpumond.model.points import Ending, Pauses
 from gpumond.model.probes import Compile, Resources, Setup
 
 HISTORY_LENGTH = 10_000
-_SUM_AT = 32_768  # values that wait in the window
 
 
 class Aggregator:
@@ -44,42 +44,43 @@ class Aggregator:
         while marks:
             mark = marks.popleft()
             if type(mark) is tuple:
-                start, _, host_ms, outcome, _ = mark
+                start, ended, host_ms, outcome, memory = mark
                 node, stream, weight = start.node, start.stream, start.weight
                 if stream is not None and start.gpu is None:
                     marks.appendleft(mark)
                     break
-                if node.label is not None and outcome != "cancelled":
-                    points.window.batches[node, stream, weight, outcome].extend(mark)
-                    if outcome != "abandoned":
-                        around = start.interrupts[-1].parent if start.interrupts else start.parent
-                        if around is not None:
-                            around.inner_ms += host_ms
-                        if weight and not (points.is_capturing and node.site.in_training_step):
-                            history.append(mark)
                 if node.is_step:
-                    self._finish_step(mark)
+                    self._finish_step(start, host_ms, outcome)
+                if node.label is None or outcome == "cancelled":
+                    continue
+                figures = start.began, ended, host_ms, start.inner_ms, memory, start.gpu
+                points.window.batches[node, stream, weight, outcome].extend(figures)
+                if outcome != "abandoned":
+                    around = start.interrupts[-1].parent if start.interrupts else start.parent
+                    if around is not None:
+                        around.inner_ms += host_ms
+                    if weight and not (points.is_capturing and node.site.in_training_step):
+                        history.append(mark)
+                if node.is_step:
+                    phase = node.site.phase
+                    self._counted_until[phase or ""] = ended
+                    if phase is None:
+                        points.training_step_ended(mark)
             elif type(mark) is Node:
                 points.window.counted.append(mark)
             else:
                 self.obey(mark)
-        if points.window.size >= _SUM_AT:
-            points.window.totals()
+        points.window.sum_if_large()
 
-    def _finish_step(self, end: End) -> None:
-        step, ended, host_ms, outcome, _ = end
+    def _finish_step(self, step: Start, host_ms: float, outcome: Outcome) -> None:
+        """Take in what it counted, and estimate its inner time if it was not timed."""
         phase = step.node.site.phase
         if step in self._counts:
             self.points.window.add_counts(phase or "", 0.0, self._counts.pop(step))
-        if outcome == "cancelled":
-            return
-        self._counted_until[phase or ""] = ended
-        if phase is None:
-            if not step.weight:  # taken to be divided like the last step that was timed
-                step.inner_ms = host_ms * self._inner_share
-            elif step.inner_ms and host_ms > 0:
-                self._inner_share = step.inner_ms / host_ms
-            self.points.training_step_ended(end)
+        if not step.weight:  # taken to be divided like the last step that was timed
+            step.inner_ms = host_ms * self._inner_share
+        elif step.inner_ms and host_ms > 0 and phase is None and outcome != "cancelled":
+            self._inner_share = step.inner_ms / host_ms
 
     def end_log(self, ending: Ending) -> None:
         with self.lock:

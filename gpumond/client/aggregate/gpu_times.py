@@ -53,18 +53,18 @@ class StreamReader:
         start, ended, host_ms, _, _ = end
         began_ms, inner_ms = self._began_ms.pop(start), self._inner_ms.pop(start, 0.0)
         # A phase on another stream keeps this one waiting for as long as it does the host.
-        away_ms = self._away_ms.pop(start, (ended - start.began) * 1e3 - host_ms)
+        host_away_ms = (ended - start.began) * 1e3 - host_ms
+        away_ms = self._away_ms.pop(start, host_away_ms)
         is_labelled = start.node.label is not None
         overlapped = is_labelled and self._leave(start)
         if began_ms is None or ended_ms is None:
             return None, 0.0, 0.0, None, overlapped
         if (ms := ended_ms - began_ms - away_ms) < 0.0:  # a call of `max` costs several times this
             ms = 0.0
-        around = start.parent
         for outer in start.interrupts:
-            around = outer.parent
             if outer in self._began_ms:
                 self._away_ms[outer] = self._away_ms.get(outer, 0.0) + ms
+        around = start.interrupts[-1].parent if start.interrupts else start.parent
         if is_labelled and around is not None and around in self._began_ms:
             weighted_ms = ms * start.weight / around.weight
             self._inner_ms[around] = self._inner_ms.get(around, 0.0) + weighted_ms

@@ -67,8 +67,9 @@ class PointMaker:
 
     def training_step_ended(self, end: End) -> None:
         """A window is a power of two of steps, aligned to that power."""
-        start, ended, host_ms, _, _ = self.probes.last_step = end
+        start, ended, host_ms, _, _ = end
         first, step = self.window.training_step_ended(start, ended, host_ms), start.step or 0
+        self.probes.last_step = end
         if self.probes.waiting:
             self.probes.place_samples()
         if self._step is None or step > self._step:
@@ -76,7 +77,7 @@ class PointMaker:
         self._steps_ended += 1
         origin = self._window_origin
         if origin is None or origin > step:
-            origin = self._window_origin = first.step or 0
+            origin = self._window_origin = min(first.step or 0, step)  # threads' steps may cross
         size = 1 << (origin ^ step + 1).bit_length() - 1  # the largest of which an edge was passed
         step_s = (ended - first.began) / (step + 1 - origin)
         if size * step_s >= self._spacing_s or self._steps_ended in WARM_UP_ENDS:

@@ -3,8 +3,7 @@
 from collections import deque
 from dataclasses import replace
 
-from gpumond.client.aggregate.finished import FinishedRegion
-from gpumond.client.record.marks import End, Sample, SourceFile
+from gpumond.client.record.marks import End, FinishedRegion, Sample, SourceFile
 from gpumond.model.probes import (
     Compile,
     Probed,
@@ -78,7 +77,7 @@ class ProbeSums:
         self._resources = now
 
     def place_samples(self) -> None:
-        """An abandoned step has no known end, and may hold all that came after the loop."""
+        """Sum those up to the last step's end. An abandoned one may hold all after its loop."""
         if self.last_step is None:
             return
         step = FinishedRegion(*self.last_step)

@@ -1,13 +1,11 @@
 """Summing finished regions. All statistics of the client come from here."""
 
 import math
-from bisect import bisect
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from operator import itemgetter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from gpumond.client.aggregate.finished import ROW_LENGTH, Batch, Likeness, column
+from gpumond.client.aggregate.batches import Columns, Likeness
 from gpumond.client.cuda.streams import Device
 from gpumond.model.points import Throughput
 from gpumond.model.region_stats import MEMORY, RegionStats, Site
@@ -15,26 +13,22 @@ from gpumond.model.region_stats import MEMORY, RegionStats, Site
 Key = tuple[Device | None, Site]
 
 
-def _add(stats: RegionStats, likeness: Likeness, batch: Batch) -> None:
-    """Whole columns cost a fraction of going one by one."""
+def _add_batch(stats: RegionStats, likeness: Likeness, regions: Columns) -> None:
     node, stream, weight, outcome = likeness
-    calls = len(batch) // ROW_LENGTH
+    calls = len(regions.ended)
     stats.calls += calls
     stats.raised += calls if outcome == "raised" else 0
     host_weight = 1 if node.is_step else weight  # under a budget, every step's host time is kept
     if not calls or outcome == "abandoned" or not host_weight:
         return
-    starts = column(batch, "start")
-    stats.host_ms.add_times(column(batch, "host_ms"), host_weight)
-    stats.host_inner_ms += sum([start.inner_ms for start in starts]) * host_weight
+    stats.host_ms.add_times(regions.host_ms, host_weight)
+    stats.host_inner_ms += sum(regions.host_inner_ms) * host_weight
     if stream is not None:
-        rows = [start.gpu for start in starts]
-        gpu_ms, inner_ms, _, lag_ms, overlapped = (map(itemgetter(n), rows) for n in range(5))
-        stats.gpu_ms.add_times([ms for ms in gpu_ms if ms is not None], weight)
-        stats.lag_ms.add_times([ms for ms in lag_ms if ms is not None], weight)
-        stats.gpu_inner_ms += sum(inner_ms) * weight
-        stats.overlapped += sum(overlapped)
-    for use in filter(None, column(batch, "memory")):
+        stats.gpu_ms.add_times([ms for ms in regions.on_gpu("ms") if ms is not None], weight)
+        stats.lag_ms.add_times([ms for ms in regions.on_gpu("lag_ms") if ms is not None], weight)
+        stats.gpu_inner_ms += sum(regions.on_gpu("inner_ms")) * weight
+        stats.overlapped += sum(regions.on_gpu("overlapped"))
+    for use in filter(None, regions.memory):
         for name in MEMORY:
             if (amount_mib := getattr(use, name)) is not None:
                 getattr(stats, name).add(amount_mib, use.weight)
@@ -52,24 +46,24 @@ class Totals:
         self.in_open_step: dict[Key, RegionStats] = defaultdict(RegionStats)
         self.throughput: dict[str, Throughput] = defaultdict(Throughput)  # by phase
 
-    def add(self, batches: Mapping[Likeness, Batch]) -> None:
-        """Take in regions that have ended after all those so far."""
-        step_ends: dict[str | None, float] = {}
-        for (node, *_), batch in batches.items():
+    @classmethod
+    def of(cls, batches: Mapping[Likeness, Columns]) -> "Totals":
+        totals = cls()
+        step_ends: dict[str | None, float] = defaultdict(lambda: -math.inf)
+        for (node, *_), steps in batches.items():
             if node.is_step:
-                site, ended = node.site, column(batch, "ended")[-1]
-                step_ends[site.path] = max(ended, step_ends.get(site.path, ended))
-                self.throughput[site.phase or ""].seconds += sum(column(batch, "host_ms")) / 1e3
-        self._end_steps(step_ends)
-        for likeness, batch in batches.items():
+                step_ends[node.site.path] = max(step_ends[node.site.path], steps.ended[-1])
+                totals.throughput[node.site.phase or ""].seconds += sum(steps.host_ms) / 1e3
+        for likeness, regions in batches.items():
             node, stream, *_ = likeness
-            key, whole = (stream.device if stream else None, node.site), len(batch)
-            if node.site.step:
-                step_ended = step_ends.get(node.site.step, -math.inf)
-                whole = bisect(column(batch, "ended"), step_ended) * ROW_LENGTH
-            _add(self.regions[key], likeness, batch[:whole])
-            if whole < len(batch):
-                _add(self.in_open_step[key], likeness, batch[whole:])
+            site, whole = node.site, len(regions.ended)
+            while site.step and whole and regions.ended[whole - 1] > step_ends[site.step]:
+                whole -= 1
+            key = stream.device if stream else None, site
+            _add_batch(totals.regions[key], likeness, regions.part(slice(whole)))
+            if whole < len(regions.ended):
+                _add_batch(totals.in_open_step[key], likeness, regions.part(slice(whole, None)))
+        return totals
 
     def add_calls(self, calls: Mapping[Site, int], *, in_open_step: bool = False) -> None:
         """Count occurrences of which nothing else is known."""
@@ -79,9 +73,11 @@ class Totals:
                 self.in_open_step[None, site].calls += count
 
     def merge(self, later: "Totals") -> None:
-        self._end_steps(
-            {s.path for (_, s), stats in later.regions.items() if s.kind == "step" and stats.calls}
-        )
+        ended = {
+            s.path for (_, s), stats in later.regions.items() if s.kind == "step" and stats.calls
+        }
+        for key in [key for key in self.in_open_step if key[1].step in ended]:
+            self.regions[key].merge(self.in_open_step.pop(key))
         for key, stats in later.regions.items():
             self.regions[key].merge(stats)
         for key, stats in later.in_open_step.items():
@@ -121,10 +117,6 @@ class Totals:
         """Those in open steps too, so a key may come twice."""
         yield from self.regions.items()
         yield from self.in_open_step.items()
-
-    def _end_steps(self, paths: Container[str | None]) -> None:
-        for key in [key for key in self.in_open_step if key[1].step in paths]:
-            self.regions[key].merge(self.in_open_step.pop(key))
 
 
 def merged(*stretches: Totals) -> Totals:

@@ -4,11 +4,13 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from gpumond.client.aggregate.finished import Batch, Likeness, column
+from gpumond.client.aggregate.batches import Batch, Columns, Likeness
 from gpumond.client.aggregate.totals import Totals
 from gpumond.client.record.marks import Start
 from gpumond.client.record.tree import Node
 from gpumond.model.points import Steps
+
+_MOST_VALUES = 24_576  # that wait to be summed: those of 4,096 timed regions
 
 
 class Window:
@@ -21,25 +23,24 @@ class Window:
         self.began, self.ended = math.inf, -math.inf  # of what has been summed
         self._totals = Totals()
         self._counted_in_whole_steps = 0
-        self._steps = self._last_step = self._slowest_step = 0
-        self._last_step_ended = self._slowest_ms = -math.inf
+        self._steps = self._last_number = self._slowest_number = 0
+        self._last_ended = self._slowest_ms = -math.inf
 
     @property
     def is_empty(self) -> bool:
         return not (self.batches or self.counted or self._totals.regions or self._totals.throughput)
 
-    @property
-    def size(self) -> int:
-        """How many values wait to be summed."""
-        return sum(map(len, self.batches.values())) + len(self.counted)
+    def sum_if_large(self) -> None:
+        if sum(map(len, self.batches.values())) + len(self.counted) >= _MOST_VALUES:
+            self.totals()
 
     def training_step_ended(self, step: Start, ended: float, host_ms: float) -> Start:
         """Returns the window's first."""
         self._steps += 1
-        self._last_step, self._last_step_ended = step.step or 0, ended
+        self._last_number, self._last_ended = step.step or 0, ended
         self._counted_in_whole_steps = len(self.counted)
         if host_ms > self._slowest_ms:
-            self._slowest_step, self._slowest_ms = self._last_step, host_ms
+            self._slowest_number, self._slowest_ms = self._last_number, host_ms
         if self.first_step is None:
             self.first_step = step
         return self.first_step
@@ -51,14 +52,15 @@ class Window:
         self._totals.throughput[phase].add(seconds, counts)
 
     def totals(self) -> Totals:
-        self._totals.add(self.batches)
-        whole = self._counted_in_whole_steps
+        batches = {likeness: Columns.of(batch) for likeness, batch in self.batches.items()}
+        latest, whole = Totals.of(batches), self._counted_in_whole_steps
         for nodes, in_open_step in ((self.counted[:whole], False), (self.counted[whole:], True)):
             calls = {node.site: count for node, count in Counter(nodes).items()}
-            self._totals.add_calls(calls, in_open_step=in_open_step)
-        for batch in self.batches.values():
-            self.began = min(self.began, *[start.began for start in column(batch, "start")])
-            self.ended = max(self.ended, column(batch, "ended")[-1])
+            latest.add_calls(calls, in_open_step=in_open_step)
+        for regions in batches.values():
+            self.began = min(self.began, min(regions.began))
+            self.ended = max(self.ended, regions.ended[-1])
+        self._totals.merge(latest)
         self.batches.clear()
         self.counted.clear()
         self._counted_in_whole_steps = 0
@@ -69,10 +71,10 @@ class Window:
             return None
         return Steps(
             first=self.first_step.step or 0,
-            last=self._last_step,
+            last=self._last_number,
             count=self._steps,
             began=self.first_step.began + to_unix_time,
-            ended=self._last_step_ended + to_unix_time,
-            slowest=self._slowest_step,
+            ended=self._last_ended + to_unix_time,
+            slowest=self._slowest_number,
             slowest_ms=self._slowest_ms,
         )

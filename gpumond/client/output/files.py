@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gpumond.client.aggregate.finished import FinishedRegion
 from gpumond.client.output.perfetto import trace_events
+from gpumond.client.record.marks import FinishedRegion
 from gpumond.client.results import Occurrence, Summary
 from gpumond.logs.disk.files import replacing
 from gpumond.model.errors import SettingError

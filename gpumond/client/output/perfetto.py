@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from gpumond.client.aggregate.finished import FinishedRegion
+from gpumond.client.record.marks import FinishedRegion
 
 
 class _Slice(NamedTuple):

@@ -74,14 +74,27 @@ class Start:
     memory: MemoryReading | None
     interrupts: "tuple[Start, ...]"  # the open regions whose times leave this one's out
 
-    # The consumer alone writes these two, and only until the region is finished.
+    # The consumer alone writes these two.
     gpu: GpuRow | None  # the future of `region.result()`
-    inner_ms: float  # the host's time in the regions inside it
+    inner_ms: float  # the host's time in the regions inside it that have been finished
+
+
+class FinishedRegion(NamedTuple):
+    """One pass through a region that has ended."""
+
+    start: Start
+    ended: float
+    host_ms: float  # without the phases that interrupted it
+    outcome: Outcome
+    memory: MemoryUse | None
+
+    @property
+    def gpu(self) -> GpuTimes:
+        return GpuTimes(*self.start.gpu or ())
 
 
 End = tuple[Start, float, float, Outcome, MemoryUse | None]
-"""The mark of a region's end: its start, the time, its ms on the host without interruptions, how
-it ended, and what it did to memory. A plain tuple costs a quarter of a named one."""
+"""The mark of a region's end: the fields of a `FinishedRegion`, at a quarter of the cost."""
 
 
 @dataclass(slots=True)

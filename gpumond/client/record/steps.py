@@ -177,7 +177,7 @@ class Stepper:
         outer = recorder.tree.root if parent is None else parent.node
         now = recorder.clock()
         if (
-            now < self._boundary.due_at
+            (now < self._boundary.due_at or step.node.site.phase is not None)
             and recorder.innermost() is step
             and (parent is None or parent in recorder.open)
             and outer.children.get(_STEP_KEY) is step.node

@@ -11,7 +11,7 @@ from gpumond.client.probes.capture.allocations import MemoryTrend
 from gpumond.client.probes.capture.hazards import reason_to_stand_down
 from gpumond.client.probes.capture.keeper import Keeper
 from gpumond.client.probes.capture.recording import Recorded, Recording
-from gpumond.client.record.marks import Capturing, End
+from gpumond.client.record.marks import Capturing, End, FinishedRegion
 from gpumond.model.captures import CAPTURE_VARIABLE, CaptureNote, CaptureRequest
 from gpumond.startup.sitecustomize import OFF
 
@@ -94,7 +94,8 @@ class Capturer:
         self._session.boundary.after_next_step("capture steps", self._after_step)
 
     def _after_step(self, end: End) -> None:
-        step, step_s = end[0].step or 0, end[1] - end[0].began - end[2] / 1e3
+        region = FinishedRegion(*end)
+        step, step_s = region.start.step or 0, region.host_ms / 1e3
         try:
             self._advance(step, step_s)
         except Exception as error:  # noqa: BLE001 - the one who asked has to hear of it
