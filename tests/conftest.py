@@ -1,6 +1,8 @@
 """What every test shares: a clean environment, and skipping `gpu` tests without a GPU."""
 
 import functools
+import gc
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -39,6 +41,16 @@ def _isolated(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith("GPUMOND_")]:
         monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _no_workers_left():
+    """Collecting a loader with live workers would stall some thread of a later test for 5 s."""
+    yield
+    if multiprocessing.active_children():
+        for each in gc.get_objects():
+            if type(each).__name__ == "_MultiProcessingDataLoaderIter":
+                each._shutdown_workers()
 
 
 @pytest.fixture(scope="session")
