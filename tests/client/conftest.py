@@ -20,10 +20,10 @@ def timer(logdir):
 
 @pytest.fixture
 def limited(logdir):
-    """Makes a timer like `timer`, with other limits. A probe's marks would count against those."""
+    """Makes a timer like `timer`, with other limits. No probe or collection counts against them."""
     with contextlib.ExitStack() as timers:
         yield lambda **limits: timers.enter_context(
-            timer_on(runs_probes=False, **limits)(logdir=logdir, run="job")
+            timer_on(runs_probes=False, gc_callbacks=[], **limits)(logdir=logdir, run="job")
         )
 
 
