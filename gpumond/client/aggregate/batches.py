@@ -8,7 +8,7 @@ from gpumond.client.cuda.streams import Stream
 from gpumond.client.record.marks import GpuRow, GpuTimes, MemoryUse, Outcome
 from gpumond.client.record.tree import Node
 
-Likeness = tuple[Node, Stream | None, int, Outcome]
+BatchKey = tuple[Node, Stream | None, int, Outcome]
 """What the regions of a batch have in common: their place, stream, weight and outcome."""
 
 Batch = list[Any]

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from gpumond.client.aggregate.batches import Columns, Likeness
+from gpumond.client.aggregate.batches import BatchKey, Columns
 from gpumond.client.cuda.streams import Device
 from gpumond.model.points import Throughput
 from gpumond.model.region_stats import MEMORY, RegionStats, Site
@@ -13,8 +13,8 @@ from gpumond.model.region_stats import MEMORY, RegionStats, Site
 Key = tuple[Device | None, Site]
 
 
-def _add_batch(stats: RegionStats, likeness: Likeness, regions: Columns) -> None:
-    node, stream, weight, outcome = likeness
+def _add_batch(stats: RegionStats, batch_key: BatchKey, regions: Columns) -> None:
+    node, stream, weight, outcome = batch_key
     calls = len(regions.ended)
     stats.calls += calls
     stats.raised += calls if outcome == "raised" else 0
@@ -47,22 +47,22 @@ class Totals:
         self.throughput: dict[str, Throughput] = defaultdict(Throughput)  # by phase
 
     @classmethod
-    def of(cls, batches: Mapping[Likeness, Columns]) -> "Totals":
+    def of(cls, batches: Mapping[BatchKey, Columns]) -> "Totals":
         totals = cls()
         step_ends: dict[str | None, float] = defaultdict(lambda: -math.inf)
         for (node, *_), steps in batches.items():
             if node.is_step:
                 step_ends[node.site.path] = max(step_ends[node.site.path], steps.ended[-1])
                 totals.throughput[node.site.phase or ""].seconds += sum(steps.host_ms) / 1e3
-        for likeness, regions in batches.items():
-            node, stream, *_ = likeness
+        for batch_key, regions in batches.items():
+            node, stream, *_ = batch_key
             site, whole = node.site, len(regions.ended)
             while site.step and whole and regions.ended[whole - 1] > step_ends[site.step]:
                 whole -= 1
             key = stream.device if stream else None, site
-            _add_batch(totals.regions[key], likeness, regions.part(slice(whole)))
+            _add_batch(totals.regions[key], batch_key, regions.part(slice(whole)))
             if whole < len(regions.ended):
-                _add_batch(totals.in_open_step[key], likeness, regions.part(slice(whole, None)))
+                _add_batch(totals.in_open_step[key], batch_key, regions.part(slice(whole, None)))
         return totals
 
     def add_calls(self, calls: Mapping[Site, int], *, in_open_step: bool = False) -> None:

@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from gpumond.client.aggregate.batches import Batch, Columns, Likeness
+from gpumond.client.aggregate.batches import Batch, BatchKey, Columns
 from gpumond.client.aggregate.totals import Totals
 from gpumond.client.record.marks import Start
 from gpumond.client.record.tree import Node
@@ -17,7 +17,7 @@ class Window:
     """Regions are summed in batches, and only when their totals are wanted."""
 
     def __init__(self) -> None:
-        self.batches: dict[Likeness, Batch] = defaultdict(list)  # not yet summed
+        self.batches: dict[BatchKey, Batch] = defaultdict(list)  # not yet summed
         self.counted: list[Node] = []  # likewise, from the steps that are only counted
         self.first_step: Start | None = None
         self.began, self.ended = math.inf, -math.inf  # of what has been summed
@@ -52,7 +52,7 @@ class Window:
         self._totals.throughput[phase].add(seconds, counts)
 
     def totals(self) -> Totals:
-        batches = {likeness: Columns.of(batch) for likeness, batch in self.batches.items()}
+        batches = {batch_key: Columns.of(batch) for batch_key, batch in self.batches.items()}
         latest, whole = Totals.of(batches), self._counted_in_whole_steps
         for nodes, in_open_step in ((self.counted[:whole], False), (self.counted[whole:], True)):
             calls = {node.site: count for node, count in Counter(nodes).items()}

@@ -18,7 +18,7 @@ class CudaApi:
         self.driver = Driver(library)
         self.current_device: Callable[[], int] = private("_cuda_getDevice", cuda.current_device)
         if cuda.device_count() == 1:
-            self.current_device = int  # which gives 0, in less time than a function of ours
+            self.current_device = lambda: 0
         self.stream_handle: Callable[[int], int] = private(
             "_cuda_getCurrentRawStream", lambda index: cuda.current_stream(index).cuda_stream
         )
