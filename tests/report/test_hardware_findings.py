@@ -243,6 +243,26 @@ def test_a_neighbour_that_left_during_the_start_up_is_none(logdir, report):
     assert report().findings == []
 
 
+def test_a_pause_before_the_steps_is_not_in_their_utilization(logdir, report):
+    """The driver's figure trails the GPU, so it still shows the pause when the steps have begun."""
+    with running(logdir) as rank:
+        for _ in rank.timer.steps(range(20)):
+            rank.work(50, 50)
+        with rank.timer.phase("save"):
+            rank.wait((29.95 - rank.now) * 1e3)
+        for _ in rank.timer.steps(range(60)):
+            rank.work(50, 50)
+    watch(logdir, rank, lambda second: {"utilization": 90} if second == 30 else {})
+    (gpu,) = report().gpus
+    assert (gpu.during, gpu.utilization) == ("training", pytest.approx(100, abs=0.5))
+
+
+def test_it_says_why_a_list_of_processes_from_the_start_up_is_not_enough(logdir, rank, report):
+    watch(logdir, rank, lambda second: {"processes": None} if second else {})
+    (note,) = (note for note in report().not_measured if "processes on GPU 0" in note)
+    assert "start-up" in note
+
+
 def test_a_gpu_that_the_job_uses_without_timing_it_is_the_jobs_too(logdir, rank, report):
     watch(logdir, rank)
     working, context = own_process(rank), own_process(rank, memory_mib=500, utilization=0)

@@ -125,6 +125,15 @@ def test_the_charts_name_their_time_zone(logdir, monkeypatch):
     assert note.startswith("Times are UTC+05:30.")
 
 
+@pytest.mark.parametrize(("steps", "is_of_the_whole_job"), [(12, True), (200, False)])
+def test_the_short_form_says_when_busy_includes_the_start_up(logdir, steps, is_of_the_whole_job):
+    with running(logdir) as rank:
+        for _ in rank.timer.steps(rank.loader(steps)):
+            rank.cnn_step()
+    watch(logdir, rank)
+    assert ("% busy over the whole job" in gpumond("report")) is is_of_the_whole_job
+
+
 def test_the_short_form_of_a_job_without_steps_fits_80_columns(logdir):
     with running(logdir) as rank, rank.timer("encode"):
         rank.work(5, 60)

@@ -38,6 +38,7 @@ HELD_FROM_MIB = 1024.0
 BUSY_FROM_PERCENT = 70.0
 NARROW_BELOW_SHARE = 0.3
 
+_DRIVER_LAG_S = 0.1  # by which its utilization trails the GPU
 _PROCESSES_KEPT = 256
 _XIDS_KEPT = 64
 
@@ -178,7 +179,7 @@ class Hardware:
         began, values = sample.wall_time - sample.span_s, sample.values
         self.period = Period(min(self.period.since, began), sample.wall_time)
         all_sums = [self.whole]
-        if self._is_training(began, sample):
+        if self._is_training(sample):
             all_sums.append(self.training)
             self.trend.add(sample.wall_time - sample.span_s / 2, values)
         for sums in all_sums:
@@ -209,12 +210,13 @@ class Hardware:
                 self._note(incident)
         values = {tag: sample.values[tag] for tag in _SHARED_WITH_INSTANCES if tag in sample.values}
         self.whole.add_to_means(values, span_s)
-        if self._is_training(sample.wall_time - sample.span_s, sample):
+        if self._is_training(sample):
             self.training.add_to_means(values, span_s)
             self.trend.add(sample.wall_time - sample.span_s / 2, values)
         _raise_peaks(self.peaks, values)
 
-    def _is_training(self, began: float, sample: Sample) -> bool:
+    def _is_training(self, sample: Sample) -> bool:
+        began = sample.wall_time - sample.span_s - _DRIVER_LAG_S
         index = bisect.bisect(self._training, began, key=lambda span: span.since)
         return index > 0 and sample.wall_time <= self._training[index - 1].until
 

@@ -131,7 +131,10 @@ def _of_gpus(account: Account) -> Iterator[str]:
         if names := [gpu.name for gpu in account.gpus if gpu.whole.mean(tag) is None]:
             yield f"{what} of {units.listed(names)}."
     if names := [gpu.name for gpu in account.gpus if not gpu.whole.listed_s]:
-        yield f"The processes on {units.listed(names)}."
+        yield (
+            f"The processes on {units.listed(names)}: there is no list of them. One is taken at "
+            "most every 5 s, and those of a job's start-up do not count."
+        )
     if names := [gpu.name for gpu in account.gpus if gpu.header.source == "smi"]:
         yield f"Xid errors of {units.listed(names)}: nvidia-smi does not report them."
     for gpu in account.gpus:

@@ -52,7 +52,10 @@ def _gpus(gpus: Sequence[GpuFigures]) -> Fields:
     parts = []
     if busy := [gpu.utilization for gpu in gpus if gpu.utilization is not None]:
         low, high = units.whole(min(busy)), units.whole(max(busy))
-        parts.append(f"{low}% busy" if low == high else f"{low} to {high}% busy")
+        text = f"{low}% busy" if low == high else f"{low} to {high}% busy"
+        if all(gpu.during == "all" for gpu in gpus):
+            text += " over the whole job"
+        parts.append(text)
     if peaks := [gpu.peak_memory_mib for gpu in gpus if gpu.peak_memory_mib is not None]:
         parts.append(f"{units.memory(max(peaks))} at the peak")
     if watts := [gpu.watts for gpu in gpus if gpu.watts is not None]:
