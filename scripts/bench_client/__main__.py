@@ -162,7 +162,7 @@ def bench_mlp(contenders: Contenders, length_s: float) -> Rows:
     layers = [m for _ in range(8) for m in (torch.nn.Linear(512, 512), torch.nn.ReLU())]
     batch = torch.randn(256, 512, device=DEVICE), torch.randint(512, (256,), device=DEVICE)
     train = training(torch.nn.Sequential(*layers), [batch] * steps, bf16=False)
-    timers = contenders("none", "bare list", *OURS, *PEERS)
+    timers = contenders("none", "null regions", "bare list", *OURS, *PEERS)
     return slowdowns(take_turns(timers, train, length_s), steps)
 
 

@@ -211,6 +211,7 @@ def kinds(logdir: str, baseline: Path | None) -> dict[str, Callable[[], Contende
     """Stack samples are off: they would fall into the others' turns. bench_run.py measures them."""
     made: dict[str, Callable[[], Contender]] = {
         "none": Untimed,
+        "null regions": Contender,
         "bare list": BareList,
         "torch events": TorchEvents,
         "worker": Worker,
