@@ -12,7 +12,7 @@ from gpumond.cli.status_view import render
 from gpumond.model.samples import Gpu, Incident, Owner, Process
 from gpumond.model.status import DaemonStatus, GpuStatus, ProcessIdentity, Status
 from tests.standins.driver import GPU_IS_LOST, UNKNOWN, uuid_of
-from tests.support.daemons import COMMAND, environment, run
+from tests.support.daemons import COMMAND, environment, run, suspend
 
 
 def read(*arguments):
@@ -88,7 +88,7 @@ def test_a_daemon_that_cannot_write_its_status_is_named(driver, start):
     daemon = start()
     path = daemon.logdir / ".gpumond/status.json"
     daemon.wait(path.exists)
-    daemon.process.suspend()
+    suspend(daemon.process)
     path.write_text(json.dumps(json.loads(path.read_text()) | {"wall_time": time.time() - 30}))
     assert read()["faults"][0].startswith(f"Daemon {daemon.pid} runs, but has written no status")
 

@@ -10,6 +10,7 @@ import pytest
 from torch.utils.data import DataLoader, Dataset
 
 from gpumond.client.probes.workers import live_workers, worker_stacks
+from tests.support.daemons import suspend
 from tests.support.waiting import wait_until
 
 
@@ -54,9 +55,8 @@ def test_a_worker_tells_its_line_and_the_loader_goes_on(timer, method):
 def test_a_stopped_worker_has_no_stack_until_it_goes_on(timer):
     gate, batches = gated()
     _, stuck = wait_until(settled)
-    os.kill(stuck.pid, signal.SIGSTOP)
     try:
-        wait_until(lambda: psutil.Process(stuck.pid).status() == psutil.STATUS_STOPPED)
+        suspend(psutil.Process(stuck.pid))
         assert [worker_stacks(0.001)[-1].frames for _ in range(300)] == [None] * 300
     finally:
         os.kill(stuck.pid, signal.SIGCONT)

@@ -12,7 +12,7 @@ from gpumond.model.metrics.catalogue import GPU_METRICS, HOST_METRICS, METRICS
 from gpumond.sources.owners import OwnerLookup
 from tests.standins.driver import NOT_SUPPORTED, UNKNOWN, build_library
 from tests.standins.driver_state import MPS_CLIENT
-from tests.support.daemons import run
+from tests.support.daemons import run, suspend
 from tests.support.logs import texts
 
 EVERYTHING = {
@@ -375,7 +375,7 @@ def test_a_buffer_that_was_read_too_late_gives_no_mean(driver, start):
     daemon = start("--gpus=0", interval=4)
     daemon.wait(daemon.entries)
     (helper,) = daemon.process.children()
-    helper.suspend()
+    suspend(helper)
     time.sleep(3.5)  # the power buffer is 2.4 s deep
     helper.resume()
     late = daemon.wait(lambda: daemon.entries()[1:])[0].scalars

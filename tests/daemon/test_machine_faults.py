@@ -11,7 +11,7 @@ import pytest
 from gpumond.daemon.core import held_entries
 from gpumond.logs import layout
 from tests.standins.driver_state import STALL
-from tests.support.daemons import is_gone
+from tests.support.daemons import is_gone, suspend
 from tests.support.logs import points
 from tests.support.waiting import wait_until
 
@@ -92,8 +92,8 @@ def test_a_deleted_log_directory_comes_back_with_its_lock(driver, start):
 
 def test_a_daemon_that_has_lost_its_directory_to_another_leaves(driver, start):
     first = start()
-    first.next_up()
-    first.process.suspend()
+    first.next_up(2)  # at the first sample it is writing its status
+    suspend(first.process)
     shutil.rmtree(first.logdir)
     second = start()
     second.next_up()
@@ -149,7 +149,7 @@ def test_after_sleep_there_is_a_gap_and_no_burst(driver, start, source):
     (before,) = daemon.next_up()
     family = [daemon.process, *daemon.process.children()]
     for process in family:
-        process.suspend()
+        suspend(process)
     driver.state.slept_s = 3600
     for process in family:
         process.resume()

@@ -13,7 +13,7 @@ from gpumond.model.points import Ending
 from gpumond.sources.jobs.source import JobSource
 from tests.standins.webhook import Webhook
 from tests.support import bad_logs
-from tests.support.daemons import is_gone, run
+from tests.support.daemons import is_gone, run, suspend
 from tests.support.jobs import MOVING, STUCK, Rank
 from tests.support.metrics import ANY_PORT, scrape
 from tests.support.waiting import wait_until
@@ -94,7 +94,7 @@ def test_samples_go_on_while_the_reader_is_stuck(driver, start, tmp_path):
     daemon = start("--prometheus", ANY_PORT)
     scrape(daemon, lambda page: page.values(job_name="gpt"))
     (reader,) = (p for p in daemon.process.children() if "jobs.helper" in " ".join(p.cmdline()))
-    reader.suspend()
+    suspend(reader)
     assert daemon.next_up(10)
     assert daemon.stop() == 0
     wait_until(lambda: is_gone(reader))

@@ -13,8 +13,8 @@ from gpumond.logs.live import scanner
 from gpumond.logs.live.scanner import JobScanner
 from gpumond.model.health.heartbeats import Heartbeat, Pace, Stand
 from gpumond.model.points import Ending, Point, Steps
+from tests.support.daemons import suspend
 from tests.support.jobs import MOVING, NO_SUCH_PID, STUCK, WAITING, Rank, log_job
-from tests.support.waiting import wait_until
 
 HOUR = 3600
 OLD_NAME = "events.out.tfevents.1000000000.a.gpumond"
@@ -113,8 +113,7 @@ def test_a_process_that_has_long_been_silent_hangs_unless_it_is_suspended():
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(time, "time", lambda: later)
                 assert [(job.state, job.cause) for job in jobs()] == [("hung", "silent_rank")]
-                process.suspend()
-                wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+                suspend(process)
                 assert [job.state for job in jobs()] == ["suspended"]
         finally:
             child.kill()

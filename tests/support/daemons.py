@@ -48,6 +48,18 @@ def is_gone(process):
         return True
 
 
+def suspend(process):
+    """SIGSTOP goes to one thread, and the others run on until that one has had a turn."""
+
+    def has_stopped():
+        with contextlib.suppress(psutil.NoSuchProcess):  # a thread that has just ended
+            states = {psutil.Process(thread.id).status() for thread in process.threads()}
+            return states == {psutil.STATUS_STOPPED}
+
+    process.suspend()
+    wait_until(has_stopped)
+
+
 class DaemonProcess:
     """`gpumond start`, with all that it prints going to the file `transcript`."""
 
