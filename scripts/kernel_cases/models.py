@@ -162,7 +162,8 @@ class HuggingFace(nn.Module):
         self.net = AutoModelForCausalLM.from_config(config, attn_implementation=attention)
 
     def forward(self, tokens):
-        outputs = self.net(tokens, use_cache=False)  # fp32 unaligned unfused_attention
+        # With use_cache=False, transformers would sync to look for packed sequences.
+        outputs = self.net(tokens)  # fp32 unaligned unfused_attention
         return outputs.logits.flatten(0, 1)
 
     def batch(self, size):

@@ -176,6 +176,27 @@ def test_a_sync_within_a_framework_is_mended_by_its_settings(train, call, innerm
     assert setting in train(step).findings[0].advice
 
 
+@pytest.mark.parametrize(
+    ("activity", "innermost", "advice"),
+    [
+        ("forward", "transformers.masking_utils.find_packed", "It is transformers that waits"),
+        ("forward", "torch_geometric.utils.num_nodes.maybe_num_nodes", "It is torch_geometric"),
+        ("forward", "torch._tensor.__format__", "Keep the value on the GPU"),
+        ("forward", "", "Keep the value on the GPU"),
+        ("other", "wandb.util.json_friendly", "Keep the value on the GPU"),
+    ],
+)
+def test_a_value_that_a_librarys_model_reads_back_is_not_the_users_to_keep(
+    train, activity, innermost, advice
+):
+    def step(rank, _):
+        rank.sampled_step(40, 5)
+        read_back(rank, activity=activity, innermost=innermost)
+        rank.sampled_step(4, 20)
+
+    assert train(step).findings[0].advice.startswith(advice)
+
+
 def test_a_sync_comes_before_the_wait_for_data_that_it_exposes(train):
     found = train(python_after_a_sync(0), wait_ms=12)
     assert [(f.kind, f.location.line) for f in found.findings] == [
