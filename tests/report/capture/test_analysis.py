@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from gpumond.model.locations import Location
+from gpumond.model.trace_marks import line_mark
 from gpumond.report.analyse.capture.flops import flops_of
 from gpumond.report.analyse.capture.frames import frame_named
 from gpumond.report.analyse.capture.peaks import peak_tflops
@@ -105,6 +107,29 @@ def test_slow_kernels_on_a_gpu_that_mostly_waits_are_a_hint():
     report = trace.report()
     assert [finding.kind for finding in report.findings] == ["gpu_idle"]
     assert [hint.cause for hint in report.hints] == ["fp32"]
+
+
+@pytest.mark.parametrize(
+    ("lines_known", "busy_share", "kind"),
+    [
+        ("none", 0.4, "gpu_idle"),
+        ("function", 0.4, "slow_kernels"),
+        ("function", 0.12, "gpu_idle"),
+        ("exact", 0.12, "slow_kernels"),
+        ("exact", 0.05, "gpu_idle"),
+    ],
+)
+def test_the_more_the_profiler_records_the_more_idle_time_is_its_own(lines_known, busy_share, kind):
+    trace = MadeTrace().step(0, 10_000)
+    if lines_known != "none":
+        trace.frame("train.py(3): main", 0, 10_000)
+    if lines_known == "exact":
+        trace.add("user_annotation", line_mark(Location("train.py", 5, "main")), 0, 0)
+    for number in range(100):
+        trace.work("aten::mm", SGEMM, 100 * number, 100 * busy_share)
+    report = trace.report()
+    assert report.captures[0].lines_known == lines_known
+    assert report.findings[0].kind == kind
 
 
 def test_the_saving_of_half_precision_depends_on_the_card():

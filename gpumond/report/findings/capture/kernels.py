@@ -21,7 +21,9 @@ BUSY_SHARE = 1 / 3
 HEALTHY_IDLE_SHARE = 0.25
 ONE_CALL_SHARE, LONG_GAP_SHARE = 0.25, 0.1
 IDLE_SHARE = 0.5
-IDLE_SHARE_WITH_STACKS = 0.85  # recording them has made a step that is all GPU work 4 times as long
+# Stacks slow the host, and line marks up to twice as much again. Together they have made a step
+# that is all GPU work 7 times as long.
+IDLE_SHARE_WITH_STACKS, IDLE_SHARE_WITH_MARKS = 0.85, 0.92
 
 _ONE_CALL_OF_ALL = 0.7
 _ONLY_HINTS = ("unfused_elementwise", "tf32")
@@ -100,7 +102,12 @@ def _subjects(account: Account) -> list[_Subject]:
 
 
 def _under_the_profiler(capture: Capture) -> _Subject:
-    return _Subject(capture, capture.step_ms, busy_from=1 - IDLE_SHARE_WITH_STACKS)
+    return _Subject(capture, capture.step_ms, busy_from=1 - _idle_share_of_profiling(capture))
+
+
+def _idle_share_of_profiling(capture: Capture) -> float:
+    """The most that the profiler alone may account for."""
+    return IDLE_SHARE_WITH_MARKS if capture.lines_known == "exact" else IDLE_SHARE_WITH_STACKS
 
 
 def _of_known_causes(subject: _Subject) -> Iterator[tuple[Finding, bool]]:
@@ -185,7 +192,7 @@ def idle_gpu(account: Account) -> Iterator[Finding]:
     subject = max(subjects, key=lambda each: each.capture.idle_share)
     capture = subject.capture
     gap = _longest_gap(capture)
-    limit = IDLE_SHARE if capture.lines_known == "none" else IDLE_SHARE_WITH_STACKS
+    limit = IDLE_SHARE if capture.lines_known == "none" else _idle_share_of_profiling(capture)
     if gap is None:
         return
     is_one_call = _is_a_stall(gap, capture)
