@@ -179,8 +179,8 @@ def test_a_sync_within_a_framework_is_mended_by_its_settings(train, call, innerm
 @pytest.mark.parametrize(
     ("activity", "innermost", "advice"),
     [
-        ("forward", "transformers.masking_utils.find_packed", "It is transformers that waits"),
-        ("forward", "torch_geometric.utils.num_nodes.maybe_num_nodes", "It is torch_geometric"),
+        ("forward", "transformers.masking_utils.packed", "The sync is inside transformers."),
+        ("forward", "torch_geometric.utils.num_nodes", "The sync is inside torch_geometric."),
         ("forward", "torch._tensor.__format__", "Keep the value on the GPU"),
         ("forward", "", "Keep the value on the GPU"),
         ("other", "wandb.util.json_friendly", "Keep the value on the GPU"),

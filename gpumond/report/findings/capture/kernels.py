@@ -21,7 +21,7 @@ BUSY_SHARE = 1 / 3
 HEALTHY_IDLE_SHARE = 0.25
 ONE_CALL_SHARE, LONG_GAP_SHARE = 0.25, 0.1
 IDLE_SHARE = 0.5
-# Stacks slow the host, and line marks up to twice as much again. Together they have made a step
+# Stacks slow the host, and line marks up to twice as much again. Together they can make a step
 # that is all GPU work 7 times as long.
 IDLE_SHARE_WITH_STACKS, IDLE_SHARE_WITH_MARKS = 0.85, 0.92
 

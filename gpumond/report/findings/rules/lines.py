@@ -79,8 +79,8 @@ def _fitted(spot: Spot, loader: Loader | None) -> str | None:
     library = usual.innermost.partition(".")[0]
     if spot.blocking == "sync" and usual.activity == "forward" and library not in ("", "torch"):
         return (
-            f"It is {library} that waits, within forward. See which argument or setting makes "
-            f"{usual.innermost} do so, or call it less often."
+            f"The sync is inside {library}. See which argument or setting makes "
+            f"{usual.innermost} wait for the GPU, or call it less often."
         )
     if usual.call in ("synchronize", "_cuda_synchronize"):
         return "Take it out. The results are the same without, and CUDA events can do the timing."
